@@ -1,0 +1,76 @@
+"""PyTorch training checkpoints: never lost, bit-exact, nearly free."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torchkeep.errors import (
+    DamagedError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+    TorchkeepError,
+    TorchkeepWarning,
+    UnsupportedError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
+    from torchkeep.catalog.retention import Last
+    from torchkeep.checkpoint.reading import read
+    from torchkeep.checkpoint.writing import save
+    from torchkeep.names.report import LoadReport
+    from torchkeep.state.loader import resumable
+    from torchkeep.state.selections import attributes, subset
+    from torchkeep.training.checkpointer import Checkpointer
+    from torchkeep.training.resuming import Resumed
+
+__all__ = [
+    "CheckpointInfo",
+    "Checkpointer",
+    "DamagedError",
+    "Last",
+    "LoadReport",
+    "MismatchError",
+    "NotFoundError",
+    "Resumed",
+    "StorageError",
+    "TorchkeepError",
+    "TorchkeepWarning",
+    "UnsupportedError",
+    "UsageError",
+    "attributes",
+    "checkpoints",
+    "find",
+    "read",
+    "resumable",
+    "save",
+    "subset",
+]
+
+# Imported on first use: torch takes seconds to import, and listing a run does not need it.
+_HOMES = {
+    "CheckpointInfo": "catalog.listing",
+    "Checkpointer": "training.checkpointer",
+    "Last": "catalog.retention",
+    "LoadReport": "names.report",
+    "Resumed": "training.resuming",
+    "attributes": "state.selections",
+    "checkpoints": "catalog.listing",
+    "find": "catalog.listing",
+    "read": "checkpoint.reading",
+    "resumable": "state.loader",
+    "save": "checkpoint.writing",
+    "subset": "state.selections",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'torchkeep' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"torchkeep.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

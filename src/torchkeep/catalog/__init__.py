@@ -1,0 +1,1 @@
+"""A run's directory: commits, lineage and retention."""

@@ -1,0 +1,1 @@
+"""One checkpoint: writing it, reading it, restoring from it."""

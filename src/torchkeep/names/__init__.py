@@ -1,0 +1,1 @@
+"""Names of weights: unwrapping, matching and reporting."""

@@ -1,0 +1,1 @@
+"""Durable bytes behind one small interface."""

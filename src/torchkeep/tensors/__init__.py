@@ -1,0 +1,1 @@
+"""Tensors to bytes and back: the snapshot buffer, safetensors files, chunks."""
