@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that development uses; the package itself takes any from 2.6. Another: make test TORCH=torch==2.6.0
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test quick lint bench always
+
+demo: $(VENV)/.core
+	$(BIN)/python demo/kill_and_resume.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 $(ARGS)
+
+quick: lint
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# This file holds the requirement last installed, so that a different TORCH installs again.
+$(VENV)/.torch: always | $(BIN)/python
+	@if [ "$$(cat $@ 2>/dev/null)" != "$(TORCH)" ]; then \
+		echo "Installing $(TORCH)" && $(PIP) "$(TORCH)" && echo "$(TORCH)" > $@; \
+	fi
+
+$(VENV)/.core: pyproject.toml $(VENV)/.torch
+	$(PIP) -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(PIP) -e ".[dev]"
+	@touch $(VENV)/.core $@
