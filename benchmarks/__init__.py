@@ -1,0 +1,1 @@
+"""torchkeep against its peers and against the floors that the hardware sets. Run `python -m benchmarks`."""

@@ -1,0 +1,46 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.report import Target
+
+ROOT = Path(__file__).parent.parent
+
+
+def bench(directory, *arguments):
+    places = [f"--directory={directory}", f"--json={directory / 'bench.json'}"]
+    command = [sys.executable, "-m", "benchmarks", "--tiny", *places, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_every_group_reports_its_samples_and_targets(tmp_path):
+    done = bench(tmp_path, "--rounds=2")
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "bench.json").read_text())
+    assert set(results["groups"]) >= {"save", "resume", "memory"}
+    assert results["hardware"]["cores"] >= 1
+    assert "torch" in results["versions"]
+    tables = [table for group in results["groups"].values() for table in group]
+    assert len(tables) >= 3
+    for table in tables:
+        assert {len(row["samples"]) for row in table["rows"]} == {2}
+        assert table["targets"]
+        for entry in table["rows"] + table["targets"]:
+            assert f"| {entry['name']} |" in done.stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]
+
+
+@pytest.mark.slow
+def test_a_group_runs_alone(tmp_path):
+    done = bench(tmp_path, "save", "--rounds=1")
+    assert done.returncode == 0, done.stderr
+    assert list(json.loads((tmp_path / "bench.json").read_text())["groups"]) == ["save"]
+
+
+def test_a_target_is_met_only_on_its_own_side_of_the_limit():
+    assert [Target("floor", value, at_most=1.3).met for value in (1.2, 1.3, 1.4)] == [True, True, False]
+    assert [Target("peer", value, at_least=7).met for value in (6, 7, 8)] == [False, True, True]
