@@ -1,0 +1,261 @@
+"""`resumable`: which epoch the loader is in, how far it has got, and the stored form of both."""
+
+import dis
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import Dataset
+
+from torchkeep.errors import MismatchError, UnsupportedError, UsageError, warn
+from torchkeep.state.loader.changes import fit, shape_of
+from torchkeep.state.loader.epochs import EpochSetter
+from torchkeep.state.loader.passes import Pass, Pipeline
+
+Batch = TypeVar("Batch")
+
+_VERSION = 1
+_FOR_ITER = dis.opmap["FOR_ITER"]
+
+
+def resumable(loader: Iterable[Batch]) -> "ResumableLoader[Batch]":
+    """Wrap a `DataLoader`, or a prefetcher around one, so that it continues mid-epoch after a resume.
+
+    Put the result in the `Checkpointer`'s state, and iterate it in place of `loader`.
+    """
+    return loader if isinstance(loader, ResumableLoader) else ResumableLoader(loader)
+
+
+class ResumableLoader(Generic[Batch]):
+    """Yields what the loader it wraps would, and has that loader's attributes. Made by `resumable`."""
+
+    def __init__(self, loader: Iterable[Batch]) -> None:
+        _check_iterable(loader)
+        self._pipeline = Pipeline(loader)
+        self._setter = EpochSetter(self._pipeline.epoch_takers())
+        self._epoch = 0
+        self._passes: list[Pass] = []  # Those under way, the one that yielded last at the end.
+        self._endless: Pass | None = None  # The pass of `forever`, which outlives the loops over it.
+        self._loaded: Mapping[str, Any] | None = None  # A state from which no pass has gone on yet.
+        self._previews = 0  # Made by this process before its first real pass.
+        self._expected_previews = 0
+        self._trained = False
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs completed."""
+        current = self._current()
+        return self._epoch if current is None else current.epoch
+
+    @property
+    def position(self) -> int:
+        """The number of batches that training has taken in this epoch."""
+        if (current := self._current()) is not None:
+            return current.position
+        return 0 if self._loaded is None else self._loaded["position"]
+
+    def forever(self) -> Iterator[Batch]:
+        """Yield one epoch after another. Leaving the loop keeps the place, for a save or for the next call."""
+        while True:
+            if self._endless is None:
+                self._endless = self._open()
+                self._endless.tentative, self._endless.looped = False, True
+            current = self._endless
+            try:
+                batch = self._take(current)
+            except StopIteration:
+                self._endless = None
+                if not current.position:
+                    raise UsageError(
+                        "The loader yields no batch, so `forever()` would never return. "
+                        "Check the dataset's length against `batch_size` and `drop_last`."
+                    ) from None
+            else:
+                yield batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return _Iterator(self, self._open())
+
+    def __len__(self) -> int:
+        return len(self._pipeline.source)
+
+    def __bool__(self) -> bool:
+        return True  # Python would ask `__len__`, which an endless loader lacks.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._pipeline.source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._pipeline.source, name, value)
+
+    def __repr__(self) -> str:
+        return f"resumable({type(self._pipeline.source).__name__}, epoch={self.epoch}, position={self.position})"
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the data, as plain values. Readers ignore keys they do not know; `version` marks a break."""
+        current, pipeline = self._current(), self._pipeline
+        if current is None and self._loaded is not None:
+            return dict(self._loaded)
+        return {
+            "version": _VERSION,
+            "epoch": self.epoch,
+            "position": self.position,
+            "shape": shape_of(pipeline.source, pipeline.loader),
+            "own": pipeline.sources.own(),
+            "pass": None if current is None else current.state(),
+            "persistent": pipeline.persistent_state() if current is None else None,
+            "epoch_set_by_user": sorted(self._setter.set_by_user),
+            "previews": max(self._previews, self._expected_previews),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next iteration goes on from `state`. No sample is read until then."""
+        _check_state(state)
+        pipeline = self._pipeline
+        self._load(fit(state, shape_of(pipeline.source, pipeline.loader)))
+        if pipeline.loader is not None and pipeline.loader.num_workers and not pipeline.loader.in_order:
+            warn(
+                "The data loader has `in_order=False`, so the resume is not exact and may repeat or miss a few "
+                "batches. Leave `in_order` on for an exact run."
+            )
+
+    def _start_epoch(self, epoch: int) -> None:
+        """Go on at the start of `epoch`: for a checkpoint that knows no more than that."""
+        self._forget_passes()
+        self._epoch, self._loaded = epoch, None
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._start_epoch(state["epoch"])
+        self._pipeline.reload(state["own"], state["persistent"])
+        self._setter.reset(state["epoch_set_by_user"])
+        self._loaded, self._expected_previews = state, state["previews"]
+
+    def _forget_passes(self) -> None:
+        passes, self._passes, self._endless = self._passes, [], None
+        for old in passes:
+            old.close()
+
+    def _current(self) -> Pass | None:
+        """The pass that training is in, as opposed to a look at the data from inside it."""
+        real = [each for each in self._passes if not each.tentative]
+        looped = [each for each in self._passes if each.looped]
+        return real[-1] if real else looped[0] if looped else self._passes[-1] if self._passes else None
+
+    def _open(self) -> Pass:
+        for kept in [each for each in self._passes if each.tentative and not each.looped]:
+            self._end(kept, exhausted=False, close=False)  # As in `it = iter(loader); next(it)`.
+        outer, pipeline = self._current(), self._pipeline
+        inside_loop = outer is not None and outer.looped
+        new = Pass(pipeline, self._epoch if outer is None else outer.epoch + 1, aside=inside_loop)
+        pipeline.sources = sources = pipeline.find_sources()
+        loaded, before = self._loaded, sources.generators()
+        if not inside_loop or outer is None or outer.position == self._length():
+            self._setter.set_epoch(new.epoch)
+        if loaded is None or loaded["pass"] is None:
+            new.begin()
+        else:
+            try:
+                new.resume(loaded["pass"], loaded["position"])
+            finally:
+                sources.restore({**loaded["own"], **before}, only_changed=True)
+            new.go_on()
+        # A run that has only ever taken single batches is not previewing.
+        if loaded is not None and (loaded["epoch"] or loaded["pass"] is not None):
+            new.undo = loaded, before
+        self._loaded = None
+        self._passes.append(new)
+        self._setter.look()
+        return new
+
+    def _length(self) -> int | None:
+        return shape_of(self._pipeline.source, self._pipeline.loader)["batches"]
+
+    def _take(self, current: Pass) -> Any:
+        try:
+            batch = current.take()
+        except StopIteration:
+            self._end(current, exhausted=True)
+            raise
+        self._passes = [*(each for each in self._passes if each is not current), current]
+        self._trained |= not current.tentative
+        return batch
+
+    def _end(self, ended: Pass, *, exhausted: bool, close: bool = True) -> None:
+        if close:
+            ended.close()
+        if ended not in self._passes:
+            return
+        self._passes.remove(ended)
+        if not exhausted and self._was_preview(ended):
+            self._previews += not self._trained
+            if ended.undo is not None:
+                # The unbroken run made this preview before its first step, and not here.
+                loaded, generators = ended.undo
+                ended.undo = None
+                self._load(loaded)
+                self._pipeline.sources.restore(generators)
+        elif not any(each.looped and each.epoch < ended.epoch for each in self._passes):
+            self._epoch, self._trained = max(self._epoch, ended.epoch + 1), True
+            self._passes = [each for each in self._passes if each.epoch > ended.epoch]
+        self._setter.look()
+
+    def _was_preview(self, ended: Pass) -> bool:
+        """Whether a pass that was left early counts for nothing. Otherwise it was an epoch cut short."""
+        if not ended.tentative or ended.position == ended.taken:
+            return ended.tentative
+        # The rest of a resumed epoch may well be cut short at its first batch. It was a preview if the batch was
+        # taken with `next`, or if the saved run began with a preview that this one has yet to make.
+        return (ended.taken == 1 and not ended.looped) or self._previews < self._expected_previews
+
+
+class _Iterator(Iterator[Batch]):
+    """The loop's hold on a pass. A `break` lets go of it, which is how the loader learns that the epoch is over."""
+
+    def __init__(self, loader: ResumableLoader[Batch], current: Pass) -> None:
+        self._loader, self._pass = loader, current
+
+    def __next__(self) -> Batch:
+        if not self._pass.taken:
+            self._pass.looped = _in_for_statement(sys._getframe().f_back)
+        return self._loader._take(self._pass)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self._loader._end(self._pass, exhausted=False)
+
+
+def _in_for_statement(caller: FrameType | None) -> bool:
+    return caller is not None and caller.f_code.co_code[caller.f_lasti] == _FOR_ITER
+
+
+def _check_iterable(loader: Any) -> None:
+    kind = type(loader).__name__
+    if isinstance(loader, Dataset):
+        raise UsageError(f"`resumable` takes a DataLoader, and got the dataset {kind}. Put it in a DataLoader first.")
+    if not isinstance(loader, Iterable) or isinstance(loader, str | bytes):
+        raise UsageError(f"`resumable` takes a DataLoader, and got {kind}. Pass the loader that training iterates.")
+    if isinstance(loader, Iterator) and Pipeline(loader).loader is None:
+        raise UsageError(
+            f"`resumable` got {kind}, an iterator that cannot start again. Pass the DataLoader itself, and use "
+            "`forever()` on the result in place of `itertools.cycle`."
+        )
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, Mapping) or not {"version", "epoch", "position"} <= state.keys():
+        raise MismatchError(
+            "The saved entry is not the state of a `resumable` loader. Name it in `without=` to start the data afresh."
+        )
+    if state["version"] != _VERSION:
+        raise UnsupportedError(
+            f"The loader's state has version {state['version']}, and this release reads {_VERSION}. Upgrade torchkeep."
+        )
