@@ -1,0 +1,59 @@
+"""The commit protocol: a checkpoint exists exactly when its manifest does."""
+
+import re
+import secrets
+
+from torchkeep.manifest import filenames
+from torchkeep.manifest.manifest import Manifest, check_sizes
+from torchkeep.storage.local import UNPUBLISHED
+from torchkeep.storage.store import Store, join, read_bytes
+
+FOLDER = re.compile(r"step-(\d{8,})-[0-9a-f]{4}", re.ASCII)
+
+
+def new_folder_name(step: int, taken: set[str]) -> str:
+    # `secrets` draws from the system, and so leaves the generators of training alone.
+    while (name := f"step-{step:08d}-{secrets.token_hex(2)}") in taken:
+        pass
+    return name
+
+
+def commit(store: Store, folder: str, manifest: Manifest) -> None:
+    """The data files are already durable. Their names must be too, before a manifest vouches for them."""
+    store.sync_folder(folder)
+    store.publish(join(folder, filenames.MANIFEST), manifest.to_bytes())
+    check_sizes(store, folder, manifest)
+
+
+def delete(store: Store, folder: str, manifest: Manifest) -> None:
+    """The manifest goes first, so an interrupted deletion leaves leftovers and never a damaged checkpoint."""
+    store.delete(join(folder, filenames.MANIFEST))
+    store.sync_folder(folder)
+    for name in manifest.files:
+        store.delete(join(folder, name))
+    store.delete_folder(folder)
+
+
+def clear_leftovers(store: Store, folder: str) -> None:
+    """Delete what an interrupted write or deletion left in a folder, and nothing of anyone else's."""
+    sizes = store.sizes(folder)
+    if filenames.MANIFEST in sizes:
+        return
+    for name in sizes:
+        if is_leftover(store, folder, name):
+            store.delete(join(folder, name))
+    if folder:
+        store.delete_folder(folder)
+
+
+def is_leftover(store: Store, folder: str, name: str) -> bool:
+    if name == filenames.MANIFEST + UNPUBLISHED:
+        return True
+    if not name.endswith((filenames.DATA, filenames.INDEX)):
+        return False
+    signature = filenames.signature(name)
+    skip = 8 if name.endswith(filenames.DATA) else 0
+    reader = store.open(join(folder, name))
+    opening = bytes(read_bytes(reader, 0, min(reader.size, skip + len(signature))))[skip:]
+    # After a power cut, a file may be empty or begin with zeros.
+    return signature.startswith(opening) or not opening.strip(b"\0")

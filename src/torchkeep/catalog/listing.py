@@ -1,0 +1,146 @@
+"""What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+from torchkeep.catalog.commit import FOLDER
+from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.store import Location, Store
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """A committed checkpoint."""
+
+    path: Location
+    step: int
+    epoch: int | None
+    metrics: dict[str, float]
+    config: Any = field(repr=False)
+    abandoned: bool = field(default=False, repr=False)
+    """Left behind by a rewind."""
+
+
+@dataclass(frozen=True, eq=False)
+class Committed:
+    """A checkpoint whose manifest is sound; its other files may not be."""
+
+    store: Store
+    folder: str
+    manifest: Manifest
+
+    @property
+    def path(self) -> Location:
+        return self.store.location(self.folder)
+
+    @property
+    def order(self) -> tuple[int, int, int, str]:
+        return self.manifest.step, self.manifest.sequence, self.manifest.revision, self.folder
+
+    def check_sizes(self) -> None:
+        check_sizes(self.store, self.folder, self.manifest)
+
+    def info(self, *, abandoned: bool = False) -> CheckpointInfo:
+        said = self.manifest
+        return CheckpointInfo(self.path, said.step, said.epoch, dict(said.metrics), said.config, abandoned)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A run's directory at one moment."""
+
+    committed: dict[str, Committed]
+    unreadable: dict[str, DamagedError]
+    """Folders whose manifest is damaged."""
+    leftovers: set[str]
+    """Folders with no manifest."""
+
+    @cached_property
+    def head(self) -> Committed | None:
+        """The last commit. If checkpoints of other runs were copied in, that of the run that committed last."""
+        last: dict[str, Committed] = {}
+        for found in sorted(self.committed.values(), key=lambda c: (c.manifest.sequence, c.manifest.created)):
+            last[found.manifest.run] = found
+        return max(last.values(), key=lambda found: found.manifest.created, default=None)
+
+    @cached_property
+    def line(self) -> list[Committed]:
+        """The head and its ancestors, oldest first. The others are abandoned."""
+        head = self.head
+        ancestors = (c for c in self.committed.values() if head and head.manifest.descends_from(c.manifest))
+        return sorted(ancestors, key=lambda found: found.order)
+
+    def candidates(self, which: str | int | None) -> list[Committed]:
+        """What `resume(which)` tries, in order."""
+        if which is None or which == "last":
+            return [found for found in reversed(self.line) if found.manifest.complete]
+        if isinstance(which, Integral) and not isinstance(which, bool):
+            # A step that only an abandoned checkpoint has is the way to undo a rewind.
+            on_line = [found for found in self.line if found.manifest.step == which]
+            anywhere = [found for found in self.committed.values() if found.manifest.step == which]
+            return sorted(on_line or anywhere, key=lambda found: found.order, reverse=True)
+        raise UsageError(f'Expected "last" or a step, got {which!r:.80}.')
+
+    def unreadable_for(self, which: str | int | None) -> dict[int, DamagedError]:
+        """By step, the checkpoints that `resume(which)` might have wanted, had their manifests been sound."""
+        steps = {int(folder.split("-")[1]): error for folder, error in self.unreadable.items()}
+        return {step: error for step, error in steps.items() if not isinstance(which, Integral) or step == which}
+
+
+def scan(store: Store, earlier: Listing | None = None) -> Listing:
+    """A manifest never changes, so those in `earlier` are not read again."""
+    listing = Listing({}, {}, set())
+    for folder in store.names():
+        if earlier and folder in earlier.committed:
+            listing.committed[folder] = earlier.committed[folder]
+        elif FOLDER.fullmatch(folder):
+            try:
+                listing.committed[folder] = Committed(store, folder, read_manifest(store, folder))
+            except NotFoundError:
+                listing.leftovers.add(folder)
+            except DamagedError as error:
+                listing.unreadable[folder] = error
+    return listing
+
+
+def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[CheckpointInfo]:
+    """The run's checkpoints, oldest first; with `abandoned`, also those left behind by a rewind.
+
+    Manifests and file sizes are checked and no tensor is read. A damaged checkpoint is left out with a warning.
+    """
+    listing = scan(store_at(directory))
+    for error in listing.unreadable.values():
+        _warn_left_out(error)
+    on_line = set(listing.line)
+    # Of two at one step, the later replaces the earlier.
+    shown = list({found.manifest.step: found for found in listing.line if _looks_whole(found)}.values())
+    if abandoned:
+        shown += [found for found in listing.committed.values() if found not in on_line and _looks_whole(found)]
+    return [found.info(abandoned=found not in on_line) for found in sorted(shown, key=lambda found: found.order)]
+
+
+def find(directory: PathLike, which: str | int | None = None) -> CheckpointInfo | None:
+    """The checkpoint that `resume(which)` would try first, or `None`. `which` is "last" or a step."""
+    listing = scan(store_at(directory))
+    candidates = listing.candidates(which)
+    for error in listing.unreadable_for(which).values():
+        _warn_left_out(error)
+    return next((found.info(abandoned=found not in listing.line) for found in candidates if _looks_whole(found)), None)
+
+
+def _looks_whole(found: Committed) -> bool:
+    try:
+        found.check_sizes()
+    except DamagedError as error:
+        if "manifest.json" in found.store.sizes(found.folder):  # otherwise a live run has just pruned it
+            _warn_left_out(error)
+        return False
+    return True
+
+
+def _warn_left_out(error: DamagedError) -> None:
+    warn(f"{error} That checkpoint is skipped, and left in place.")

@@ -1,0 +1,82 @@
+"""An entry's index: its values, and where each of its tensors lies. See docs/format.md."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchkeep.errors import DamagedError
+from torchkeep.manifest import filenames
+from torchkeep.manifest.hashing import digest
+from torchkeep.manifest.manifest import Entry, expect
+from torchkeep.storage.store import Store, join, read_bytes
+
+BLOCK = 4 << 20
+_LARGEST_BLOCK = 8 << 20
+
+
+class Header(NamedTuple):
+    """The bytes of a data file that come before its first tensor."""
+
+    file: str
+    size: int
+    hash: str
+
+
+class Chunk(NamedTuple):
+    """A box of a tensor, stored in row-major order."""
+
+    file: int
+    """A position in the index's headers."""
+    start: int
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    hashes: str
+    """The hashes of its blocks, one after another."""
+
+
+class TensorRecord(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: list[Chunk]
+
+
+@dataclass(frozen=True)
+class Index:
+    value: Any
+    """Tagged JSON that refers to the tensors by name."""
+    headers: list[Header]
+    tensors: dict[str, TensorRecord]
+    block: int = BLOCK
+
+    def to_bytes(self, name: str) -> bytes:
+        fields = {"block": self.block, "headers": self.headers, "value": self.value, "tensors": self.tensors}
+        text = json.dumps(fields, separators=(",", ":"), allow_nan=False, check_circular=False)
+        return filenames.signature(name) + text[1:].encode()
+
+
+def read_index(store: Store, folder: str, entry: Entry) -> Index:
+    reader = store.open(join(folder, entry.index))
+    data = read_bytes(reader)
+    if digest(data) != entry.hash:
+        raise DamagedError(f"{reader.location} is damaged: it does not match its hash.")
+    try:
+        return _from_fields(json.loads(data), entry)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamagedError(f"{reader.location} is damaged: it is not a valid index ({error!r:.100}).") from error
+
+
+def _from_fields(fields: dict[str, Any], entry: Entry) -> Index:
+    headers = [Header(file, expect(size, int), hashed) for file, size, hashed in fields["headers"]]
+    if not all(header.file in entry.files for header in headers):
+        raise ValueError("it names a file that the manifest does not")
+    if not (0 < expect(fields["block"], int) <= _LARGEST_BLOCK and fields["block"] % 16 == 0):
+        raise ValueError("its block size is out of range")
+    tensors = {
+        name: TensorRecord(
+            dtype,
+            tuple(shape),
+            [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in chunks],
+        )
+        for name, (dtype, shape, chunks) in fields["tensors"].items()
+    }
+    return Index(fields["value"], headers, tensors, fields["block"])

@@ -1,0 +1,138 @@
+"""A directory on a local or mounted file system, which may lack renames, locks or directory syncs."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from torchkeep.errors import StorageError
+from torchkeep.storage.local_files import BINARY, LocalReader, LocalWriter, explained, sync
+
+if sys.platform != "win32":
+    import fcntl
+
+UNPUBLISHED = ".tmp"
+_NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EXDEV}
+
+
+class LocalStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def location(self, path: str = "") -> Path:
+        return self._root / path
+
+    def names(self, folder: str = "") -> list[str]:
+        with explained("list", self._root / folder):
+            try:
+                return os.listdir(self._root / folder)
+            except FileNotFoundError:
+                self._refuse_broken_link()
+                return []
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        sizes = {}
+        with (
+            explained("list", self._root / folder),
+            suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(self._root / folder) as entries,
+        ):
+            for entry in entries:
+                with suppress(FileNotFoundError):  # deleted since it was listed
+                    if entry.is_file():
+                        sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def open(self, path: str) -> LocalReader:
+        return LocalReader(self._root / path)
+
+    @contextmanager
+    def create(self, path: str) -> Iterator[LocalWriter]:
+        # Closing is inside the explanation because NFS may report a full disk only then.
+        with explained("write", self._root / path):
+            descriptor = os.open(self._root / path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
+            try:
+                writer = LocalWriter(descriptor)
+                yield writer
+                writer.finish()
+            finally:
+                os.close(descriptor)
+
+    def publish(self, path: str, data: bytes) -> None:
+        with self.create(path + UNPUBLISHED) as writer:
+            writer.write(memoryview(data))
+        with explained("write", self._root / path):
+            try:
+                os.replace(self._root / (path + UNPUBLISHED), self._root / path)
+            except OSError as error:
+                if error.errno not in _NOT_OFFERED:
+                    raise
+                # Mounted buckets have no rename, but there a file appears only when it is closed.
+                with self.create(path) as writer:
+                    writer.write(memoryview(data))
+                self.delete(path + UNPUBLISHED)
+        self.sync_folder(path.rpartition("/")[0])
+
+    def make_folder(self, folder: str = "") -> None:
+        path = self._root / folder
+        with explained("create", path):
+            for missing in reversed([step for step in (path, *path.parents) if not step.is_dir()]):
+                missing.mkdir(exist_ok=True)
+                _sync_folder(missing.parent)
+
+    def sync_folder(self, folder: str) -> None:
+        with explained("sync", self._root / folder):
+            _sync_folder(self._root / folder)
+
+    def delete(self, path: str) -> None:
+        with explained("delete", self._root / path), suppress(FileNotFoundError):
+            os.unlink(self._root / path)
+
+    def delete_folder(self, folder: str) -> None:
+        with suppress(OSError):  # a folder that stays behind harms nothing
+            os.rmdir(self._root / folder)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        # lockf, because the orphaned loader workers of a killed job would keep an flock.
+        descriptor = None
+        try:
+            if sys.platform != "win32":
+                try:
+                    descriptor = os.open(self._root / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+                    fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:
+                    if descriptor is not None and error.errno in (errno.EAGAIN, errno.EACCES):
+                        raise StorageError(
+                            f"Another job is writing to {self._root}. Stop one of the two, "
+                            "or give each its own directory."
+                        ) from None
+            yield
+        finally:
+            if descriptor is not None:
+                with suppress(OSError):
+                    os.close(descriptor)
+
+    def _refuse_broken_link(self) -> None:
+        """A link to a disk that is not mounted must not look like a run that has not started."""
+        for step in (self._root, *self._root.parents):
+            if step.is_symlink() and not step.exists():
+                raise StorageError(
+                    f"{step} is a link to {os.readlink(step)}, which does not exist. Mount or create it first."
+                )
+
+
+def _sync_folder(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows, or a parent that may be entered but not read
+        return
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+    finally:
+        os.close(descriptor)
