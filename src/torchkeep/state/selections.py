@@ -1,0 +1,124 @@
+"""Entries that are part of an object: some of its attributes, or some of a model's weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch import nn
+
+from torchkeep.errors import UsageError, warn
+from torchkeep.manifest.index import BLOCK
+from torchkeep.names.patterns import listed, matches
+from torchkeep.names.wrappers import name_cleaner, unwrap
+from torchkeep.state import special_tensors
+from torchkeep.storage import pages
+from torchkeep.tensors import raw
+from torchkeep.tensors.writing import blocks_of
+
+
+class Attributes:
+    def __init__(self, owner: object, names: tuple[str, ...]) -> None:
+        self.owner, self.names = owner, names
+
+    def present(self) -> dict[str, Any]:
+        return {name: getattr(self.owner, name) for name in self.names if hasattr(self.owner, name)}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.present()
+        if absent := [name for name in self.names if name not in state]:
+            raise UsageError(
+                f"{type(self.owner).__name__} has no attribute {listed(absent)}. Correct the call to attributes()."
+            )
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self.owner, name, value)
+
+
+def attributes(obj: object, *names: str) -> Attributes:
+    """State held in plain attributes of `obj`, such as a hand-written EMA or a replay buffer that grows."""
+    if not names or not all(isinstance(name, str) and "." not in name for name in names):
+        raise UsageError('Name the attributes to save, as in attributes(ema, "shadow", "count").')
+    frozen = getattr(getattr(obj, "__dataclass_params__", None), "frozen", False) or isinstance(obj, tuple)
+    for name in names:
+        if frozen or getattr(getattr(type(obj), name, None), "fset", True) is None:
+            raise UsageError(f"{type(obj).__name__}.{name} is read-only, so it could not be restored. Leave it out.")
+    return Attributes(obj, names)
+
+
+class Subset:
+    def __init__(self, module: nn.Module, names: frozenset[str]) -> None:
+        self.module, self.names = module, names
+        self._base: str | None = None
+        self._warned = False
+
+    def base(self) -> str:
+        """A fingerprint of what is left out, taken when first needed so that the base may be loaded until then."""
+        if self._base is None:
+            hasher, scratch = xxhash.xxh3_64(), pages.allocate(BLOCK)
+            with raw.untracked():
+                for name, value in sorted(named_state(self.module).items()):
+                    for tensor in () if name in self.names else _dense_parts(value):
+                        hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+                        for block in blocks_of(tensor, scratch):
+                            hasher.update(block)
+            self._base = hasher.hexdigest()
+        return self._base
+
+    def warn_of_trainable_base(self, path: str) -> None:
+        if self._warned:
+            return
+        if left_out := [name for name in _trainable(self.module) if name not in self.names]:
+            self._warned = True
+            warn(
+                f"{path} leaves out parameters that are trainable: {listed(left_out)}. If they change, the run cannot "
+                "be resumed. Freeze them, or add them to subset()."
+            )
+
+
+def subset(model: nn.Module, *patterns: str) -> Subset:
+    """Store only the names under these prefixes or globs; with none, the buffers and what is trainable now.
+
+    The rest is fingerprinted once, and a resume checks that it is the same.
+    """
+    if not isinstance(model, nn.Module) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError('subset() takes a module and patterns, as in subset(model, "head", "*.lora_*").')
+    model = unwrap(model)
+    every = named_state(model)
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in every):
+            raise UsageError(f"No name in the model matches {pattern!r}. It has {listed(every)}.")
+    if patterns:
+        return Subset(model, frozenset(name for name in every if matches(name, patterns)))
+    clean = name_cleaner(model)
+    frozen = [clean(name) for name, value in model.named_parameters(remove_duplicate=False) if not value.requires_grad]
+    names = frozenset(every).difference(frozen)
+    if not names:
+        raise UsageError("The model has no trainable parameter and no buffer. Call subset() after adding the adapter.")
+    return Subset(model, names)
+
+
+def named_state(module: nn.Module) -> dict[str, Any]:
+    clean = name_cleaner(module)
+    return {clean(name): value for name, value in module.state_dict().items()}
+
+
+def _trainable(module: nn.Module) -> list[str]:
+    clean = name_cleaner(module)
+    return [clean(name) for name, value in module.named_parameters() if value.requires_grad]
+
+
+def _dense_parts(value: object) -> list[torch.Tensor]:
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _dense_parts(item)]
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+        return []
+    if value.is_meta:
+        raise UsageError("The base of the subset is on the meta device. Load it before saving or resuming.")
+    if hasattr(value, "__tensor_flatten__"):
+        return _dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    if value.layout != torch.strided or value.is_quantized:
+        return _dense_parts(special_tensors.take_apart(value))
+    return [value]
