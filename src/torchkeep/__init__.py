@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torchkeep.checkpoint.reading import read
     from torchkeep.checkpoint.writing import save
     from torchkeep.names.report import LoadReport
+    from torchkeep.record import Record
     from torchkeep.state.loader import resumable
     from torchkeep.state.selections import attributes, subset
     from torchkeep.training.checkpointer import Checkpointer
@@ -33,6 +34,7 @@ __all__ = [
     "LoadReport",
     "MismatchError",
     "NotFoundError",
+    "Record",
     "Resumed",
     "StorageError",
     "TorchkeepError",
@@ -54,6 +56,7 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Last": "catalog.retention",
     "LoadReport": "names.report",
+    "Record": "record",
     "Resumed": "training.resuming",
     "attributes": "state.selections",
     "checkpoints": "catalog.listing",

@@ -1,0 +1,42 @@
+"""A torchkeep checkpoint, opened for reading."""
+
+from typing import Any
+
+from torchkeep.catalog.listing import Committed, scan
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError
+from torchkeep.manifest import filenames
+from torchkeep.manifest.index import read_index
+from torchkeep.manifest.manifest import read_manifest
+from torchkeep.state.decode import decode
+from torchkeep.storage.store import Store, join
+from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
+
+
+def candidates_at(store: Store) -> list[Committed]:
+    """The checkpoint at a path; or, for a run's directory, its checkpoints, newest first."""
+    if filenames.MANIFEST in store.sizes():
+        return [Committed(store, "", read_manifest(store, ""))]
+    listing = scan(store)
+    if found := listing.candidates(None):
+        return found
+    for error in listing.unreadable.values():
+        raise error
+    fact = f"it has no {filenames.MANIFEST}, so it was never finished, or is no checkpoint" if store.names() else ""
+    raise NotFoundError(f"There is no checkpoint at {store.location()}{fact and ': '}{fact}. Check the path.")
+
+
+def saved_entry(found: Committed, name: str) -> Any:
+    """One entry as a saved tree. Its index is verified now, and its tensors as they are read."""
+    store, folder, entry = found.store, found.folder, found.manifest.entries[name]
+    path = store.location(join(folder, entry.index))
+    try:
+        index = read_index(store, folder, entry)
+        files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
+        tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
+        return decode(index.value, tensors)
+    except NotFoundError:
+        raise DamagedError(f"{path} is damaged: it is missing.") from None
+    except TorchkeepError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise DamagedError(f"{path} is damaged: it is not a valid index ({error!r:.100}).") from error

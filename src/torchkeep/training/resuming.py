@@ -1,0 +1,75 @@
+"""Choosing the checkpoint to resume from, and falling back past damage."""
+
+import os
+from dataclasses import dataclass, field
+
+from torchkeep.catalog.history import History
+from torchkeep.catalog.listing import CheckpointInfo, Committed
+from torchkeep.checkpoint.restoring import Request, prepare
+from torchkeep.checkpoint.stored import candidates_at
+from torchkeep.errors import DamagedError, NotFoundError, warn
+from torchkeep.names.patterns import listed
+from torchkeep.names.report import LoadReport
+from torchkeep.state.restore import Restore
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.store import Location
+
+Source = int | PathLike | CheckpointInfo
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """Where a run goes on from. `step` and `epoch` count what is completed."""
+
+    step: int = 0
+    epoch: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    report: LoadReport = field(default_factory=LoadReport, repr=False)
+    path: Location | None = None
+    """`None` on a fresh start."""
+
+
+def choose(
+    history: History, source: Source | None, initial: PathLike | CheckpointInfo | None, request: Request
+) -> tuple[Committed, Restore] | None:
+    """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
+    listing = history.look()
+    directory = history.store.location()
+    if isinstance(source, CheckpointInfo | os.PathLike) or (isinstance(source, str) and source not in ("last", "best")):
+        return _first_good(history, _at(source), {}, request)
+    candidates, unreadable = listing.candidates(source), listing.unreadable_for(source)
+    if candidates or unreadable:
+        return _first_good(history, candidates, unreadable, request)
+    if source is not None or listing.committed:
+        steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
+        raise NotFoundError(
+            f"{directory} has no checkpoint {f'at step {source}' if isinstance(source, int) else 'to resume from'}. "
+            + (f"It has steps {steps}." if steps else "Call resume() with no source to allow a fresh start.")
+        )
+    return None if initial is None else _first_good(history, _at(initial), {}, request)
+
+
+def _at(path: PathLike | CheckpointInfo) -> list[Committed]:
+    return candidates_at(store_at(path.path if isinstance(path, CheckpointInfo) else path))
+
+
+def _first_good(
+    history: History, candidates: list[Committed], unreadable: dict[int, DamagedError], request: Request
+) -> tuple[Committed, Restore]:
+    # Only the text of an error is kept: its traceback would hold on to all that had been read.
+    damage: list[str] = []
+    for found in candidates:
+        try:
+            restore = prepare(found, request)
+        except DamagedError as error:
+            damage.append(str(error))
+            history.damaged.add(found.folder)
+            continue
+        for fact in [str(error) for step, error in unreadable.items() if step >= found.manifest.step] + damage:
+            warn(f"{fact} Resuming from step {found.manifest.step} instead; the damaged checkpoint is left in place.")
+        return found, restore
+    facts = "\n".join([*damage, *map(str, unreadable.values())])
+    raise DamagedError(
+        f"{facts}\nNo good checkpoint is left to resume from. Bring one back from a copy, pass another to resume(), "
+        "or use a new directory to start afresh."
+    )
