@@ -45,7 +45,7 @@ def set_host_state(state: Mapping[str, Any]) -> None:
     words = struct.unpack(f"<{len(python['words']) // 4}I", python["words"])
     random.setstate((python["version"], words, python["gauss"]))
     numpy = unpack_arrays(state["numpy"])
-    if np.random.get_bit_generator().state["bit_generator"] == numpy["bit_generator"]:
+    if np.random.get_state(legacy=False)["bit_generator"] == numpy["bit_generator"]:
         np.random.set_state(numpy)
     else:
         warn(

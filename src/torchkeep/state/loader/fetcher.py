@@ -1,4 +1,4 @@
-"""Read one batch as a `DataLoader` would, in a worker or in the main process, and report the state that goes with it."""
+"""Read one batch as a `DataLoader` would, in a worker or in the main process, and report the state with it."""
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence

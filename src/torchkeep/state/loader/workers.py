@@ -92,7 +92,9 @@ class Workers:
         self._results = iter(self._loader)
 
     def fetch(self) -> tuple[Any, Report]:
-        batch, report = next(self._results or iter(()))
+        if self._results is None:
+            raise StopIteration
+        batch, report = next(self._results)
         self._latest[report.worker] = report
         return batch, report
 
