@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.runs", "tests.sameness")
+
+# As in the tests' child processes: a sum's last bit can depend on the number of threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def run(tmp_path):
+    """The directory of a run that has not started."""
+    return tmp_path / "run"

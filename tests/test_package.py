@@ -1,0 +1,52 @@
+import pickle
+import subprocess
+import sys
+from importlib.resources import files
+
+import pytest
+
+import torchkeep as tk
+from tests.runs import save_steps
+
+ERRORS = {
+    "DamagedError": ValueError,
+    "MismatchError": ValueError,
+    "NotFoundError": FileNotFoundError,
+    "StorageError": OSError,
+    "UnsupportedError": TypeError,
+    "UsageError": ValueError,
+}
+
+
+def test_the_public_names_are_these_and_all_resolve():
+    assert set(tk.__all__) == {
+        *ERRORS,
+        *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
+        *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset"),
+    }
+    for name in tk.__all__:
+        assert getattr(tk, name).__doc__, name
+    assert not hasattr(tk, "no_such_name")
+
+
+@pytest.mark.parametrize(("name", "builtin"), ERRORS.items())
+def test_an_error_is_ours_and_a_builtin_and_can_cross_processes(name, builtin):
+    error = pickle.loads(pickle.dumps(getattr(tk, name)("what happened")))
+    assert isinstance(error, tk.TorchkeepError)
+    assert isinstance(error, builtin)
+    assert str(error) == "what happened"
+
+
+def test_a_run_is_listed_without_importing_torch(run):
+    save_steps(run, [1, 2])
+    script = (
+        "import sys, torchkeep as tk\n"
+        "print([info.step for info in tk.checkpoints(sys.argv[1])], tk.find(sys.argv[1]).step, tk.Last(2).n)\n"
+        "print({'torch', 'numpy'} & set(sys.modules))\n"
+    )
+    output = subprocess.run([sys.executable, "-c", script, run], capture_output=True, text=True, check=True).stdout
+    assert output.splitlines() == ["[1, 2] 2 2", "set()"]
+
+
+def test_the_package_declares_its_types():
+    assert (files("torchkeep") / "py.typed").is_file()
