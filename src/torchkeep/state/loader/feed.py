@@ -79,6 +79,7 @@ class Feed:
             return
         self._consumed = saved["consumed"]
         unused = [] if tape is None else tape.replay(saved["tape"], self._consumed)
+        past_the_end = tape is not None and tape.ended and not unused
         if tape is None and not workers.count and saved["main"] is not None:
             workers.fetcher.restore(saved["main"])
         self._ended_workers = {i for i, state in enumerate(self._initial) if state and state["stream"] == "ended"}
@@ -88,7 +89,7 @@ class Feed:
         for _ in range(turn):
             workers.fetch()
         self._refetch(saved["ahead"])
-        self._ended |= saved["ended"] or (tape is not None and tape.ended and not unused)
+        self._ended |= saved["ended"] or past_the_end
 
     def _refetch(self, ahead: list[Mapping[str, Any] | None]) -> None:
         """Read again what a wrapper held when the state was taken, with the generators as they were then."""

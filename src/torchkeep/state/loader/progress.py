@@ -41,12 +41,13 @@ class ResumableLoader(Generic[Batch]):
         self._previews = 0  # Made by this process before its first real pass.
         self._expected_previews = 0
         self._trained = False
+        self._epoch_asked = False  # Until then, a loop over epochs cannot have begun.
 
     @property
     def epoch(self) -> int:
         """The number of epochs completed."""
-        current = self._current()
-        return self._epoch if current is None else current.epoch
+        self._epoch_asked = True
+        return self._completed()
 
     @property
     def position(self) -> int:
@@ -95,7 +96,7 @@ class ResumableLoader(Generic[Batch]):
             setattr(self._pipeline.source, name, value)
 
     def __repr__(self) -> str:
-        return f"resumable({type(self._pipeline.source).__name__}, epoch={self.epoch}, position={self.position})"
+        return f"resumable({type(self._pipeline.source).__name__}, epoch={self._completed()}, position={self.position})"
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the data, as plain values. Readers ignore keys they do not know; `version` marks a break."""
@@ -104,7 +105,7 @@ class ResumableLoader(Generic[Batch]):
             return dict(self._loaded)
         return {
             "version": _VERSION,
-            "epoch": self.epoch,
+            "epoch": self._completed(),
             "position": self.position,
             "shape": shape_of(pipeline.source, pipeline.loader),
             "own": pipeline.sources.own(),
@@ -140,6 +141,10 @@ class ResumableLoader(Generic[Batch]):
         passes, self._passes, self._endless = self._passes, [], None
         for old in passes:
             old.close()
+
+    def _completed(self) -> int:
+        current = self._current()
+        return self._epoch if current is None else current.epoch
 
     def _current(self) -> Pass | None:
         """The pass that training is in, as opposed to a look at the data from inside it."""
@@ -205,6 +210,15 @@ class ResumableLoader(Generic[Batch]):
             self._passes = [each for each in self._passes if each.epoch > ended.epoch]
         self._setter.look()
 
+    def _in_place_of(self, empty: Pass) -> Pass | None:
+        """A resumed epoch may have no batch left. Training needs that empty pass, but a preview needs a batch."""
+        expected = self._previews < self._expected_previews and not (empty.looped and self._epoch_asked)
+        if empty.undo is None or not expected:
+            return None
+        new = self._open()
+        new.looped, new.undo, empty.undo = empty.looped, empty.undo, None
+        return new
+
     def _was_preview(self, ended: Pass) -> bool:
         """Whether a pass that was left early counts for nothing. Otherwise it was an epoch cut short."""
         if not ended.tentative or ended.position == ended.taken:
@@ -221,9 +235,16 @@ class _Iterator(Iterator[Batch]):
         self._loader, self._pass = loader, current
 
     def __next__(self) -> Batch:
-        if not self._pass.taken:
-            self._pass.looped = _in_for_statement(sys._getframe().f_back)
-        return self._loader._take(self._pass)
+        if self._pass.taken:
+            return self._loader._take(self._pass)
+        self._pass.looped = _in_for_statement(sys._getframe().f_back)
+        try:
+            return self._loader._take(self._pass)
+        except StopIteration:
+            if (other := self._loader._in_place_of(self._pass)) is None:
+                raise
+        self._pass = other
+        return self._loader._take(other)
 
     def __len__(self) -> int:
         return len(self._loader)
