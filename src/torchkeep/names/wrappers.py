@@ -17,22 +17,27 @@ _CHILD_OF = {
 }
 
 
+def _wrapped_child(module: object) -> str | None:
+    kind: type = type(module)
+    return _wrapped_child_of(kind)
+
+
 @cache
-def _wrapped_child(kind: type) -> str | None:
+def _wrapped_child_of(kind: type) -> str | None:
     found = (_CHILD_OF.get((base.__module__.partition(".")[0], base.__name__)) for base in kind.__mro__)
     return next(filter(None, found), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any wrappers at the top."""
-    while (child := _wrapped_child(type(module))) and (inner := module._modules.get(child)) is not None:
+    while (child := _wrapped_child(module)) and (inner := module._modules.get(child)) is not None:
         module = inner
     return module
 
 
 def name_cleaner(root: nn.Module) -> Callable[[str], str]:
     """A function from the name of anything under `root` to that name without wrappers."""
-    if not any(_wrapped_child(type(module)) for module in root.modules()):
+    if not any(_wrapped_child(module) for module in root.modules()):
         return lambda name: name
 
     def clean(name: str) -> str:
@@ -40,9 +45,9 @@ def name_cleaner(root: nn.Module) -> Callable[[str], str]:
         module: nn.Module | None = root
         for segment in name.split("."):
             # Some wrappers leave their segment out of `state_dict` themselves.
-            while module is not None and (child := _wrapped_child(type(module))) and child != segment:
+            while module is not None and (child := _wrapped_child(module)) and child != segment:
                 module = module._modules.get(child)
-            if module is None or not _wrapped_child(type(module)):
+            if module is None or not _wrapped_child(module):
                 kept.append(segment)
             module = None if module is None else module._modules.get(segment)
         return ".".join(kept)
@@ -57,7 +62,7 @@ def name_restorer(root: nn.Module) -> Callable[[str], str]:
         segments = []
         module: nn.Module | None = root
         for segment in name.split("."):
-            while module is not None and (child := _wrapped_child(type(module))):
+            while module is not None and (child := _wrapped_child(module)):
                 if not module._load_state_dict_pre_hooks:  # with a hook, the wrapper puts its segment back itself
                     segments.append(child)
                 module = module._modules.get(child)

@@ -22,7 +22,7 @@ from torchkeep.tensors.layout import Spec
 _DEEPEST = 100
 _INLINE_BYTES = 256
 _DICT_TAGS = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter", defaultdict: "default_dict"}
-_CODE = types.FunctionType | types.MethodType | types.BuiltinFunctionType | functools.partial | type
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type)
 _LIVE = {"$": "live"}
 
 
@@ -197,7 +197,7 @@ class _Encoder:
             reference["device"] = tensor.device.type
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
-            order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride(dimension))
+            order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
             if tensor.permute(order).is_contiguous():
                 reference["order"] = order
         if tensor.numel() and not tensor.data_ptr():
@@ -217,7 +217,7 @@ class _Encoder:
         encoded["dtype"] = self._encode(np.lib.format.dtype_to_descr(array.dtype), path)
         if array.nbytes <= _INLINE_BYTES:
             return {**encoded, "bytes": scalars.BY_TYPE[bytes].write(array.tobytes())}
-        flat = np.require(array, requirements="CAW").reshape(-1).view(np.uint8)
+        flat = np.require(array, requirements=["C", "A", "W"]).reshape(-1).view(np.uint8)
         same = dtypes.BY_NAME.get(array.dtype.name) if array.dtype.isnative else None
         tensor = raw.tensor_of(flat.data, same or torch.uint8)
         return {**encoded, "data": self._tensor(tensor.view(array.shape) if same else tensor, path)}

@@ -24,8 +24,8 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
 _DICTS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 
 
-def decode(value: Any, tensors: Mapping[str, LazyTensor]) -> Any:
-    """Raises `ValueError`, `TypeError` or `LookupError` for JSON that torchkeep did not write."""
+def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int = 0) -> Any:
+    """The tree as `rank` saved it. Raises `ValueError`, `TypeError` or `LookupError` for JSON that torchkeep did not write."""
 
     def inner(node: Any) -> Any:
         if type(node) is list:
@@ -37,6 +37,8 @@ def decode(value: Any, tensors: Mapping[str, LazyTensor]) -> Any:
             return {key: inner(item) for key, item in node.items()}
         if tag == "tensor":
             return _described(tensors[node["name"]], node)
+        if tag == "per_rank":
+            return inner(node["values"][rank % len(node["values"])])
         return _tagged(tag, {key: inner(item) for key, item in node.items() if key != "$"})
 
     return inner(value)

@@ -55,4 +55,6 @@ def create(description: str) -> Generator | None:
     if variant not in _NUMPY_ALGORITHMS:
         return None
     bits = _NUMPY_ALGORITHMS[variant](0)
-    return {"Generator": np.random.Generator, "RandomState": np.random.RandomState}.get(family, lambda bits: bits)(bits)
+    if family == "BitGenerator":
+        return bits
+    return np.random.Generator(bits) if family == "Generator" else np.random.RandomState(bits)

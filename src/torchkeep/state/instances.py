@@ -101,10 +101,11 @@ def _added_fields(kind: type, content: dict[str, Any], live: object) -> dict[str
     return added
 
 
-def _mapping(kind: type | None, items: dict[Any, Any], live: object) -> Any:
-    if kind is type(live):
+def _mapping(kind: Any, items: dict[Any, Any], live: object) -> Any:
+    if isinstance(live, Mapping) and kind is type(live):
+        make: Any = kind
         with suppress(TypeError, ValueError):
-            if (value := kind(items)).keys() == items.keys():
+            if (value := make(items)).keys() == items.keys():
                 return value
     if kind is not None and issubclass(kind, dict):
         base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
@@ -139,10 +140,12 @@ def _classes_called(name: str, live: object) -> Iterator[type]:
     if isinstance(found, type):
         yield found
     # Defined inside a function, or in a script that is now imported rather than run.
-    waiting, seen, named = [object], {object}, []
+    waiting: list[type] = [object]
+    named: list[type] = []
+    seen: set[int] = set()
     while waiting:
-        new = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in seen]
-        seen.update(map(id, new))  # type: ignore[arg-type]
+        new: list[type] = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in seen]
+        seen.update(map(id, new))
         waiting += new
         named += [kind for kind in new if kind.__qualname__ == qualname]
     yield from (

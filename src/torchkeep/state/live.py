@@ -66,7 +66,7 @@ def entries_of(state: object) -> dict[str, Any]:
 
 
 def refuse_unless_mutable(name: str, value: object) -> None:
-    mutable = dict | list | set | deque | torch.Tensor | np.ndarray | argparse.Namespace | SimpleNamespace
+    mutable = (dict, list, set, deque, torch.Tensor, np.ndarray, argparse.Namespace, SimpleNamespace)
     if not (kind_of(value) or isinstance(value, mutable) or dataclasses.is_dataclass(type(value))):
         raise UnsupportedError(
             f"The entry {name!r}, of type {type(value).__name__}, cannot be restored in place. Keep a plain value in a "

@@ -61,7 +61,7 @@ def plan_weights(
     own = module.state_dict()
     current = {clean(name): value for name, value in own.items()}
     load_code = has_load_code(module)
-    metadata = {
+    metadata: dict[str, Any] = {
         name: (versions.get(clean(name), _FIRST_VERSION) if versions is not None else {})
         for name in getattr(own, "_metadata", ())
     }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _WrappedHook
 
 from torchkeep.tensors.lazy import LazyTensor
 
@@ -68,18 +69,19 @@ def _twin(module: nn.Module) -> nn.Module:
     twin._modules = {name: None if child is None else _twin(child) for name, child in module._modules.items()}
     vars(twin)["set_extra_state"] = lambda state: None
     for key, hook in module._load_state_dict_pre_hooks.items():
-        code = getattr(hook, "hook", hook)
+        code: Any = getattr(hook, "hook", hook)
         if getattr(code, "__self__", None) is module:
             code = code.__func__.__get__(twin)
-        twin._load_state_dict_pre_hooks[key] = (
-            type(hook)(code, twin if hook.with_module else None) if hasattr(hook, "with_module") else code
-        )
+        if isinstance(hook, _WrappedHook):
+            code = _WrappedHook(code, twin if hook.with_module else None)
+        twin._load_state_dict_pre_hooks[key] = code
     return twin
 
 
 def _empty(value: Any) -> Any:
     if nn.parameter.is_lazy(value):
-        return type(value)(device="meta")
+        lazy: Any = type(value)
+        return lazy(device="meta")
     if not isinstance(value, torch.Tensor | LazyTensor):
         return value
     tensor = torch.empty(value.shape, dtype=value.dtype, device="meta")

@@ -300,7 +300,7 @@ def _replace_contents(container: Any, content: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(content)
 
 
-def _assign(live: torch.Tensor, value: torch.Tensor) -> None:
+def _assign(live: torch.Tensor, value: Any) -> None:
     if raw.overlaps_itself(live):
         live.data = value.to(live.dtype)
     elif live.layout != torch.strided and not live.is_sparse:
