@@ -22,7 +22,7 @@ def test_the_public_names_are_these_and_all_resolve():
     assert set(tk.__all__) == {
         *ERRORS,
         *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
-        *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset"),
+        *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
     }
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name

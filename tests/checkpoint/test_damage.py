@@ -167,4 +167,4 @@ def test_a_file_that_the_system_cannot_open_raises_and_is_not_skipped(run, file)
     path = tk.find(run).path / file
     path.unlink()
     path.symlink_to(path.name)  # A loop: unlike a lack of permission, it stops root too.
-    assert file in refusal(tk.StorageError, run, marked)
+    assert str(path.parent) in refusal(tk.StorageError, run, marked)

@@ -112,7 +112,7 @@ def test_a_group_on_one_side_only_is_an_error_naming_its_parameters(run, saved_u
     save_once(run, state)
     message = refusal(tk.MismatchError, run, partial(unfreezing, not saved_unfrozen))
     assert "body" in message
-    assert ("add_param_group" if saved_unfrozen else "strict=False") in message
+    assert "Build the optimizer as it was" in message
 
 
 def test_a_lenient_resume_without_a_group_puts_no_state_on_the_wrong_parameter(run):

@@ -2,12 +2,14 @@ import dataclasses
 import enum
 import json
 import math
+import pickle
 import random
 import re
 import sys
 import threading
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -88,7 +90,9 @@ def other_keys():
 def restored(tmp_path_factory):
     run = tmp_path_factory.mktemp("values")
     save_once(run, {"extra": values()})
-    return run, resume_elsewhere(run, other_keys).state["extra"]
+    # Older protocols would change an array's byte order on the way back from the other process.
+    outcome = resume_elsewhere(run, other_keys, then=partial(pickle.dumps, protocol=5))
+    return run, pickle.loads(outcome.result)["extra"]
 
 
 @pytest.mark.parametrize("kind", values())

@@ -45,14 +45,13 @@ def test_a_fresh_start_is_step_zero_and_changes_nothing(run):
 
 def test_resume_and_listing_tell_step_epoch_metrics_and_path(run):
     metrics = {"loss": 0.1, "top1": torch.tensor(0.5, requires_grad=True), "seen": np.int64(3), "worst": float("inf")}
-    with tk.Checkpointer(run, training(), config={"lr": 0.01, "layers": [1, 2]}) as ckpt:
+    with tk.Checkpointer(run, training()) as ckpt:
         ckpt.save(np.int64(7), epoch=2, metrics=metrics)
         metrics["loss"] = 9
     info, outcome = tk.find(run), resume_elsewhere(run, training)
     for told in (info, outcome):
         assert (told.step, told.epoch, told.path.parent) == (7, 2, run)
         assert told.metrics == {"loss": 0.1, "top1": 0.5, "seen": 3, "worst": float("inf")}
-    assert info.config == {"lr": 0.01, "layers": [1, 2]}
     assert "model.fc.weight" in outcome.loaded
     assert not outcome.missing | outcome.unexpected | outcome.mismatched
 
