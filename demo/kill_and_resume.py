@@ -139,4 +139,7 @@ def main(arguments):
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
+    # Training is out of the terminal's reach, so leave through the `with` blocks that end it.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     sys.exit(main(sys.argv[1:]))

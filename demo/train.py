@@ -63,6 +63,7 @@ def validate(model, passages):
 
 def train(directory, epochs, batches, every):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # A model this small gains little from more, and they crawl on a busy machine.
     text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
     held_out = 64 * (CONTEXT + 1)
     validation, dataset = text[:held_out].view(64, -1), Passages(text[held_out:], batches * BATCH)

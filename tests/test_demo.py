@@ -1,4 +1,3 @@
-import os
 import re
 import subprocess
 import sys
@@ -14,8 +13,7 @@ from demo import kill_and_resume
 @pytest.mark.slow
 def test_a_run_killed_during_a_write_ends_with_the_weights_of_an_unbroken_one():
     command = [sys.executable, kill_and_resume.__file__, "--epochs=3", "--batches=10", "--every=3"]
-    # One thread, because torch's threads crawl when other tests share their cores.
-    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     killed_at = int(re.search(r"Killed while writing step (\d+)", done.stdout)[1])
     resumed_at = int(re.findall(r"starting from step (\d+)", done.stdout)[-1])
