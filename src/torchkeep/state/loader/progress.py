@@ -47,6 +47,9 @@ class ResumableLoader(Generic[Batch]):
     def epoch(self) -> int:
         """The number of epochs completed."""
         self._epoch_asked = True
+        current = self._current()
+        if current is not None and current.undo is not None and current.tentative and not current.looped:
+            return current.undo[0]["epoch"]  # A preview that is still held may have run on into the next epoch.
         return self._completed()
 
     @property
