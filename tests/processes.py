@@ -5,9 +5,9 @@ import pickle
 import traceback
 import warnings
 
-# The server has imported torch and nothing of the tests, which makes a new process cost milliseconds.
+# The server has imported the libraries and nothing of the tests, which makes a new process cost milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "pytest"])
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "pytest", "torchkeep.training.checkpointer"])
 
 
 class Died(Exception):

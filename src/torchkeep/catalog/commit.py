@@ -54,6 +54,6 @@ def is_leftover(store: Store, folder: str, name: str) -> bool:
     signature = filenames.signature(name)
     skip = 8 if name.endswith(filenames.DATA) else 0
     reader = store.open(join(folder, name))
-    opening = bytes(read_bytes(reader, 0, min(reader.size, skip + len(signature))))[skip:]
+    opening = bytes(read_bytes(reader, 0, min(reader.size, skip + len(signature))))
     # After a power cut, a file may be empty or begin with zeros.
-    return signature.startswith(opening) or not opening.strip(b"\0")
+    return not opening.strip(b"\0") or (len(opening) > skip and signature.startswith(opening[skip:]))

@@ -1,12 +1,14 @@
 """What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
 
 from torchkeep.catalog.commit import FOLDER
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Location, Store
@@ -23,6 +25,9 @@ class CheckpointInfo:
     config: Any = field(repr=False)
     abandoned: bool = field(default=False, repr=False)
     """Left behind by a rewind."""
+
+
+Source = int | PathLike | CheckpointInfo
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,21 +79,16 @@ class Listing:
         ancestors = (c for c in self.committed.values() if head and head.manifest.descends_from(c.manifest))
         return sorted(ancestors, key=lambda found: found.order)
 
-    def candidates(self, which: str | int | None) -> list[Committed]:
+    def candidates(self, which: object) -> list[Committed]:
         """What `resume(which)` tries, in order."""
         if which is None or which == "last":
             return [found for found in reversed(self.line) if found.manifest.complete]
-        if isinstance(which, Integral) and not isinstance(which, bool):
+        if isinstance(which, Integral) and not isinstance(which, bool) and which >= 0:
             # A step that only an abandoned checkpoint has is the way to undo a rewind.
             on_line = [found for found in self.line if found.manifest.step == which]
             anywhere = [found for found in self.committed.values() if found.manifest.step == which]
             return sorted(on_line or anywhere, key=lambda found: found.order, reverse=True)
-        raise UsageError(f'Expected "last" or a step, got {which!r:.80}.')
-
-    def unreadable_for(self, which: str | int | None) -> dict[int, DamagedError]:
-        """By step, the checkpoints that `resume(which)` might have wanted, had their manifests been sound."""
-        steps = {int(folder.split("-")[1]): error for folder, error in self.unreadable.items()}
-        return {step: error for step, error in steps.items() if not isinstance(which, Integral) or step == which}
+        raise UsageError(f'Expected "last", a step or a path, got {which!r:.80}.')
 
 
 def scan(store: Store, earlier: Listing | None = None) -> Listing:
@@ -123,20 +123,48 @@ def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[Checkpo
     return [found.info(abandoned=found not in on_line) for found in sorted(shown, key=lambda found: found.order)]
 
 
-def find(directory: PathLike, which: str | int | None = None) -> CheckpointInfo | None:
-    """The checkpoint that `resume(which)` would try first, or `None`. `which` is "last" or a step."""
+def find(directory: PathLike, which: Source | None = None) -> CheckpointInfo | None:
+    """The checkpoint that `resume(which)` would try first, or `None`. `which` is "last", a step or a path."""
     listing = scan(store_at(directory))
-    candidates = listing.candidates(which)
-    for error in listing.unreadable_for(which).values():
+    candidates, unreadable = search(listing, which)
+    for error in unreadable.values():
         _warn_left_out(error)
-    return next((found.info(abandoned=found not in listing.line) for found in candidates if _looks_whole(found)), None)
+    found = next(filter(_looks_whole, candidates), None)
+    return found and found.info(abandoned=found in listing.committed.values() and found not in listing.line)
+
+
+def is_path(source: object) -> TypeGuard[PathLike | CheckpointInfo]:
+    return isinstance(source, CheckpointInfo | os.PathLike | str) and source not in ("last", "best")
+
+
+def store_of(path: PathLike | CheckpointInfo) -> Store:
+    return store_at(path.path if isinstance(path, CheckpointInfo) else path)
+
+
+def search(listing: Listing, source: Source | None) -> tuple[list[Committed], dict[int, DamagedError]]:
+    """What `resume(source)` tries, in order; and by step, what it might have wanted but for a damaged manifest."""
+    if is_path(source):
+        return search_at(store_of(source))
+    steps = {int(folder.split("-")[1]): error for folder, error in listing.unreadable.items()}
+    unreadable = {step: error for step, error in steps.items() if not isinstance(source, Integral) or step == source}
+    return listing.candidates(source), unreadable
+
+
+def search_at(store: Store) -> tuple[list[Committed], dict[int, DamagedError]]:
+    """The same for a path, which may be a checkpoint's or a run's."""
+    if MANIFEST not in store.sizes():
+        return search(scan(store), None)
+    try:
+        return [Committed(store, "", read_manifest(store, ""))], {}
+    except DamagedError as error:
+        return [], {0: error}
 
 
 def _looks_whole(found: Committed) -> bool:
     try:
         found.check_sizes()
     except DamagedError as error:
-        if "manifest.json" in found.store.sizes(found.folder):  # otherwise a live run has just pruned it
+        if MANIFEST in found.store.sizes(found.folder):  # otherwise a live run has just pruned it
             _warn_left_out(error)
         return False
     return True

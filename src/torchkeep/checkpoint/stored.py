@@ -2,27 +2,30 @@
 
 from typing import Any
 
-from torchkeep.catalog.listing import Committed, scan
+from torchkeep.catalog.listing import Committed, search_at
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.index import read_index
-from torchkeep.manifest.manifest import read_manifest
 from torchkeep.state.decode import decode
 from torchkeep.storage.store import Store, join
 from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
 
 
-def candidates_at(store: Store) -> list[Committed]:
-    """The checkpoint at a path; or, for a run's directory, its checkpoints, newest first."""
-    if filenames.MANIFEST in store.sizes():
-        return [Committed(store, "", read_manifest(store, ""))]
-    listing = scan(store)
-    if found := listing.candidates(None):
-        return found
-    for error in listing.unreadable.values():
-        raise error
-    fact = f"it has no {filenames.MANIFEST}, so it was never finished, or is no checkpoint" if store.names() else ""
-    raise NotFoundError(f"There is no checkpoint at {store.location()}{fact and ': '}{fact}. Check the path.")
+def nothing_at(store: Store) -> NotFoundError:
+    fact = f": it has no {filenames.MANIFEST}, so it was never finished, or is no checkpoint" if store.names() else ""
+    return NotFoundError(f"There is no checkpoint at {store.location()}{fact}. Check the path.")
+
+
+def newest_at(store: Store) -> Committed:
+    """The checkpoint at a path or, for a run's directory, its newest. There is no falling back past damage."""
+    candidates, unreadable = search_at(store)
+    for step, error in unreadable.items():
+        if not candidates or step > candidates[0].manifest.step:
+            raise error
+    if not candidates:
+        raise nothing_at(store)
+    candidates[0].check_sizes()
+    return candidates[0]
 
 
 def saved_entry(found: Committed, name: str) -> Any:

@@ -78,7 +78,9 @@ def save(path: PathLike, state: Mapping[str, Any] | torch.nn.Module) -> None:
     store = store_at(path)
     bare = isinstance(state, torch.nn.Module) or _is_state_dict(state)
     contents = Contents(capture({"model": state} if bare else live.entries_of(state)), {})
-    if not all(name in store.sizes() and commit.is_leftover(store, "", name) for name in store.names()):
+    if store.is_file() or not all(
+        name in store.sizes() and commit.is_leftover(store, "", name) for name in store.names()
+    ):
         raise UsageError(
             f"{store.location()} already exists, and a checkpoint never changes. Choose a new path or delete that one; "
             "to keep only the latest of a series, use a Checkpointer with keep=[Last(1)]."

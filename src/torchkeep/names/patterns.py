@@ -3,6 +3,17 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from torchkeep.errors import UsageError
+
+
+def as_names(argument: str, names: str | Iterable[str] | None) -> list[str]:
+    """One name is taken as a list of one, and not of its letters."""
+    given = [names] if isinstance(names, str) else [] if names is None else names
+    found = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(name, str) for name in found):
+        raise UsageError(f"{argument} takes a list of names, not {names!r:.80}.")
+    return found
+
 
 def has_prefix(name: str, prefix: str) -> bool:
     """On whole segments: "head" covers "head.weight", and not "header.weight"."""

@@ -5,8 +5,8 @@ import weakref
 import torch
 from torch.optim import Optimizer
 
-# Enough to notice a backward pass, and few enough to cost nothing at each step.
-_SAMPLE = 64
+# Past twice this many parameters only some are looked at, to keep the cost of each step under a millisecond.
+_SAMPLE = 1000
 
 _Mark = tuple["weakref.ref[torch.Tensor]", int]
 
@@ -25,7 +25,9 @@ class GradientWatch:
             return
         self._optimizers.append(optimizer)
         self._used[id(optimizer)] = {}
-        if any(optimizer.state.values()):
+        # No step has been seen yet. Gradients that one backward pass left in an optimizer that has stepped are taken
+        # as used, or a script that trains first would store a third more.
+        if any(optimizer.state.values()) and not any(gradient._version for _, gradient in _sample(optimizer)):
             self._mark(optimizer)
         if hasattr(optimizer, "_optimizer_step_post_hooks"):
             self._hooks.append(optimizer.register_step_post_hook(self._mark))

@@ -45,6 +45,10 @@ class LocalStore:
                         sizes[entry.name] = entry.stat().st_size
         return sizes
 
+    def is_file(self, path: str = "") -> bool:
+        with explained("read", self._root / path):
+            return (self._root / path).is_file()
+
     def open(self, path: str) -> LocalReader:
         return LocalReader(self._root / path)
 

@@ -72,7 +72,7 @@ class LocalReader:
         with explained("read", path):
             try:
                 self._descriptor = os.open(path, os.O_RDONLY | BINARY)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 raise NotFoundError(f"{path} does not exist. Check the path.") from None
             self.size = os.fstat(self._descriptor).st_size
 

@@ -41,6 +41,8 @@ class Store(Protocol):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of each file in a folder; nothing if there is no such folder."""
 
+    def is_file(self, path: str = "") -> bool: ...
+
     def open(self, path: str) -> Reader: ...
 
     def create(self, path: str) -> AbstractContextManager[Writer]:

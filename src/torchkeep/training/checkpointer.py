@@ -8,12 +8,13 @@ from types import TracebackType
 from typing import Any
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo
+from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import Rule, as_rules, whole_number
 from torchkeep.checkpoint.restoring import RNG, Request
 from torchkeep.checkpoint.writing import Contents, Layouts
 from torchkeep.errors import TorchkeepError, UsageError
 from torchkeep.manifest.manifest import Extremes, Manifest
+from torchkeep.names.patterns import as_names
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import GradientWatch
@@ -24,7 +25,7 @@ from torchkeep.tensors.snapshot import SnapshotBuffer
 from torchkeep.training import resuming
 from torchkeep.training.background import Background
 from torchkeep.training.metrics import as_numbers, with_report
-from torchkeep.training.resuming import Resumed, Source
+from torchkeep.training.resuming import Resumed
 
 log = logging.getLogger("torchkeep")
 
@@ -87,7 +88,9 @@ class Checkpointer:
         """
         self._refuse_if_closed()
         self.wait()
-        without = [without] if isinstance(without, str) else list(without)
+        if not isinstance(parts, Mapping | None):
+            raise UsageError(f'parts= maps entries to those of the file, as in {{"model": "ema"}}; got {parts!r:.80}.')
+        without = as_names("without=", without)
         entries = self._entries()
         chosen = resuming.choose(
             self._history, source, initial, Request(entries, without, parts or {}, strict, self._gradients)
@@ -130,11 +133,13 @@ class Checkpointer:
         """Save if a multiple of `every` has been crossed since the last save, and say whether it did."""
         self._refuse_if_closed()
         self._background.raise_failure()
+        if type(step) is not int or step < 0:
+            step = whole_number("step", step, least=0)
         if self._every is not None and step // self._every > self._last_step // self._every:
             self.save(step, epoch=epoch, metrics=metrics)
             return True
         if metrics:
-            self._extremes = with_report(self._extremes, as_numbers(metrics), int(step), epoch)
+            self._extremes = with_report(self._extremes, as_numbers(metrics), step, epoch)
         return False
 
     def wait(self) -> None:
@@ -219,4 +224,4 @@ class Checkpointer:
 
 
 def _epoch_of_loader(entries: Mapping[str, Any]) -> int | None:
-    return next((value.epoch for value in entries.values() if isinstance(value, ResumableLoader)), None)
+    return next((value._completed() for value in entries.values() if isinstance(value, ResumableLoader)), None)

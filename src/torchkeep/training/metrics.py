@@ -15,6 +15,8 @@ def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str,
         raise UsageError(f'metrics= maps names to numbers, as in {{"val_loss": 0.3}}; got {metrics!r:.80}.')
     numbers: dict[str, float] = {}
     for key, value in (metrics or {}).items():
+        if not isinstance(key, str) and not prefix:
+            raise UsageError(f"The name of a metric must be text, and {key!r:.40} is not.")
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
             numbers.update(as_numbers(value, f"{name}/"))

@@ -1,20 +1,17 @@
 """Choosing the checkpoint to resume from, and falling back past damage."""
 
-import os
 from dataclasses import dataclass, field
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed
+from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, store_of
 from torchkeep.checkpoint.restoring import Request, prepare
-from torchkeep.checkpoint.stored import candidates_at
-from torchkeep.errors import DamagedError, NotFoundError, warn
+from torchkeep.checkpoint.stored import nothing_at
+from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
 from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
 from torchkeep.state.restore import Restore
-from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location
-
-Source = int | PathLike | CheckpointInfo
 
 
 @dataclass(frozen=True)
@@ -33,24 +30,24 @@ def choose(
     history: History, source: Source | None, initial: PathLike | CheckpointInfo | None, request: Request
 ) -> tuple[Committed, Restore] | None:
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
+    if initial is not None and not is_path(initial):
+        raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
     listing = history.look()
-    directory = history.store.location()
-    if isinstance(source, CheckpointInfo | os.PathLike) or (isinstance(source, str) and source not in ("last", "best")):
-        return _first_good(history, _at(source), {}, request)
-    candidates, unreadable = listing.candidates(source), listing.unreadable_for(source)
+    if source is None and not listing.committed and not listing.unreadable:
+        if initial is None:
+            return None
+        source = initial
+    candidates, unreadable = search(listing, source)
     if candidates or unreadable:
         return _first_good(history, candidates, unreadable, request)
-    if source is not None or listing.committed:
-        steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
-        raise NotFoundError(
-            f"{directory} has no checkpoint {f'at step {source}' if isinstance(source, int) else 'to resume from'}. "
-            + (f"It has steps {steps}." if steps else "Call resume() with no source to allow a fresh start.")
-        )
-    return None if initial is None else _first_good(history, _at(initial), {}, request)
-
-
-def _at(path: PathLike | CheckpointInfo) -> list[Committed]:
-    return candidates_at(store_at(path.path if isinstance(path, CheckpointInfo) else path))
+    if is_path(source):
+        raise nothing_at(store_of(source))
+    steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
+    wanted = f"at step {source}" if isinstance(source, int) else "to resume from"
+    raise NotFoundError(
+        f"{history.store.location()} has no checkpoint {wanted}. "
+        + (f"It has steps {steps}." if steps else "Call resume() with no source to allow a fresh start.")
+    )
 
 
 def _first_good(
