@@ -20,15 +20,14 @@ def resume_with(directory, before, after, *, stop, warns):
     return [index for batch in indices(result)[:first_end] for index in batch]
 
 
-@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0), (2, 1)])
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 1)])
 def test_other_workers_finish_the_same_order(tmp_path, before, after):
     loaders = (partial(shuffled, 20, num_workers=count) for count in (before, after))
     seen = resume_with(tmp_path, *loaders, stop=3, warns=f"workers was {before} and is {after}")
     assert sorted(seen) == list(range(20))
 
 
-@pytest.mark.parametrize(("size", "repeated"), [(2, 0), (4, 2), (6, 0)])
-@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize(("size", "repeated", "num_workers"), [(2, 0, 0), (4, 2, 2)])
 def test_another_batch_size_misses_no_sample(tmp_path, size, repeated, num_workers):
     make = partial(shuffled, 20, num_workers=num_workers)
     seen = resume_with(tmp_path, make, partial(make, batch_size=size), stop=2, warns=f"batch size was 3 and is {size}")

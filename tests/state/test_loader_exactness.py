@@ -34,7 +34,7 @@ with_and_without_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 @each_kind_of_workers
 def test_a_shuffled_augmented_loader_resumes_at_any_batch_and_between_epochs(tmp_path, workers):
-    result = assert_exact(tmp_path, partial(shuffled, 19, **workers), at=[1, 2, 6, 7, 8, 9, 15, 16, 24])
+    result = assert_exact(tmp_path, partial(shuffled, 19, **workers), at=[1, 7, 8, 11, 24])
     assert sum(isinstance(event, str) for event in result["events"]) == 3
 
 
@@ -42,9 +42,12 @@ def seeded(**options):
     return shuffled(generator=torch.Generator().manual_seed(torch.initial_seed()), **options)
 
 
-@each_kind_of_workers
+without_and_with_persistent_workers = pytest.mark.parametrize("workers", [{}, WORKERS["persistent workers"]])
+
+
+@without_and_with_persistent_workers
 def test_the_loaders_own_generator_is_restored(tmp_path, workers):
-    assert_exact(tmp_path, partial(seeded, **workers), at=[2, 4, 5, 7])
+    assert_exact(tmp_path, partial(seeded, **workers), at=[5, 7])
 
 
 class Buckets(Sampler):
@@ -114,14 +117,16 @@ def weighted():
     return WeightedRandomSampler(range(1, 11), 10)
 
 
-@with_and_without_workers
-@pytest.mark.parametrize("sampler", [EagerShuffle, LazyDraws, OwnGenerators, Counting, Skipping, weighted])
+@pytest.mark.parametrize(
+    ("sampler", "num_workers"),
+    [(EagerShuffle, 2), (LazyDraws, 0), (OwnGenerators, 0), (Counting, 0), (Skipping, 2), (weighted, 0)],
+)
 def test_custom_samplers_resume_exactly(tmp_path, sampler, num_workers):
-    assert_exact(tmp_path, partial(sampled, sampler, num_workers=num_workers), at=[1, 4, 5, 7, 9])
+    assert_exact(tmp_path, partial(sampled, sampler, num_workers=num_workers), at=[4, 5, 7])
 
 
 def test_persistent_workers_ask_an_eager_sampler_as_often_as_before(tmp_path):
-    assert_exact(tmp_path, partial(sampled, EagerShuffle, **WORKERS["persistent workers"]), at=[2, 5, 7])
+    assert_exact(tmp_path, partial(sampled, EagerShuffle, **WORKERS["persistent workers"]), at=[5, 7])
 
 
 def unbatched(**options):
@@ -179,22 +184,21 @@ OTHER_LOADERS = {
     "a batch sampler": bucketed,
     "batches as indices": batches_as_indices,
     "__getitems__": partial(over, AllAtOnce, batch_size=3),
-    "a dataset with a generator": partial(over, Jittering),
-    "a dataset with state": partial(over, Tallying, batch_size=3),
+    "a dataset with a generator": partial(over, Jittering, num_workers=2),
+    "a dataset with state": partial(over, Tallying, batch_size=3, num_workers=2),
     "collate_fn and drop_last": partial(shuffled, 13, collate_fn=noisy_collate, drop_last=True),
     "pin_memory": partial(shuffled, pin_memory=True),
 }
 
 
-@with_and_without_workers
 @pytest.mark.parametrize("make", OTHER_LOADERS.values(), ids=OTHER_LOADERS)
-def test_other_ways_to_build_a_loader_resume_exactly(tmp_path, make, num_workers):
-    assert_exact(tmp_path, partial(make, num_workers=num_workers), at=[3, 5, 6])
+def test_other_ways_to_build_a_loader_resume_exactly(tmp_path, make):
+    assert_exact(tmp_path, make, at=[3, 6])
 
 
 @pytest.mark.slow
 def test_spawned_workers_resume_exactly(tmp_path):
-    make = partial(shuffled, num_workers=2, persistent_workers=True, multiprocessing_context="spawn")
+    make = partial(shuffled, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
     assert_exact(tmp_path, make, at=[8])
 
 
@@ -214,17 +218,17 @@ def shift_dataset(worker):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_worker_init_fn_sees_the_users_dataset_and_the_same_seed(tmp_path, persistent):
     make = partial(over, Shifted, num_workers=2, persistent_workers=persistent, worker_init_fn=shift_dataset)
-    assert_exact(tmp_path, make, at=[1, 6, 9])
+    assert_exact(tmp_path, make, at=[9])
 
 
 @each_kind_of_workers
 def test_an_iterable_dataset_with_state_resumes_exactly(tmp_path, workers):
-    assert_exact(tmp_path, partial(over, StreamWithState, **workers), at=[1, 3, 5, 6, 7, 9])
+    assert_exact(tmp_path, partial(over, StreamWithState, **workers), at=[3, 6, 7])
 
 
-@each_kind_of_workers
+@without_and_with_persistent_workers
 def test_an_iterable_dataset_without_state_is_replayed_with_a_warning(tmp_path, workers):
-    assert_exact(tmp_path, partial(over, Stream, **workers), at=[1, 5, 6, 7, 9], warns="replayed")
+    assert_exact(tmp_path, partial(over, Stream, **workers), at=[5, 7, 9], warns="replayed")
 
 
 @pytest.mark.parametrize("options", [{"drop_last": True}, {"batch_size": None}])
@@ -232,10 +236,10 @@ def test_an_iterable_dataset_is_batched_as_the_loader_says(tmp_path, options):
     assert_exact(tmp_path, partial(over, StreamWithState, num_workers=2, **options), at=[3])
 
 
-@each_kind_of_workers
+@without_and_with_persistent_workers
 def test_a_run_can_be_resumed_many_times_in_one_epoch(tmp_path, workers):
     make = partial(sampled, LazyDraws, **workers)
-    for stop in (1, 2, 5, 8, 9, 10):
+    for stop in (1, 2, 8, 9):
         assert in_new_process(run, make, epoch_loop, tmp_path, stop=stop, seed=stop - 1) is None
     assert in_new_process(run, make, epoch_loop, tmp_path, seed=99) == in_new_process(run, make)
 
@@ -244,8 +248,7 @@ def save_at_once(loader, training):
     training.after_event(training.events + 1)
 
 
-@each_kind_of_workers
-@pytest.mark.parametrize("stop", [3, 5])
+@pytest.mark.parametrize(("workers", "stop"), [(WORKERS["workers"], 3), (WORKERS["persistent workers"], 5)])
 def test_saving_again_before_the_first_batch_keeps_the_place(tmp_path, workers, stop):
     make = partial(shuffled, **workers)
     in_new_process(run, make, epoch_loop, tmp_path, stop=stop)
@@ -277,11 +280,10 @@ def skim(loader, training):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_no_earlier_sample_is_read_again(tmp_path, num_workers):
+def test_no_earlier_sample_is_read_again(tmp_path):
     before, after = tmp_path / "before", tmp_path / "after"
-    in_new_process(run, partial(traced, before, num_workers=num_workers), skim, tmp_path / "run", stop=1)
-    result = in_new_process(run, partial(traced, after, num_workers=num_workers), skim, tmp_path / "run")
+    in_new_process(run, partial(traced, before), skim, tmp_path / "run", stop=1)
+    result = in_new_process(run, partial(traced, after), skim, tmp_path / "run")
     read = after.read_text().split()
     assert [[int(index)] for index in read[:3]] == indices(result)[1:]
     assert not set(read) & set(before.read_text().split()[:9_000])

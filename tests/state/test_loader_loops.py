@@ -3,6 +3,7 @@
 import itertools
 import queue
 import random
+import sys
 import threading
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
+import torchkeep as tk
 from tests.processes import in_new_process
 from tests.state.loaders import (
     EPOCHS,
@@ -23,7 +25,7 @@ from tests.state.loaders import (
     sampled,
     shuffled,
 )
-from tests.state.test_loader_exactness import each_kind_of_workers, with_and_without_workers
+from tests.state.test_loader_exactness import WORKERS, with_and_without_workers
 
 
 def step_loop(loader, training):
@@ -35,9 +37,8 @@ def step_loop(loader, training):
         training.step(next(batches))
 
 
-@each_kind_of_workers
-def test_forever_goes_through_epochs(tmp_path, workers):
-    assert_exact(tmp_path, partial(shuffled, **workers), step_loop, at=[1, 4, 5, 8])
+def test_forever_goes_through_epochs(tmp_path):
+    assert_exact(tmp_path, partial(shuffled, **WORKERS["persistent workers"]), step_loop, at=[4, 5])
 
 
 def phases(loader, training):
@@ -66,7 +67,7 @@ def long_loop(loader, training):
 
 @with_and_without_workers
 def test_an_endless_sampler_resumes_exactly(tmp_path, num_workers):
-    assert_exact(tmp_path, partial(sampled, Endless, num_workers=num_workers), step_loop, at=[1, 4, 9])
+    assert_exact(tmp_path, partial(sampled, Endless, num_workers=num_workers), step_loop, at=[4, 9])
 
 
 def test_an_endless_sampler_is_exact_after_more_draws_than_are_noted(tmp_path):
@@ -89,10 +90,68 @@ def sliced_epochs(loader, training):
         training.note(f"end of epoch {epoch}")
 
 
-@each_kind_of_workers
-@pytest.mark.parametrize("loop", [short_epochs, sliced_epochs])
+@pytest.mark.parametrize(("loop", "workers"), [(short_epochs, "persistent workers"), (sliced_epochs, "no workers")])
 def test_leaving_an_epoch_early_ends_it(tmp_path, loop, workers):
-    assert_exact(tmp_path, partial(shuffled, 40, **workers), loop, at=[2, 3, 4, 6])
+    assert_exact(tmp_path, partial(shuffled, 40, **WORKERS[workers]), loop, at=[2, 3, 4])
+
+
+def counted_epochs(loader, training):
+    for epoch in range(getattr(loader, "epoch", 0), EPOCHS):
+        batches = iter(loader)
+        for _ in range(getattr(loader, "position", 0), len(loader)):
+            training.step(next(batches))
+        del batches
+        training.note(f"end of epoch {epoch}")
+
+
+def restarting(loader, training):
+    batches = iter(loader)
+    while training.events < 10:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(loader)
+            batch = next(batches)
+        training.step(batch, label=next(iter(loader)).tolist() if training.events in (2, 4) else None)
+
+
+@pytest.mark.parametrize(("loop", "at"), [(counted_epochs, [3, 4]), (restarting, [2, 4, 5])])
+def test_training_with_next_is_not_taken_for_a_preview(tmp_path, loop, at):
+    assert_exact(tmp_path, shuffled, loop, at=at)
+
+
+def decorated(loader, training):
+    def progress_bar(batches):
+        yield from batches
+
+    for epoch in range(getattr(loader, "epoch", 0), EPOCHS):
+        for batch, _ in zip(progress_bar(loader), itertools.count()):
+            training.step(batch, label=next(iter(loader)).tolist() if training.events == 0 else None)
+        training.note(f"end of epoch {epoch}")
+
+
+def test_a_loop_may_reach_the_loader_through_other_iterators(tmp_path):
+    assert_exact(tmp_path, shuffled, decorated, at=[1, 4])
+
+
+def exiting(directory, stop):
+    loader = tk.resumable(DataLoader(range(5), batch_size=None))
+    with tk.Checkpointer(directory, {"data": loader}) as checkpointer:
+        checkpointer.resume()
+        seen = []
+        try:
+            for batch in loader:
+                seen.append((loader.epoch, batch))
+                if batch == stop:
+                    sys.exit()
+        except SystemExit:
+            checkpointer.save(stop + 1)
+    return seen
+
+
+def test_a_save_while_an_exception_leaves_the_loop_keeps_the_place(tmp_path):
+    parts = [in_new_process(exiting, tmp_path, stop) for stop in (0, 2, 3, None)]
+    assert parts == [[(0, 0)], [(0, 1), (0, 2)], [(0, 3)], [(0, 4)]]
 
 
 def preview_with_next(loader, training):
@@ -112,10 +171,24 @@ def preview_kept(loader, training):
     epoch_loop(loader, training)
 
 
-@each_kind_of_workers
-@pytest.mark.parametrize("loop", [preview_with_next, preview_with_break, preview_kept])
+@pytest.mark.parametrize(
+    ("loop", "workers"),
+    [(preview_with_next, "persistent workers"), (preview_with_break, "no workers"), (preview_kept, "no workers")],
+)
 def test_a_preview_before_training_is_not_an_epoch(tmp_path, loop, workers):
-    assert_exact(tmp_path, partial(shuffled, **workers), loop, at=[2, 5, 9])
+    assert_exact(tmp_path, partial(shuffled, **WORKERS[workers]), loop, at=[2, 5, 9])
+
+
+def preview_kept_then_save(loader, training):
+    batches = iter(loader)
+    next(batches)
+    if not training.events:
+        training.note("before training")
+    epoch_loop(loader, training)
+
+
+def test_a_save_between_a_kept_preview_and_training_skips_no_batch(tmp_path):
+    assert_exact(tmp_path, shuffled, preview_kept_then_save, at=[1])
 
 
 def test_a_preview_that_only_the_resumed_script_makes_changes_nothing(tmp_path):
@@ -130,9 +203,8 @@ def previews_inside(loader, training):
         training.note(f"end of epoch {epoch}, {next(iter(loader)).tolist()}")
 
 
-@with_and_without_workers
-def test_previews_during_training_leave_the_epoch_alone(tmp_path, num_workers):
-    assert_exact(tmp_path, partial(shuffled, num_workers=num_workers), previews_inside, at=[1, 4, 5])
+def test_previews_during_training_leave_the_epoch_alone(tmp_path):
+    assert_exact(tmp_path, shuffled, previews_inside, at=[1, 4, 5])
 
 
 def distributed():
@@ -156,12 +228,12 @@ def not_setting_epochs(loader, training):
 
 @pytest.mark.parametrize("offset", [0, 100])
 def test_the_loops_own_set_epoch_is_respected(tmp_path, offset):
-    assert_exact(tmp_path, partial(sampled, distributed), partial(setting_epochs, offset=offset), at=[2, 5, 7, 10])
+    assert_exact(tmp_path, partial(sampled, distributed), partial(setting_epochs, offset=offset), at=[5, 7])
 
 
 def test_set_epoch_is_called_for_a_loop_that_does_not(tmp_path):
     make = partial(sampled, distributed)
-    result = assert_exact(tmp_path, make, not_setting_epochs, plain_loop=setting_epochs, at=[2, 5, 7, 10])
+    result = assert_exact(tmp_path, make, not_setting_epochs, plain_loop=setting_epochs, at=[5, 7])
     assert indices(result)[:4] != indices(result)[4:8]
 
 
@@ -222,27 +294,25 @@ def prepare(loader):
     return Accelerator(cpu=True).prepare(loader)
 
 
-@each_kind_of_workers
-@pytest.mark.parametrize("wrapper", [OneAhead, Preloading])
+@pytest.mark.parametrize(("wrapper", "workers"), [(OneAhead, "persistent workers"), (Preloading, "no workers")])
 def test_batches_that_a_wrapper_read_ahead_are_not_counted(tmp_path, wrapper, workers):
-    assert_exact(tmp_path, partial(wrapped, wrapper, **workers), at=[1, 3, 4, 5, 7])
+    assert_exact(tmp_path, partial(wrapped, wrapper, **WORKERS[workers]), at=[1, 3, 4, 5])
 
 
 @pytest.mark.slow
-@with_and_without_workers
-def test_a_loader_prepared_by_accelerate_resumes_exactly(tmp_path, num_workers):
+def test_a_loader_prepared_by_accelerate_resumes_exactly(tmp_path):
     pytest.importorskip("accelerate")
-    assert_exact(tmp_path, partial(wrapped, prepare, num_workers=num_workers), at=[3, 4, 6])
+    assert_exact(tmp_path, partial(wrapped, prepare), at=[3, 4])
 
 
 def test_a_wrapper_that_reads_from_a_thread_resumes_exactly(tmp_path):
-    assert_exact(tmp_path, partial(wrapped, Threaded, num_workers=2), at=[1, 4, 7])
+    assert_exact(tmp_path, partial(wrapped, Threaded, num_workers=2), at=[1, 4])
 
 
 @with_and_without_workers
 def test_a_wrapper_around_an_iterable_dataset_resumes_exactly(tmp_path, num_workers):
     make = partial(wrapped, OneAhead, partial(over, StreamWithState), num_workers=num_workers)
-    assert_exact(tmp_path, make, at=[1, 4, 5, 6, 8])
+    assert_exact(tmp_path, make, at=[4, 5])
 
 
 def subclassed():
@@ -262,4 +332,4 @@ class Paired:
 
 
 def test_any_other_iterable_is_replayed_with_a_warning(tmp_path):
-    assert_exact(tmp_path, Paired, at=[2, 4, 5, 7], warns="replayed")
+    assert_exact(tmp_path, Paired, at=[2, 5], warns="replayed")

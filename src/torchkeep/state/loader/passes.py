@@ -70,9 +70,12 @@ class Pass:
         self.taken = 0
         """Batches taken in this process."""
         self.looped = False
-        """A `for` statement is taking them."""
+        """A loop is taking them."""
         self.tentative = True
         """It may yet turn out to be a preview."""
+        self.previews_before = 0
+        self.in_handler = False
+        """It began inside an `except` block, so an exception says nothing of how it was left."""
         self.undo: tuple[Mapping[str, Any], Snapshot] | None = None
         """For the first pass after a resume: the loaded state, and the generators before the pass."""
         self._pipeline, self._aside = pipeline, aside

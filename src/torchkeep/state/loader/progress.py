@@ -1,14 +1,13 @@
 """`resumable`: which epoch the loader is in, how far it has got, and the stored form of both."""
 
-import dis
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
 from torchkeep.errors import MismatchError, UnsupportedError, UsageError, warn
+from torchkeep.state.loader.caller import is_looping
 from torchkeep.state.loader.changes import fit, shape_of
 from torchkeep.state.loader.epochs import EpochSetter
 from torchkeep.state.loader.passes import Pass, Pipeline
@@ -16,7 +15,6 @@ from torchkeep.state.loader.passes import Pass, Pipeline
 Batch = TypeVar("Batch")
 
 _VERSION = 1
-_FOR_ITER = dis.opmap["FOR_ITER"]
 
 
 def resumable(loader: Iterable[Batch]) -> "ResumableLoader[Batch]":
@@ -42,6 +40,8 @@ class ResumableLoader(Generic[Batch]):
         self._expected_previews = 0
         self._trained = False
         self._epoch_asked = False  # Until then, a loop over epochs cannot have begun.
+        self._by_next = False  # Training takes its batches with `next`, so doing that is no sign of a preview.
+        self._left: dict[str, Any] | None = None  # The place at which the latest pass was left early.
 
     @property
     def epoch(self) -> int:
@@ -106,6 +106,8 @@ class ResumableLoader(Generic[Batch]):
         current, pipeline = self._current(), self._pipeline
         if current is None and self._loaded is not None:
             return dict(self._loaded)
+        if current is None and self._left is not None and sys.exc_info()[1] is not None:
+            return dict(self._left)  # An exception looks like a `break`, but the epoch was meant to go on.
         return {
             "version": _VERSION,
             "epoch": self._completed(),
@@ -116,6 +118,8 @@ class ResumableLoader(Generic[Batch]):
             "persistent": pipeline.persistent_state() if current is None else None,
             "epoch_set_by_user": sorted(self._setter.set_by_user),
             "previews": max(self._previews, self._expected_previews),
+            "by_next": self._by_next,
+            "maybe_preview": current is not None and self._is_kept(current) and current.position == current.taken,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -132,13 +136,14 @@ class ResumableLoader(Generic[Batch]):
     def _start_epoch(self, epoch: int) -> None:
         """Go on at the start of `epoch`: for a checkpoint that knows no more than that."""
         self._forget_passes()
-        self._epoch, self._loaded = epoch, None
+        self._epoch, self._loaded, self._left = epoch, None, None
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._start_epoch(state["epoch"])
         self._pipeline.reload(state["own"], state["persistent"])
         self._setter.reset(state["epoch_set_by_user"])
         self._loaded, self._expected_previews = state, state["previews"]
+        self._by_next = state.get("by_next", False)
 
     def _forget_passes(self) -> None:
         passes, self._passes, self._endless = self._passes, [], None
@@ -155,9 +160,13 @@ class ResumableLoader(Generic[Batch]):
         looped = [each for each in self._passes if each.looped]
         return real[-1] if real else looped[0] if looped else self._passes[-1] if self._passes else None
 
+    def _is_kept(self, held: Pass) -> bool:
+        """Whether it looks like the preview `it = iter(loader); next(it)`."""
+        return held.tentative and not held.looped and not (self._by_next and self._trained and held.taken)
+
     def _open(self) -> Pass:
-        for kept in [each for each in self._passes if each.tentative and not each.looped]:
-            self._end(kept, exhausted=False, close=False)  # As in `it = iter(loader); next(it)`.
+        for kept in [each for each in self._passes if self._is_kept(each)]:
+            self._end(kept, exhausted=False, close=False)
         outer, pipeline = self._current(), self._pipeline
         inside_loop = outer is not None and outer.looped
         new = Pass(pipeline, self._epoch if outer is None else outer.epoch + 1, aside=inside_loop)
@@ -176,7 +185,8 @@ class ResumableLoader(Generic[Batch]):
         # A run that has only ever taken single batches is not previewing.
         if loaded is not None and (loaded["epoch"] or loaded["pass"] is not None):
             new.undo = loaded, before
-        self._loaded = None
+        self._loaded, self._left, new.previews_before = None, None, self._previews
+        new.in_handler = sys.exc_info()[1] is not None and not isinstance(sys.exc_info()[1], StopIteration)
         self._passes.append(new)
         self._setter.look()
         return new
@@ -185,14 +195,31 @@ class ResumableLoader(Generic[Batch]):
         return shape_of(self._pipeline.source, self._pipeline.loader)["batches"]
 
     def _take(self, current: Pass) -> Any:
+        if current.taken == 1 and current not in self._passes and self._loaded is not None:
+            self._loaded = None
+            warn(
+                "The first batch after the resume was taken for a preview, and its iterator is now in use again, so "
+                "the resume is not exact. Train with a `for` loop or `forever()` for an exact run."
+            )
         try:
             batch = current.take()
         except StopIteration:
             self._end(current, exhausted=True)
             raise
         self._passes = [*(each for each in self._passes if each is not current), current]
-        self._trained |= not current.tentative
+        if current.undo is not None and self._by_next and self._previews >= self._expected_previews:
+            current.tentative &= current.position == current.taken  # The saved run was in this very pass.
+        if not current.tentative and not self._trained:
+            # Looks at the data during the first step are not made again after a resume.
+            self._trained, self._previews, self._by_next = True, current.previews_before, not current.looped
         return batch
+
+    def _leave(self, left: Pass) -> None:
+        try:
+            if left is self._current() and left.taken and (left.looped or not left.tentative) and not left.in_handler:
+                self._left = self.state_dict()
+        finally:
+            self._end(left, exhausted=False)
 
     def _end(self, ended: Pass, *, exhausted: bool, close: bool = True) -> None:
         if close:
@@ -201,11 +228,13 @@ class ResumableLoader(Generic[Batch]):
             return
         self._passes.remove(ended)
         if not exhausted and self._was_preview(ended):
-            self._previews += not self._trained
+            self._previews += not self._trained and not any(each.looped for each in self._passes)
             if ended.undo is not None:
                 # The unbroken run made this preview before its first step, and not here.
                 loaded, generators = ended.undo
                 ended.undo = None
+                if loaded.get("maybe_preview"):  # So it was one, and the saved run had not begun this epoch.
+                    loaded = {**loaded, "pass": None, "position": 0, "maybe_preview": False, "previews": self._previews}
                 self._load(loaded)
                 self._pipeline.sources.restore(generators)
         elif not any(each.looped and each.epoch < ended.epoch for each in self._passes):
@@ -240,7 +269,7 @@ class _Iterator(Iterator[Batch]):
     def __next__(self) -> Batch:
         if self._pass.taken:
             return self._loader._take(self._pass)
-        self._pass.looped = _in_for_statement(sys._getframe().f_back)
+        self._pass.looped = is_looping(sys._getframe().f_back)
         try:
             return self._loader._take(self._pass)
         except StopIteration:
@@ -254,11 +283,7 @@ class _Iterator(Iterator[Batch]):
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
-            self._loader._end(self._pass, exhausted=False)
-
-
-def _in_for_statement(caller: FrameType | None) -> bool:
-    return caller is not None and caller.f_code.co_code[caller.f_lasti] == _FOR_ITER
+            self._loader._leave(self._pass)
 
 
 def _check_iterable(loader: Any) -> None:
