@@ -1,6 +1,7 @@
 """Take samples so that no contender gains from its place in the order, or pays for another's work."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import random
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +52,19 @@ def interleave(setup, contenders):
                 samples[measure][label].append(value)
             shutil.rmtree(directory)
     return {measure: dict(by_label) for measure, by_label in samples.items()}
+
+
+def back_free_memory(size):
+    """Touch and free memory, so that the next allocation does not wait for a virtual machine's host.
+
+    A host may take back pages that have been free for seconds, and then costs whichever contender next touches them
+    more than the whole load.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as pages, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as huge:
+        with suppress(AttributeError, OSError):
+            huge.madvise(mmap.MADV_HUGEPAGE)
+        for memory in (pages, huge):
+            memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
 
 
 def stopwatch():

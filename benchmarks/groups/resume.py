@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from benchmarks import disk, workload
-from benchmarks.measure import in_new_process, interleave, stopwatch
+from benchmarks.measure import back_free_memory, in_new_process, interleave, stopwatch
 from benchmarks.report import Table, Target, ratio
 from torchkeep import Checkpointer
 
@@ -36,6 +36,7 @@ def write_sources(size, ours, theirs):
 def time_restore(size, restore, source):
     state = workload.fresh(size)
     disk.warm(source)
+    back_free_memory(4 * sum(parameter.nbytes for parameter in state["model"].parameters()))
     elapsed = stopwatch()
     restore(state, source)
     return elapsed(), workload.digest(state)

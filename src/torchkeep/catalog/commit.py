@@ -37,7 +37,7 @@ def delete(store: Store, folder: str, manifest: Manifest) -> None:
 def clear_leftovers(store: Store, folder: str) -> None:
     """Delete what an interrupted write or deletion left in a folder, and nothing of anyone else's."""
     sizes = store.sizes(folder)
-    if filenames.MANIFEST in sizes:
+    if filenames.MANIFEST in sizes or (folder and store.is_link(folder)):
         return
     for name in sizes:
         if is_leftover(store, folder, name):

@@ -87,6 +87,8 @@ class History:
             return
         # A damaged checkpoint must not take a good one's place.
         for found in self._unwanted([found for found in line if _has_its_files(found)]):
+            if self.store.is_link(found.folder):  # it belongs to the directory that the link leads to
+                continue
             commit.delete(self.store, found.folder, found.manifest)
             del self.listing.committed[found.folder]
 

@@ -83,7 +83,7 @@ class Listing:
         """What `resume(which)` tries, in order."""
         if which is None or which == "last":
             return [found for found in reversed(self.line) if found.manifest.complete]
-        if isinstance(which, Integral) and not isinstance(which, bool) and which >= 0:
+        if isinstance(which, Integral) and not isinstance(which, bool) and int(which) >= 0:
             # A step that only an abandoned checkpoint has is the way to undo a rewind.
             on_line = [found for found in self.line if found.manifest.step == which]
             anywhere = [found for found in self.committed.values() if found.manifest.step == which]
@@ -130,7 +130,9 @@ def find(directory: PathLike, which: Source | None = None) -> CheckpointInfo | N
     for error in unreadable.values():
         _warn_left_out(error)
     found = next(filter(_looks_whole, candidates), None)
-    return found and found.info(abandoned=found in listing.committed.values() and found not in listing.line)
+    if found is None:
+        return None
+    return found.info(abandoned=found in listing.committed.values() and found not in listing.line)
 
 
 def is_path(source: object) -> TypeGuard[PathLike | CheckpointInfo]:

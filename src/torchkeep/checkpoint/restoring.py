@@ -41,6 +41,7 @@ def prepare(found: Committed, request: Request) -> Restore:
     report.unexpected = [name for name in stored if name not in claimed]
     # Parameters are looked up under the names that their entries have in the file.
     restore = Restore(report, {source_of[name]: value for name, value in request.entries.items()}, request.gradients)
+    restore.leave_alone({name: value for name, value in request.entries.items() if wanted.get(name) not in stored})
     restore.entries(
         {
             name: (saved_entry(found, source), request.entries[name])

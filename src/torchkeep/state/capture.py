@@ -148,12 +148,11 @@ class _Encoder:
             name = class_name(type(live.module_of(value)))
             return {"$": kind, "class": name, "state": encoded, "details": self._encode(details, path)}
         outer = self._code_is_rebuilt
-        self._code_is_rebuilt = kind == "optimizer" or optimizers.is_scheduler(value)
+        self._code_is_rebuilt = kind == "optimizer" or optimizers.scheduled_by(value) is not None
         state, details = value.state_dict(), {}
         name = class_name(type(value))
         if kind == "optimizer":
-            pending = self._gradients is not None and self._gradients.pending(value)
-            kind, name, state, details = optimizers.take(value, state, self._names, pending=pending)
+            kind, name, state, details = optimizers.take(value, state, self._names, self._gradients)
         encoded = {"$": kind, "class": name, "state": self._encode(state, path), "details": self._encode(details, path)}
         self._code_is_rebuilt = outer
         return encoded

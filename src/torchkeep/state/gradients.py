@@ -16,6 +16,7 @@ class GradientWatch:
 
     def __init__(self) -> None:
         self._used: dict[int, dict[int, _Mark]] = {}
+        self._kept: dict[int, bool] = {}
         self._optimizers: list[Optimizer] = []
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
@@ -30,7 +31,7 @@ class GradientWatch:
         if any(optimizer.state.values()) and not any(gradient._version for _, gradient in _sample(optimizer)):
             self._mark(optimizer)
         if hasattr(optimizer, "_optimizer_step_post_hooks"):
-            self._hooks.append(optimizer.register_step_post_hook(self._mark))
+            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
 
     def pending(self, optimizer: Optimizer) -> bool:
         optimizer = innermost(optimizer)
@@ -43,14 +44,26 @@ class GradientWatch:
                 return True
         return False
 
+    def zeroes_in_place(self, optimizer: Optimizer) -> bool:
+        """Whether gradients may outlive `zero_grad`. If so, an idle parameter is stepped with zeros, not skipped."""
+        optimizer = innermost(optimizer)
+        used = self._used[id(optimizer)]
+        zeroed = any(key not in used or used[key][1] != gradient._version for key, gradient in _sample(optimizer))
+        return zeroed or self._kept.get(id(optimizer), False)
+
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _mark(self, optimizer: Optimizer, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         # A compiled step goes unnoticed, which costs bytes and not exactness.
-        if not torch.compiler.is_compiling():
-            self._used[id(optimizer)] = {key: (weakref.ref(g), g._version) for key, g in _sample(optimizer)}
+        if not torch.compiler.is_compiling() and id(optimizer) in self._used:
+            earlier = self._used[id(optimizer)]
+            self._kept[id(optimizer)] = not earlier or any(gradient() is not None for gradient, _ in earlier.values())
+            self._mark(optimizer)
+
+    def _mark(self, optimizer: Optimizer) -> None:
+        self._used[id(optimizer)] = {key: (weakref.ref(g), g._version) for key, g in _sample(optimizer)}
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:

@@ -144,7 +144,8 @@ def _classes_called(name: str, live: object) -> Iterator[type]:
     named: list[type] = []
     seen: set[int] = set()
     while waiting:
-        new: list[type] = [kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in seen]
+        subclasses: list[type] = type.__subclasses__(waiting.pop())
+        new = [kind for kind in subclasses if id(kind) not in seen]
         seen.update(map(id, new))
         waiting += new
         named += [kind for kind in new if kind.__qualname__ == qualname]

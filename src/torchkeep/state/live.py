@@ -96,6 +96,14 @@ def walk(entries: Mapping[str, Any], *, into_objects: bool = False) -> Iterator[
         yield from visit(name, entries[name])
 
 
+def holds_state(value: object) -> bool:
+    """Whether it is, or contains, something that the script builds and a checkpoint only fills."""
+    return not isinstance(value, int | float | str | np.ndarray | None) and any(
+        isinstance(found, nn.Parameter) or kind_of(found) in ("module", "optimizer", "object")
+        for _, found in walk({"": value})
+    )
+
+
 class ParameterNames:
     """What the state calls each parameter, which is how an optimizer's state finds its way back."""
 

@@ -10,7 +10,7 @@ from torchkeep.names.wrappers import name_cleaner, name_restorer
 from torchkeep.state.live import module_of
 from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
 from torchkeep.state.saved import Live, Saved
-from torchkeep.state.selections import Subset
+from torchkeep.state.selections import Subset, named_state
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
 
@@ -32,8 +32,8 @@ def take(value: nn.Module | Subset, path: str) -> tuple[dict[str, Any], dict[str
     }
     if isinstance(value, Subset):
         value.warn_of_trainable_base(path)
-        state = {name: item for name, item in state.items() if name in value.names}
-        details["base"] = value.base()
+        stored = value.select(state)
+        state, details["base"] = stored, value.base(state, stored)
     return state, details, {clean(name) for name, _ in module.named_parameters(remove_duplicate=False)}
 
 
@@ -42,10 +42,13 @@ def plan(restore: "Restore", saved: Saved, live: nn.Module | Subset, path: str) 
     part = None
     if "base" in saved.details:
         part = live if isinstance(live, Subset) else Subset(module, frozenset(stored))
-        if part.names == stored.keys() and part.base() != saved.details["base"]:
+        if part.names <= stored.keys() and part.base(named_state(module), stored) != saved.details["base"]:
+            part.forget_base()  # the right base may be loaded before the next try
             restore.report.mismatched[path] = "it was saved on another base model; load the same base before resuming"
     versions = saved.details.get("versions")
-    plan_weights(restore, module, stored, versions, f"{path}.", lambda name: part is None or name in part.names)
+    plan_weights(
+        restore, module, stored, versions, f"{path}.", lambda name: part is None or name in part.names or name in stored
+    )
 
 
 def plan_weights(

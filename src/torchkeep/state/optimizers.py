@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from torchkeep.errors import warn
 from torchkeep.names.patterns import listed
-from torchkeep.state.gradients import innermost
+from torchkeep.state.gradients import GradientWatch, innermost
 from torchkeep.state.live import ParameterNames
 from torchkeep.state.saved import Saved, class_name, nodes
 from torchkeep.tensors import raw
@@ -26,12 +25,14 @@ _POSITIONAL = ("params", "param_names")
 _REGROUP = "Build the optimizer as it was at that step (after unfreezing, say), or pass strict=False."
 
 
-def is_scheduler(value: object) -> bool:
-    return isinstance(value, LRScheduler) or isinstance(getattr(value, "optimizer", None), Optimizer)
+def scheduled_by(value: object) -> Optimizer | None:
+    """The optimizer that this drives, if it is a scheduler or Accelerate's wrapper of one."""
+    optimizer = getattr(getattr(value, "scheduler", value), "optimizer", None)
+    return innermost(optimizer) if isinstance(optimizer, Optimizer) else None
 
 
 def take(
-    optimizer: Optimizer, own: Any, names: ParameterNames, *, pending: bool
+    optimizer: Optimizer, own: Any, names: ParameterNames, gradients: GradientWatch | None
 ) -> tuple[str, str, Any, dict[str, Any]]:
     """Its kind, class, state and details, given its `state_dict`."""
     kind = class_name(type(innermost(optimizer)))
@@ -46,11 +47,15 @@ def take(
             {**_settings(group), "params": [name_of[key] for key in group["params"]]} for group in own["param_groups"]
         ],
     }
+    pending = gradients is not None and gradients.pending(optimizer)
+    zeroed = gradients is not None and not pending and gradients.zeroes_in_place(optimizer)
+    with_gradient = {name: value.grad for name, value in named.items() if value.grad is not None}
     details = {
         "shapes": {name: list(value.shape) for name, value in named.items() if not nn.parameter.is_lazy(value)},
         "shared": {key: value for key, value in own["state"].items() if key not in name_of},
         "parameters": {name: value for name, value in named.items() if name.startswith(UNNAMED)},
-        "gradients": {name: value.grad for name, value in named.items() if pending and value.grad is not None},
+        "gradients": with_gradient if pending else {},
+        "zeroed": [name for name, gradient in with_gradient.items() if zeroed and gradient.layout == torch.strided],
     }
     return "optimizer", kind, state, details
 
@@ -100,6 +105,9 @@ def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> N
         optimizer.load_state_dict(own)
         for name, values in state.items():
             _undo_casts(optimizer.state[parameters[name]], values)
+        gradients.update(
+            {name: torch.zeros_like(parameters[name]) for name in saved.details.get("zeroed", ()) if name in fitting}
+        )
         if gradients or stale:
             for name, parameter in parameters.items():
                 parameter.grad = gradients[name].to(parameter.device, parameter.dtype) if name in gradients else None
@@ -239,7 +247,7 @@ def regroup(saved: Any, live: Any, count: int, sources: list[int | None]) -> Any
     regrouped = saved.copy()
     for key, value in saved.items():
         own = live.get(key)
-        if "lr" in str(key) or "momentum" in str(key):
+        if any(word in str(key) for word in ("lr", "momentum", "_values")):
             if isinstance(value, list) and isinstance(own, list) and (len(value), len(own)) == (count, len(sources)):
                 regrouped[key] = [own[index] if at is None else value[at] for index, at in enumerate(sources)]
         else:

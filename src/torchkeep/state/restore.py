@@ -14,7 +14,7 @@ from torchkeep.names.report import LoadReport
 from torchkeep.record import Record
 from torchkeep.state import generators, instances, modules, optimizers
 from torchkeep.state import live as lives
-from torchkeep.state.gradients import GradientWatch, innermost
+from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.saved import (
     DICTS,
@@ -61,6 +61,13 @@ class Restore:
         for name in sorted(pairs, key=lambda name: _ORDER.index(lives.kind_of(pairs[name][1]))):
             self._entry(*pairs[name], name)
 
+    def leave_alone(self, entries: Mapping[str, Any]) -> None:
+        """Keep these from being overwritten through another entry that refers to their tensors."""
+        for _, value in lives.walk(entries):
+            held = lives.module_of(value).state_dict().values() if lives.kind_of(value) == "module" else [value]
+            for tensor in filter(raw.can_fill, held):
+                self.transfer.claim(tensor)
+
     def fill(self, source: LazyTensor, live: torch.Tensor, path: str) -> None:
         self.transfer.into(source, live)
         if source.dtype != live.dtype:
@@ -101,6 +108,9 @@ class Restore:
             return self._trainable(saved, live, path, in_place)
         if kind is Array:
             return self._array(saved, live if in_place else None)
+        if kind is np.ndarray and in_place and self._reusable(live, saved.dtype, saved.shape):
+            self.then("module", path, lambda: np.copyto(live, saved))
+            return live
         if kind is Assembled:
             return self._assemble(saved, live if beside is None else beside)
         if kind is Instance:
@@ -133,7 +143,16 @@ class Restore:
     def _container(self, saved: Any, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
         own = lives.children(live)
         items = []
-        for key, item in saved.items() if isinstance(saved, dict) else enumerate(saved):
+        given = saved if isinstance(saved, dict) else dict(enumerate(saved))
+        # A module that the script has gained is not to be dropped along with the container's old contents.
+        gained = {
+            key: item for key, item in own.items() if in_place and given.get(key) is None and lives.holds_state(item)
+        }
+        self.report.missing += [child(path, key) for key in gained]
+        for key, item in {**given, **dict.fromkeys(gained)}.items():
+            if key in gained:
+                items.append((key, gained[key]))
+                continue
             if not isinstance(key, str | int):
                 key = self.value(key, None, path, in_place=False)
             if not isinstance(item, str | int | float):
@@ -141,10 +160,6 @@ class Restore:
             items.append((key, item))
         if not isinstance(saved, dict):
             return same_kind(saved, [None if item is _ABSENT else item for _, item in items])
-        for key, item in own.items() if in_place else ():
-            if key not in saved and lives.kind_of(item) in ("module", "optimizer", "object"):
-                self.report.missing.append(child(path, key))
-                items.append((key, item))
         return same_kind(saved, [(key, item) for key, item in items if item is not _ABSENT])
 
     def _stateful(self, saved: Any, live: Any, path: str) -> Any:
@@ -191,8 +206,7 @@ class Restore:
             restored = self.value(state, live.state_dict() if needed else None, path, in_place=False)
 
         def load() -> None:
-            optimizer = innermost(live.optimizer) if optimizers.is_scheduler(live) else None
-            count, sources = self.group_sources.get(id(optimizer), (0, []))
+            count, sources = self.group_sources.get(id(optimizers.scheduled_by(live)), (0, []))
             same = sources == list(range(count))
             live.load_state_dict(restored if same else optimizers.regroup(restored, live.state_dict(), count, sources))
 
@@ -245,13 +259,19 @@ class Restore:
 
     def _array(self, saved: Array, live: Any) -> np.ndarray[Any, Any]:
         if saved.data not in self._built:
-            fits = type(live) is np.ndarray and (live.dtype, live.shape) == (saved.dtype, saved.shape)
-            reuse = fits and live.flags.owndata and live.flags.carray and id(live) not in self._built
+            reuse = self._reusable(live, saved.dtype, saved.shape)
             array = live if reuse else np.empty(saved.shape, saved.dtype)
             tensor = raw.tensor_of(array.reshape(-1).view(np.uint8).data, saved.data.dtype).view(saved.data.shape)
             (self.transfer.into if reuse else self.transfer.add)(saved.data, tensor)
-            self._built[saved.data] = self._built[id(array)] = array
+            self._built[saved.data] = array
         return self._built[saved.data]
+
+    def _reusable(self, live: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+        """Whether a live array may be overwritten: it fits, is no view, and has not been asked about before."""
+        if type(live) is not np.ndarray or id(live) in self._built:
+            return False
+        self._built[id(live)] = live
+        return (live.dtype, live.shape) == (dtype, shape) and live.flags.owndata and live.flags.carray
 
     def _assemble(self, saved: Assembled, live: Any) -> Any:
         own = Restore(self.report, None if self._reading else {})

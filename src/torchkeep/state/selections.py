@@ -1,6 +1,6 @@
 """Entries that are part of an object: some of its attributes, or some of a model's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import xxhash
 from torch import nn
 
 from torchkeep.errors import UsageError, warn
+from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import BLOCK
 from torchkeep.names.patterns import listed, matches
 from torchkeep.names.wrappers import name_cleaner, unwrap
@@ -15,6 +16,8 @@ from torchkeep.state import special_tensors
 from torchkeep.storage import pages
 from torchkeep.tensors import raw
 from torchkeep.tensors.writing import blocks_of
+
+_LARGEST_WATCHED_BUFFER = 1 << 20
 
 
 class Attributes:
@@ -51,21 +54,34 @@ def attributes(obj: object, *names: str) -> Attributes:
 class Subset:
     def __init__(self, module: nn.Module, names: frozenset[str]) -> None:
         self.module, self.names = module, names
-        self._base: str | None = None
         self._warned = False
+        self._fingerprints: dict[str, str] = {}
+        clean = name_cleaner(module)
+        buffers = {clean(name): value for name, value in module.named_buffers(remove_duplicate=False)}
+        self._buffers = {
+            name: _fingerprint(value)
+            for name, value in buffers.items()
+            if name not in names and sum(part.nbytes for part in _dense_parts(value)) <= _LARGEST_WATCHED_BUFFER
+        }
 
-    def base(self) -> str:
-        """A fingerprint of what is left out, taken when first needed so that the base may be loaded until then."""
-        if self._base is None:
-            hasher, scratch = xxhash.xxh3_64(), pages.allocate(BLOCK)
-            with raw.untracked():
-                for name, value in sorted(named_state(self.module).items()):
-                    for tensor in () if name in self.names else _dense_parts(value):
-                        hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-                        for block in blocks_of(tensor, scratch):
-                            hasher.update(block)
-            self._base = hasher.hexdigest()
-        return self._base
+    def select(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What to store. A frozen BatchNorm still updates its statistics, and then they are no part of the base."""
+        return {
+            name: value
+            for name, value in state.items()
+            if name in self.names or (name in self._buffers and _fingerprint(value) != self._buffers[name])
+        }
+
+    def base(self, state: Mapping[str, Any], stored: Collection[str]) -> str:
+        """A fingerprint of all that is not stored, taken when first needed so that the base may load until then."""
+        rest = sorted(name for name in state if name not in stored)
+        for name in rest:
+            if name not in self._fingerprints or name in self._buffers:
+                self._fingerprints[name] = _fingerprint(state[name])
+        return digest(" ".join(f"{name} {self._fingerprints[name]}" for name in rest).encode())
+
+    def forget_base(self) -> None:
+        self._fingerprints.clear()
 
     def warn_of_trainable_base(self, path: str) -> None:
         if self._warned:
@@ -110,13 +126,23 @@ def _trainable(module: nn.Module) -> list[str]:
     return [clean(name) for name, value in module.named_parameters() if value.requires_grad]
 
 
+def _fingerprint(value: object) -> str:
+    hasher = xxhash.xxh3_64()
+    with raw.untracked():
+        for tensor in _dense_parts(value):
+            hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+            for block in (
+                () if tensor.is_meta else blocks_of(tensor, pages.allocate(min(BLOCK, pages.round_up(tensor.nbytes))))
+            ):
+                hasher.update(block)
+    return hasher.hexdigest()
+
+
 def _dense_parts(value: object) -> list[torch.Tensor]:
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in _dense_parts(item)]
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
         return []
-    if value.is_meta:
-        raise UsageError("The base of the subset is on the meta device. Load it before saving or resuming.")
     if hasattr(value, "__tensor_flatten__"):
         return _dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
     if value.layout != torch.strided or value.is_quantized:

@@ -49,6 +49,9 @@ class LocalStore:
         with explained("read", self._root / path):
             return (self._root / path).is_file()
 
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(self._root / path)
+
     def open(self, path: str) -> LocalReader:
         return LocalReader(self._root / path)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # The mount, the limit, the usage, and the file cache in that usage, which the kernel gives back under pressure.
 _V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
 _V2 = ("", "memory.max", "memory.current", ("inactive_file", "active_file"))
@@ -26,7 +27,7 @@ def _left_on_machine() -> int:
 
 def _left_in_cgroups() -> Iterator[int]:
     try:
-        memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
     except OSError:
         return
     for _, controllers, group in memberships:

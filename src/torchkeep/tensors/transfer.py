@@ -37,6 +37,10 @@ class Transfer:
     def into(self, source: LazyTensor, live: torch.Tensor) -> None:
         """Have `apply` overwrite a live tensor of the same shape. Of two sources for it, the later wins."""
         self._live[raw.identity(live)] = source, live
+        self.claim(live)
+
+    def claim(self, live: torch.Tensor) -> None:
+        """Keep `into_or_new` from reusing this tensor's memory."""
         self._claimed.add(live.untyped_storage().data_ptr())
 
     def into_or_new(

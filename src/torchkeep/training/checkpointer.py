@@ -81,7 +81,8 @@ class Checkpointer:
 
         Args:
             source: "last", a step or a path. It must exist, and the run rewinds to it every time.
-            initial: A checkpoint to start from while the run has none of its own.
+            initial: A checkpoint to start from while the run has none of its own. With it, `without` and `parts`
+                apply to that checkpoint alone.
             without: Entries to leave alone.
             parts: For an entry, the name that it has in the file.
             strict: Whether anything that does not fit is an error. Otherwise what fits is restored, with a warning.
@@ -135,6 +136,9 @@ class Checkpointer:
         self._background.raise_failure()
         if type(step) is not int or step < 0:
             step = whole_number("step", step, least=0)
+        if step < self._last_step:
+            self._refuse_going_back(step)
+            self._last_step = max(step - 1, 0)  # the script counts afresh, after starting from another run
         if self._every is not None and step // self._every > self._last_step // self._every:
             self.save(step, epoch=epoch, metrics=metrics)
             return True
@@ -211,11 +215,15 @@ class Checkpointer:
                     "or give this run a new directory."
                 )
             self._joined = True
+        self._refuse_going_back(step)
+
+    def _refuse_going_back(self, step: int) -> None:
+        self.wait()
         earlier = self._history.parent
         if earlier is not None and step < earlier.step:
             raise UsageError(
-                f"Cannot save step {step} to {directory}, which is already at step {earlier.step}. "
-                "Count on from resume().step, or go back with resume(step)."
+                f"Cannot save step {step} to {self._history.store.location()}, "
+                f"which is already at step {earlier.step}. Count on from resume().step, or go back with resume(step)."
             )
 
     def _refuse_if_closed(self) -> None:

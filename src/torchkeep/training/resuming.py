@@ -1,6 +1,6 @@
 """Choosing the checkpoint to resume from, and falling back past damage."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, store_of
@@ -37,6 +37,14 @@ def choose(
         if initial is None:
             return None
         source = initial
+    elif source is None and initial is not None:
+        # They describe the first start. On a restart they would throw away the run's own progress.
+        request = replace(request, without=(), parts={})
+    if len({found.manifest.run for found in listing.committed.values()}) > 1 and not is_path(source):
+        warn(
+            f"{history.store.location()} holds checkpoints of more than one run, and the run that committed last is "
+            "the one that goes on. Move the others away, or pass a checkpoint's path."
+        )
     candidates, unreadable = search(listing, source)
     if candidates or unreadable:
         return _first_good(history, candidates, unreadable, request)
@@ -62,8 +70,8 @@ def _first_good(
             damage.append(str(error))
             history.damaged.add(found.folder)
             continue
-        for fact in [str(error) for step, error in unreadable.items() if step >= found.manifest.step] + damage:
-            warn(f"{fact} Resuming from step {found.manifest.step} instead; the damaged checkpoint is left in place.")
+        for fact in [*map(str, unreadable.values()), *damage]:
+            warn(f"{fact} Resuming from step {found.manifest.step}; the damaged checkpoint is left in place.")
         return found, restore
     facts = "\n".join([*damage, *map(str, unreadable.values())])
     raise DamagedError(
