@@ -94,6 +94,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", help="where the run keeps its checkpoints")
     parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--batches", type=int, default=40, help="batches in an epoch")
-    parser.add_argument("--every", type=int, default=15, help="steps between checkpoints")
+    parser.add_argument("--batches", type=int, default=25, help="batches in an epoch")
+    parser.add_argument("--every", type=int, default=10, help="steps between checkpoints")
     train(**vars(parser.parse_args()))
