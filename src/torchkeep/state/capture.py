@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from torchkeep.errors import UnsupportedError
-from torchkeep.state import generators, instances, live, modules, optimizers, scalars, special_tensors
+from torchkeep.state import generators, instances, live, modules, optimizers, scalars
 from torchkeep.state.gradients import GradientWatch
-from torchkeep.state.saved import SEQUENCES, child, class_name
-from torchkeep.tensors import dtypes, raw
+from torchkeep.tensors import dtypes, raw, special
 from torchkeep.tensors.layout import Spec
+from torchkeep.tree import SEQUENCES, child, class_name
 
 _DEEPEST = 100
 _INLINE_BYTES = 256
@@ -177,7 +177,7 @@ class _Encoder:
         if tensor.is_meta:
             self._refuse(path, "it is on the meta device, and has no values", "Initialise or load it first.")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            apart = None if tensor.is_nested else special_tensors.take_apart(tensor)
+            apart = None if tensor.is_nested else special.take_apart(tensor)
             if apart is None:
                 self._refuse(path, "tensors of its kind cannot be stored", "Convert it to a dense tensor.")
             return {"$": "special_tensor", "kind": apart[0], "parts": self._encode(apart[1], path)}

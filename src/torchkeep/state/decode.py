@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from torchkeep.manifest.manifest import expect
-from torchkeep.state import scalars, special_tensors
-from torchkeep.state.saved import Array, Assembled, Instance, Live, Saved, Trainable
-from torchkeep.tensors import raw
+from torchkeep.state import scalars
+from torchkeep.tensors import raw, special
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
 
 _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
@@ -73,7 +73,7 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
         case "trainable":
             return Trainable(node["tensor"], node["parameter"], node["requires_grad"])
         case "special_tensor":
-            return Assembled(partial(special_tensors.put_together, node["kind"]), node["parts"])
+            return Assembled(partial(special.put_together, node["kind"]), node["parts"])
         case "long_bytes":
             return Assembled(lambda data: raw.bytes_of(data.contiguous()).tobytes(), [node["data"]])
         case "numpy_dtype":

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from torchkeep.state.saved import Instance
+from torchkeep.tree import Instance
 
 _IS_KIND: dict[str, Callable[[type], bool]] = {
     "enum": lambda kind: issubclass(kind, enum.Enum),

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.names.wrappers import name_cleaner, unwrap
 from torchkeep.state import generators, instances
-from torchkeep.state.saved import child
 from torchkeep.state.selections import Attributes, Subset
 from torchkeep.tensors import raw
+from torchkeep.tree import child
 
 _NEVER_STATEFUL = frozenset({int, float, str, bool, bytes, type(None), list, tuple, dict, torch.Tensor, np.ndarray})
 

@@ -9,10 +9,10 @@ from torch import nn
 from torchkeep.names.wrappers import name_cleaner, name_restorer
 from torchkeep.state.live import module_of
 from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
-from torchkeep.state.saved import Live, Saved
 from torchkeep.state.selections import Subset, named_state
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import Live, Saved
 
 if TYPE_CHECKING:
     from torchkeep.state.restore import Restore

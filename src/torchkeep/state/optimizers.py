@@ -11,9 +11,9 @@ from torchkeep.errors import warn
 from torchkeep.names.patterns import listed
 from torchkeep.state.gradients import GradientWatch, innermost
 from torchkeep.state.live import ParameterNames
-from torchkeep.state.saved import Saved, class_name, nodes
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import Saved, class_name, nodes
 
 if TYPE_CHECKING:
     from torchkeep.state.restore import Restore

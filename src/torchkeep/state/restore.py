@@ -16,7 +16,11 @@ from torchkeep.state import generators, instances, modules, optimizers
 from torchkeep.state import live as lives
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
-from torchkeep.state.saved import (
+from torchkeep.state.selections import Attributes
+from torchkeep.tensors import raw
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.transfer import Transfer
+from torchkeep.tree import (
     DICTS,
     SEQUENCES,
     Array,
@@ -29,10 +33,6 @@ from torchkeep.state.saved import (
     nodes,
     same_kind,
 )
-from torchkeep.state.selections import Attributes
-from torchkeep.tensors import raw
-from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.transfer import Transfer
 
 # Generators come last, because other load code may draw from them.
 _ORDER = ("module", "optimizer", "object", None, "generator")

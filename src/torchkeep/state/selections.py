@@ -12,9 +12,8 @@ from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import BLOCK
 from torchkeep.names.patterns import listed, matches
 from torchkeep.names.wrappers import name_cleaner, unwrap
-from torchkeep.state import special_tensors
 from torchkeep.storage import pages
-from torchkeep.tensors import raw
+from torchkeep.tensors import raw, special
 from torchkeep.tensors.writing import blocks_of
 
 _LARGEST_WATCHED_BUFFER = 1 << 20
@@ -146,5 +145,5 @@ def _dense_parts(value: object) -> list[torch.Tensor]:
     if hasattr(value, "__tensor_flatten__"):
         return _dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
     if value.layout != torch.strided or value.is_quantized:
-        return _dense_parts(special_tensors.take_apart(value))
+        return _dense_parts(special.take_apart(value))
     return [value]
