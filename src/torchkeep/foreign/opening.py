@@ -1,0 +1,21 @@
+"""The way in to every format that other tools write."""
+
+from pathlib import Path
+
+from torchkeep.foreign import files, folders, shards
+from torchkeep.foreign.parsed import Parsed
+from torchkeep.storage.locate import store_at
+from torchkeep.storage.store import Store
+
+
+def parse(store: Store) -> Parsed:
+    """Read the outline of the file or folder at the store's root. Its tensors stay where they are."""
+    if not store.is_file():
+        return folders.parse(store)
+    reader = store.open("")
+    if shards.is_index(reader):
+        place = store.location()
+        return shards.parse_index(
+            store_at(place.parent if isinstance(place, Path) else place.rpartition("/")[0]), reader
+        )
+    return files.parse(reader)
