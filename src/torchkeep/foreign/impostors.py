@@ -3,6 +3,7 @@
 import re
 
 from torchkeep.errors import DamagedError, TorchkeepError, UnsupportedError
+from torchkeep.foreign import archives
 from torchkeep.storage.store import Reader, read_bytes
 
 _HEAD = 4096
@@ -63,6 +64,12 @@ def refusal(reader: Reader) -> TorchkeepError:
         return UnsupportedError(f"{path} is {known[0]}, not a checkpoint that torchkeep reads. {known[1]}")
     if _TAR.match(head):
         return UnsupportedError(f"{path} is a tar archive, not a checkpoint. {_UNPACK}")
+    if head.startswith(archives.ZIP_MAGIC):
+        try:
+            inside = ", ".join(list(archives.zip_members(reader))[:3])
+        except (DamagedError, UnsupportedError) as error:
+            return error
+        return UnsupportedError(f"{path} is a zip archive of other files ({inside:.200}), not a checkpoint. {_UNPACK}")
     if head.startswith(_STARTS) or any(start.startswith(head) for start in _STARTS):
         return DamagedError(f"{path} is damaged: it is cut short, at {reader.size:,} bytes. {again}")
     text = head.decode(errors="replace")[: _HEAD // 2].lstrip("\ufeff")

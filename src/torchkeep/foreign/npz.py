@@ -12,6 +12,7 @@ import torch
 from torchkeep.errors import DamagedError, UnsupportedError
 from torchkeep.foreign import archives, pickles
 from torchkeep.foreign.parsed import Parsed
+from torchkeep.foreign.spans import InMemory
 from torchkeep.foreign.strided import Span, StridedTensor
 from torchkeep.storage.store import Reader, read_bytes
 from torchkeep.tensors import dtypes
@@ -35,7 +36,7 @@ def parse(reader: Reader) -> Parsed:
         return _array(Span(reader, 0, reader.size), "its array")
     arrays = {
         name.removesuffix(".npy"): _array(member, name)
-        for name, member in archives.members(reader).items()
+        for name, member in archives.zip_members(reader).items()
         if name.endswith(".npy")
     }
     classes = frozenset(name for array in arrays.values() for name in array.classes)
@@ -45,7 +46,7 @@ def parse(reader: Reader) -> Parsed:
 def _array(span: Span, name: str) -> Parsed:
     dtype, shape, fortran, start = _header(span, name)
     if dtype.hasobject:
-        pickled = pickles.parse(Span(span, start, span.size - start))
+        pickled = pickles.parse(InMemory(span.location, span.contents()[start:]))
         return Parsed("npy", pickled.tree, classes=pickled.classes)
     if start + prod(shape) * dtype.itemsize > span.size:
         raise DamagedError(f"{span.location} is damaged: it is cut short, within {name}. Get it again.")
