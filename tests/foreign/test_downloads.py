@@ -4,12 +4,14 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save
 
 import torchkeep as tk
+from tests.foreign.test_folders import WEIGHTS, put, sharded
 
 FIRST, SECOND = (save({"a": torch.tensor(number)}) for number in (1, 2))
 
@@ -130,6 +132,36 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(tk.TorchkeepError, match=r'pip install "torchkeep\[hub\]"'):
         tk.read("hf://owner/name")
+
+
+def test_only_the_needed_files_of_a_repository_are_fetched(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    repository, fetched = tmp_path / "repository", []
+    sharded(repository)
+    needed = sorted(path.name for path in repository.iterdir())
+    sharded(repository, "pytorch_model", "bin")
+    others = ["optimizer.pt", "tf_model.h5", "step5/model.safetensors", "step5/optimizer.pt", "all/a.pt", "all/b.pt"]
+    put(repository, dict.fromkeys(others, WEIGHTS))
+    names = [path.relative_to(repository).as_posix() for path in repository.rglob("*.*")]
+
+    def fetch(_, name, revision):
+        fetched.append(name)
+        copy = tmp_path / revision / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes((repository / name).read_bytes())
+        return str(copy)
+
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
+    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", lambda *_, **__: listing)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch)
+    torch.testing.assert_close(tk.read("hf://a/b@v1"), WEIGHTS)
+    assert sorted(fetched) == needed
+    assert set(tk.read("hf://a/b@v1/step5")) == {"model", "optimizer"}
+    with pytest.raises(tk.UsageError, match=r"such as hf://a/b@v1/all/a\.pt"):
+        tk.read("hf://a/b@v1/all")
+    with pytest.raises(tk.NotFoundError):
+        tk.read("hf://a/b@v1/absent")
 
 
 @pytest.mark.slow
