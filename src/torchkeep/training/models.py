@@ -1,0 +1,118 @@
+"""What a script does with a model before it trains: count its parameters, and put it where it will run."""
+
+import inspect
+import os
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from torchkeep.errors import UsageError, warn
+from torchkeep.names.patterns import listed
+
+
+class ParameterCount(NamedTuple):
+    """How many numbers a model's parameters hold."""
+
+    total: int
+    trainable: int
+
+    def __str__(self) -> str:
+        share = f" ({100 * self.trainable / self.total:.3g}%)" if self.total else ""
+        return f"{self.total:,} parameters, {self.trainable:,} trainable{share}"
+
+
+def count_parameters(model: nn.Module) -> ParameterCount:
+    """The `total` and the `trainable` number. A tied parameter counts once, and a DTensor whole; buffers do not."""
+    _require_module("count_parameters", model)
+    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+        warn(f"The count leaves out {listed(lazy)}, which have no shape yet. Run a batch through the model first.")
+    sized = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
+    return ParameterCount(sum(p.numel() for p in sized), sum(p.numel() for p in sized if p.requires_grad))
+
+
+def prepare_model(
+    model: nn.Module, device: torch.device | str | int | None = None, *, sync_batchnorm: bool = True, **ddp_options: Any
+) -> nn.Module:
+    """Move a model to its device and, if there is a process group, wrap it in DDP. Train the model that is returned.
+
+    Args:
+        model: One that has nothing to train, or is in DDP already, is only moved.
+        device: By default the accelerator that `LOCAL_RANK` names, or the CPU if there is none. It becomes the
+            process's current device.
+        sync_batchnorm: Whether BatchNorm layers pool their statistics over the ranks. torch cannot do so on a CPU,
+            where they are left as they are.
+        ddp_options: For `DistributedDataParallel`, such as `find_unused_parameters=True`.
+    """
+    _require_module("prepare_model", model)
+    # Checked without a group too, so that a trial in one process finds the misspelling.
+    known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
+    if unknown := [name for name in ddp_options if name not in known]:
+        raise UsageError(f"DistributedDataParallel has no option {listed(unknown)}. It has {', '.join(known)}.")
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise UsageError(f"{listed(empty)}: on the meta device, with no values to move. Call model.to_empty() first.")
+    distributed = dist.is_available() and dist.is_initialized()
+    replicate = distributed and _needs_ddp(model)
+    target = _choose_device(device, distributed)
+    if target.type not in ("cpu", "mps", "meta"):
+        torch.get_device_module(target).set_device(target.index)
+    model = model.to(target)
+    if not replicate:
+        return model
+    if target.type != "cpu":
+        ddp_options.setdefault("device_ids", [target])
+        if sync_batchnorm:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model, ddp_options.get("process_group"))
+    return DistributedDataParallel(model, **ddp_options)
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}.")
+
+
+def _needs_ddp(model: nn.Module) -> bool:
+    from torch.distributed.tensor import DTensor  # slow to import, and absent from some builds
+
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        return False
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        raise UsageError("The model is sharded, and DDP needs a whole copy on each rank. Leave prepare_model out.")
+    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+        raise UsageError(f"DDP needs the shapes of {listed(lazy)}. Run a batch through the model before prepare_model.")
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
+def _choose_device(wanted: torch.device | str | int | None, distributed: bool) -> torch.device:
+    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if wanted is None:
+        # No backend has collectives for Apple's GPUs.
+        wanted = "cpu" if present is None or (distributed and present.type == "mps") else present.type
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f'{wanted!r:.80} is not a device here. Leave it out, or name one such as "cpu".') from error
+    if device.type == "cpu":
+        return device
+    if present is None or present.type != device.type:
+        raise UsageError(f"torch finds no {device.type} device here. Leave device= out to use what there is.")
+    count = torch.accelerator.device_count()
+    # A launcher may show each process its own device alone.
+    index = device.index if device.index is not None else 0 if count == 1 else _local_rank()
+    if index >= count:
+        raise UsageError(
+            f"{device.type}:{index} is not among the {count} here. Pass another, or start fewer processes."
+        )
+    return torch.device(device.type, index)
+
+
+def _local_rank() -> int:
+    text = os.environ.get("LOCAL_RANK")
+    if text is None:
+        return int(torch.get_device_module().current_device())
+    if not text.isdecimal():
+        raise UsageError(f"LOCAL_RANK is {text!r}, which is no device's number. Correct it, or pass device=.")
+    return int(text)
