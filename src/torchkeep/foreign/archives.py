@@ -30,6 +30,12 @@ def zip_members(reader: Reader) -> dict[str, Span]:
             raise error.__context__ from None
         fact = "its zip directory is missing or broken, so it is probably cut short or only half downloaded"
         raise damaged(reader.location, fact) from None
+    # zipfile reads the last directory, and takes whatever precedes that archive for a preamble.
+    if entries and min(entry.header_offset for entry in entries) > 0:
+        raise UnsupportedError(
+            f"{reader.location} is several zip files joined together, as a part of a torch.distributed.checkpoint "
+            "is. If it is one, give the folder that holds it; otherwise get another copy of it."
+        )
     entries = [entry for entry in entries if not entry.filename.endswith("/")]
     if sum(entry.compress_size for entry in entries) > reader.size:
         raise damaged(reader.location, "its members claim more bytes than it has")

@@ -53,6 +53,12 @@ def run(file: BinaryIO, reader: Reader, resolve: Callable[[Any], Any] | None = N
     except TorchkeepError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, Warning):
+        # joblib puts each array's bytes between the opcodes.
+        if "joblib.numpy_pickle.NumpyArrayWrapper" in machine.names:
+            raise UnsupportedError(
+                f"{reader.location} was written by joblib, which torchkeep does not read. "
+                "If you trust it, load it with joblib and save it again with torch.save."
+            ) from None
         if file.tell() >= reader.size:
             raise ends_early(reader.location) from None
         raise damaged(reader.location, f"its pickle makes no sense at byte {file.tell():,}") from None
@@ -211,5 +217,7 @@ def _call(maker: Any, args: Any) -> Call:
         kind, _, contents = args
         if type(contents) is Call and contents.maker is DICT:
             return Call(kind, pairs=list(contents.pairs))
+        if type(contents) is list:
+            return Call(kind, items=list(contents))
         return Call(kind, () if contents is None else contents if type(contents) is tuple else (contents,))
     return Call(maker, args)

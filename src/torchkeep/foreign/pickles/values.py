@@ -27,10 +27,11 @@ class Recipe(NamedTuple):
 Builder = Callable[[Recipe], Any]
 """It raises an exception if the recipe is not what it expects."""
 
-_FACTORIES = {
+_FACTORIES: dict[str, type] = {
     f"{kind.__module__}.{kind.__name__}": kind
     for kind in (list, dict, set, tuple, int, float, bool, str, OrderedDict, Counter, deque)
 }
+_FACTORIES |= {"builtins.long": int, "builtins.unicode": str}  # Protocol 2 uses Python 2's names.
 
 
 def record(recipe: Recipe) -> Record:

@@ -9,7 +9,8 @@ from torchkeep.foreign.parsed import Parsed
 from torchkeep.foreign.torch_files import legacy, tarred, zipped
 from torchkeep.storage.store import Reader, read_bytes
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05][\x95(c}\])XUTBCKMJGN\x88\x89\x8a\x8b]|\([dl]p\d|[}\]]q[\0\1]|\(?c[\w.]+\n\w+\n")
+# Not one of a long integer: that is the older container with its magic number damaged.
+_PICKLE = re.compile(rb"\x80[\x02-\x05][\x95(c}\])XUTBCKMJGN\x88\x89]|\([dl]p\d|[}\]]q[\0\1]|\(?c[\w.]+\n\w+\n")
 _FIRST_IN_ZIP = re.compile(rb"[^/]*/(data\.pkl|data/|\.data/|code/|version|byteorder|\.format_version)")
 _FIRST_IN_TAR = re.compile(rb"(\./\./@PaxHeader|(\./)?(sys_info|pickle|tensors|storages))\0")
 
@@ -43,7 +44,7 @@ def _parser(head: bytes) -> Callable[[Reader], Parsed] | None:
         return zipped.parse
     if legacy.MAGIC.match(head):
         return legacy.parse
-    if head[257:262] == b"ustar" and _FIRST_IN_TAR.match(head):
+    if b"ustar".startswith(head[257:262]) and _FIRST_IN_TAR.match(head):
         return tarred.parse
     # A safetensors file starts with a length, which can look like a pickle's first bytes.
     if _PICKLE.match(head) and head[4:9] != b"\0\0\0\0{":

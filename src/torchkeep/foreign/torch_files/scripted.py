@@ -35,6 +35,9 @@ def state_dict(root: Any, members: Mapping[str, Span], location: Location) -> di
                 children.append((f"{prefix}{name}.", value))
             elif isinstance(value, LazyTensor | Assembled) and name in names:
                 weights[prefix + name] = value
+        # With its own __getstate__, only a module's code knows which tensor is which. They are kept, without names.
+        if list(module.fields) == ["state"] and set(names) - {"state"}:
+            weights[f"{prefix}state"] = module.fields["state"]
         pending += reversed(children)
     if not weights and any(name.startswith("constants/") for name in members):
         raise UnsupportedError(
