@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import types
+from contextlib import nullcontext
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -71,7 +72,8 @@ def run_examples(page, directory):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(given_names())
     for code in examples(page):
-        exec(compile(code, str(page), "exec"), vars(main))
+        with pytest.warns(tk.TorchkeepWarning) if "# warns" in code else nullcontext():
+            exec(compile(code, str(page), "exec"), vars(main))
 
 
 def prose(page):

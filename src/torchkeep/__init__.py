@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Last
     from torchkeep.checkpoint.reading import read
+    from torchkeep.checkpoint.weights import load_weights
     from torchkeep.checkpoint.writing import save
     from torchkeep.names.report import LoadReport
     from torchkeep.record import Record
     from torchkeep.state.loader import resumable
     from torchkeep.state.selections import attributes, subset
     from torchkeep.training.checkpointer import Checkpointer
+    from torchkeep.training.models import count_parameters, prepare_model
     from torchkeep.training.resuming import Resumed
 
 __all__ = [
@@ -43,7 +45,10 @@ __all__ = [
     "UsageError",
     "attributes",
     "checkpoints",
+    "count_parameters",
     "find",
+    "load_weights",
+    "prepare_model",
     "read",
     "resumable",
     "save",
@@ -60,7 +65,10 @@ _HOMES = {
     "Resumed": "training.resuming",
     "attributes": "state.selections",
     "checkpoints": "catalog.listing",
+    "count_parameters": "training.models",
     "find": "catalog.listing",
+    "load_weights": "checkpoint.weights",
+    "prepare_model": "training.models",
     "read": "checkpoint.reading",
     "resumable": "state.loader",
     "save": "checkpoint.writing",

@@ -154,6 +154,8 @@ def search(listing: Listing, source: Source | None) -> tuple[list[Committed], di
 
 def search_at(store: Store) -> tuple[list[Committed], dict[int, DamagedError]]:
     """The same for a path, which may be a checkpoint's or a run's."""
+    if store.is_file():
+        return [], {}
     if MANIFEST not in store.sizes():
         return search(scan(store), None)
     try:

@@ -2,18 +2,21 @@
 
 from typing import Any
 
-from torchkeep.catalog.listing import CheckpointInfo, store_of
-from torchkeep.checkpoint.stored import newest_at, saved_entry
+from torchkeep.catalog.listing import CheckpointInfo
+from torchkeep.checkpoint.sources import open_source
 from torchkeep.names.report import LoadReport
 from torchkeep.state.restore import Restore
 from torchkeep.storage.locate import PathLike
 
 
 def read(path: PathLike | CheckpointInfo) -> Any:
-    """Return a checkpoint's contents, verified, as CPU tensors and plain values nested as the writer nested them."""
-    found = newest_at(store_of(path))
-    restore = Restore(LoadReport(str(found.path)))
-    saved = {name: saved_entry(found, name) for name in found.manifest.entries}
-    contents = restore.value(saved, None, "", in_place=False)
+    """Return a checkpoint's contents as CPU tensors and plain values, nested as the writer nested them.
+
+    `path` is a file, folder or URL in any supported format, or a run, for its newest checkpoint. None of the file's
+    code is run: an object of a class that torchkeep does not know comes back as a `Record`.
+    """
+    opened = open_source(path)
+    restore = Restore(LoadReport(opened.label))
+    contents = restore.value(opened.tree, None, "", in_place=False)
     restore.transfer.verify()
-    return contents["model"] if found.manifest.bare else contents
+    return contents

@@ -24,7 +24,6 @@ def newest_at(store: Store) -> Committed:
             raise error
     if not candidates:
         raise nothing_at(store)
-    candidates[0].check_sizes()
     return candidates[0]
 
 

@@ -25,7 +25,7 @@ _DICTS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 
 
 def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int = 0) -> Any:
-    """The tree as `rank` saved it. Raises `ValueError`, `TypeError` or `LookupError` for JSON that torchkeep did not write."""
+    """The tree as `rank` saved it. JSON that torchkeep did not write raises one of Python's own errors."""
 
     def inner(node: Any) -> Any:
         if type(node) is list:

@@ -64,12 +64,13 @@ def plan_weights(
     own = module.state_dict()
     current = {clean(name): value for name, value in own.items()}
     load_code = has_load_code(module)
-    metadata: dict[str, Any] = {
-        name: (versions.get(clean(name), _FIRST_VERSION) if versions is not None else {})
-        for name in getattr(own, "_metadata", ())
-    }
-
     missing = [name for name in current if name not in stored]
+    metadata: dict[str, Any] = dict(getattr(own, "_metadata", {}))
+    if versions is not None:
+        metadata = {name: versions.get(clean(name), _FIRST_VERSION) for name in metadata}
+    else:  # only a module whose names have changed need be taken for an old one
+        metadata |= {own_name(name).rpartition(".")[0]: {} for name in missing if wanted(name)}
+
     unexpected = [name for name in stored if name not in current]
     misfits = {name: why for name in stored if name in current and (why := _misfit(stored[name], current[name]))}
     in_doubt = load_code and (misfits or unexpected or any(map(wanted, missing)))
@@ -93,6 +94,8 @@ def plan_weights(
             given[name] = target
         else:
             given[name] = restore.value(value, target, prefix + name, in_place=False)
+            restore.note_cast(value, target, prefix + name)
+            copied |= {raw.identity(target)} if raw.can_fill(target) else set()
             load_code = True
 
     # A file may leave out one name of a tied pair.

@@ -38,7 +38,7 @@ def take(
     kind = class_name(type(innermost(optimizer)))
     if not _is_standard(optimizer, own):
         return "object", kind, own, {}
-    named = {aliases[0]: parameter for group in _named_groups(optimizer, names) for aliases, parameter in group}
+    named = {aliases[0]: parameter for group in named_groups(optimizer, names) for aliases, parameter in group}
     name_of = dict(zip((key for group in own["param_groups"] for key in group["params"]), named, strict=True))
     state = {
         **own,
@@ -68,7 +68,7 @@ def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> N
     group_of = {name: index for index, group in enumerate(stored_groups) for name in group["params"]}
     groups = [
         {next((name for name in aliases if name in group_of), aliases[0]): parameter for aliases, parameter in group}
-        for group in _named_groups(optimizer, restore.parameter_names)
+        for group in named_groups(optimizer, restore.parameter_names)
     ]
     sources = _match_groups(optimizer, groups, stored_groups, group_of)
     restore.group_sources[id(innermost(optimizer))] = len(stored_groups), sources
@@ -126,7 +126,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _POSITIONAL}
 
 
-def _named_groups(optimizer: Optimizer, names: ParameterNames) -> list[list[tuple[list[str], torch.Tensor]]]:
+def named_groups(optimizer: Optimizer, names: ParameterNames) -> list[list[tuple[list[str], torch.Tensor]]]:
     """Each parameter with all its names. One that the state does not name takes its group's name and its place."""
     counts: Counter[str] = Counter()
     groups = []
@@ -232,7 +232,7 @@ def _undo_casts(loaded: Any, saved: Any) -> None:
     if not (isinstance(loaded, dict) and isinstance(saved, dict)):
         return
     for key, value in saved.items():
-        if key in loaded and (key != "step" or not isinstance(value, torch.Tensor)):
+        if key in loaded and key != "step":
             kinds = [[(type(n), getattr(n, "dtype", None)) for n in nodes(side)] for side in (value, loaded[key])]
             if kinds[0] != kinds[1] or any(isinstance(node, str) for node in nodes(value)):
                 loaded[key] = value

@@ -10,14 +10,16 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchkeep.errors import DamagedError, MismatchError, TorchkeepError
+from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
 from torchkeep.record import Record
-from torchkeep.state import generators, instances, modules, optimizers
+from torchkeep.state import generators, instances, modules, optimizers, positional
 from torchkeep.state import live as lives
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
 from torchkeep.tensors import raw
+from torchkeep.tensors.dtypes import NAMES
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tensors.transfer import Transfer
 from torchkeep.tree import (
@@ -51,7 +53,9 @@ class Restore:
         self.parameter_names = lives.ParameterNames(entries or {})
         self.group_sources: dict[int, tuple[int, list[int | None]]] = {}
         """For each optimizer: how many groups were saved, and which of them each live group takes after."""
-        self.casts: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
+        self.matched_by: dict[str, str] = {}
+        """For an optimizer whose state had no names, what stood in for them."""
+        self._casts: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
         self._reading = entries is None
         self._actions: list[tuple[int, str, Callable[[], object]]] = []
         self._built: dict[object, Any] = {}
@@ -70,8 +74,20 @@ class Restore:
 
     def fill(self, source: LazyTensor, live: torch.Tensor, path: str) -> None:
         self.transfer.into(source, live)
-        if source.dtype != live.dtype:
-            self.casts.setdefault((source.dtype, live.dtype), []).append(path)
+        self.note_cast(source, live, path)
+
+    def note_cast(self, source: object, live: object, path: str) -> None:
+        if (
+            isinstance(source, LazyTensor | torch.Tensor)
+            and isinstance(live, torch.Tensor)
+            and source.dtype != live.dtype
+        ):
+            self._casts.setdefault((source.dtype, live.dtype), []).append(path)
+
+    def casts(self) -> list[str]:
+        return [
+            f"cast from {NAMES[was]} to {NAMES[now]}: {listed(names, 3)}" for (was, now), names in self._casts.items()
+        ]
 
     def then(self, kind: str | None, path: str, action: Callable[[], object]) -> None:
         self._actions.append((_ORDER.index(kind), path, action))
@@ -115,6 +131,11 @@ class Restore:
             return self._assemble(saved, live if beside is None else beside)
         if kind is Instance:
             return self._instance(saved, live, path, in_place)
+        if kind is Record:
+            if saved not in self._built:
+                fields, args = self.value((saved.fields, saved.args), None, path, in_place=False)
+                self._built[saved] = Record(saved.class_name, fields, args)
+            return self._built[saved]
         if kind is Live:
             return _ABSENT if live is None else live
         return saved
@@ -160,16 +181,26 @@ class Restore:
             items.append((key, item))
         if not isinstance(saved, dict):
             return same_kind(saved, [None if item is _ABSENT else item for _, item in items])
-        return same_kind(saved, [(key, item) for key, item in items if item is not _ABSENT])
+        built = same_kind(saved, [(key, item) for key, item in items if item is not _ABSENT])
+        if hasattr(saved, "_metadata"):  # a state dict's versions, which `load_state_dict` consults
+            built._metadata = self.value(saved._metadata, None, path, in_place=False)
+        return built
 
     def _stateful(self, saved: Any, live: Any, path: str) -> Any:
         if self._reading:
             return self.value(saved.state, None, path, in_place=False)
         kind = lives.kind_of(live)
-        if not isinstance(saved, Saved):
-            if isinstance(saved, Instance) or not isinstance(saved, dict) or kind not in ("module", "object"):
+        if not isinstance(saved, Saved):  # its `state_dict()` was saved in its place
+            if not isinstance(saved, dict) or kind not in ("module", "optimizer", "object"):
                 return self._wrong_kind(saved, live, path)
-            saved = Saved(kind, "", saved)  # its `state_dict()` was saved in its place
+            try:
+                if kind == "optimizer":
+                    saved, self.matched_by[path] = positional.by_name(saved, live, self.parameter_names)
+                else:
+                    saved = Saved(kind, "", saved)
+            except positional.DoesNotFit as problem:
+                self.report.mismatched[path] = str(problem)
+                return live
         if saved.kind == "generator":
             return self._generator(saved, live, path)
         if kind is None:

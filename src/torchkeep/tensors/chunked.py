@@ -32,6 +32,10 @@ class ChunkFile:
                 reader = self._store.open(self._path)
             except NotFoundError:
                 raise DamagedError(f"{self._store.location(self._path)} is damaged: it is missing.") from None
+            if reader.size != self.size:
+                raise DamagedError(
+                    f"{reader.location} is damaged: it has {reader.size:,} bytes instead of {self.size:,}."
+                )
             if digest(read_bytes(reader, 0, self._header.size)) != self._header.hash:
                 raise DamagedError(f"{reader.location} is damaged: its header does not match its hash.")
             self._reader = reader

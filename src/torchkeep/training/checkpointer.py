@@ -97,17 +97,16 @@ class Checkpointer:
             self._history, source, initial, Request(entries, without, parts or {}, strict, self._gradients)
         )
         if chosen is None:
-            self._continue_from(None)
+            self._continue_from(None, 0)
             return Resumed()
-        found, restore = chosen
-        self._refusal = f"the state is partly loaded, since resuming from {found.path} failed"
-        restore.apply()
+        self._refusal = f"the state is partly loaded, since resuming from {chosen.path} failed"
+        chosen.restore.apply()
         self._refusal = None
-        manifest = found.manifest
-        self._continue_from(manifest)
-        log.info("Resumed step %d from %s", manifest.step, found.path)
-        epoch = manifest.epoch if manifest.epoch is not None else _epoch_of_loader(entries) or 0
-        return Resumed(manifest.step, epoch, dict(manifest.metrics), restore.report, found.path)
+        self._continue_from(chosen.manifest, chosen.step)
+        log.info("Resumed step %d from %s", chosen.step, chosen.path)
+        epoch = chosen.epoch if chosen.epoch is not None else _epoch_of_loader(entries) or 0
+        metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
+        return Resumed(chosen.step, epoch, metrics, chosen.restore.report, chosen.path)
 
     def save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Return once the state is copied; the write goes on behind. A second save at a step replaces the first."""
@@ -190,10 +189,10 @@ class Checkpointer:
             live.refuse_unless_mutable(name, value)
         return {**entries, RNG: GlobalGenerators()}
 
-    def _continue_from(self, manifest: Manifest | None) -> None:
+    def _continue_from(self, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
         self._extremes = self._history.parent.extremes if self._history.parent else {}
-        self._last_step = manifest.step if manifest else 0
+        self._last_step = step
         self._joined = True
 
     def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:

@@ -3,15 +3,17 @@
 from dataclasses import dataclass, field, replace
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, store_of
-from torchkeep.checkpoint.restoring import Request, prepare
+from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, search_at, store_of
+from torchkeep.checkpoint import adopting
+from torchkeep.checkpoint.restoring import Prepared, Request, prepare
+from torchkeep.checkpoint.sources import is_ours, locate
 from torchkeep.checkpoint.stored import nothing_at
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.foreign import progress
 from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
-from torchkeep.state.restore import Restore
 from torchkeep.storage.locate import PathLike
-from torchkeep.storage.store import Location
+from torchkeep.storage.store import Location, Store
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,14 @@ class Resumed:
 
 def choose(
     history: History, source: Source | None, initial: PathLike | CheckpointInfo | None, request: Request
-) -> tuple[Committed, Restore] | None:
+) -> Prepared | None:
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
     listing = history.look()
     if source is None and not listing.committed and not listing.unreadable:
         if initial is None:
+            _warn_of_other_tools(history.store)
             return None
         source = initial
     elif source is None and initial is not None:
@@ -45,11 +48,11 @@ def choose(
             f"{history.store.location()} holds checkpoints of more than one run, and the run that committed last is "
             "the one that goes on. Move the others away, or pass a checkpoint's path."
         )
+    if is_path(source):
+        return _from_path(history, locate(source), request)
     candidates, unreadable = search(listing, source)
     if candidates or unreadable:
         return _first_good(history, candidates, unreadable, request)
-    if is_path(source):
-        raise nothing_at(store_of(source))
     steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
     wanted = f"at step {source}" if isinstance(source, int) else "to resume from"
     raise NotFoundError(
@@ -58,21 +61,40 @@ def choose(
     )
 
 
+def _from_path(history: History, store: Store, request: Request) -> Prepared:
+    if not is_ours(store):
+        latest = None if store.is_file() else progress.latest_of_series(store)
+        return adopting.prepare(store if latest is None else store_of(store.location(latest)), request)
+    candidates, unreadable = search_at(store)
+    if not candidates and not unreadable:
+        raise nothing_at(store)
+    return _first_good(history, candidates, unreadable, request)
+
+
+def _warn_of_other_tools(store: Store) -> None:
+    if names := progress.others_checkpoints(store):
+        warn(
+            f"{store.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
+            "torchkeep's, so this run starts afresh. "
+            f"To continue from them, call resume(initial={str(store.location(names[-1]))!r})."
+        )
+
+
 def _first_good(
     history: History, candidates: list[Committed], unreadable: dict[int, DamagedError], request: Request
-) -> tuple[Committed, Restore]:
+) -> Prepared:
     # Only the text of an error is kept: its traceback would hold on to all that had been read.
     damage: list[str] = []
     for found in candidates:
         try:
-            restore = prepare(found, request)
+            prepared = prepare(found, request)
         except DamagedError as error:
             damage.append(str(error))
             history.damaged.add(found.folder)
             continue
         for fact in [*map(str, unreadable.values()), *damage]:
             warn(f"{fact} Resuming from step {found.manifest.step}; the damaged checkpoint is left in place.")
-        return found, restore
+        return prepared
     facts = "\n".join([*damage, *map(str, unreadable.values())])
     raise DamagedError(
         f"{facts}\nNo good checkpoint is left to resume from. Bring one back from a copy, pass another to resume(), "
