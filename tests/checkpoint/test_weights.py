@@ -324,3 +324,18 @@ def test_a_wrong_argument_is_named(options):
 def test_swapped_arguments_are_refused(saved):
     with pytest.raises(tk.UsageError):
         tk.load_weights(saved(classifier().state_dict()), classifier())
+
+
+def test_different_values_for_a_tied_weight_are_an_error():
+    untied, tied = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    with pytest.raises(tk.MismatchError, match=r"ties 0\.weight to 1\.weight"):
+        tk.load_weights(tied, untied.state_dict())
+    tk.load_weights(tied, untied.state_dict(), skip="1.weight")
+    assert torch.equal(tied[1].weight, untied[0].weight)
+
+
+def test_a_misfit_of_the_model_s_entry_is_not_mended_from_another_entry():
+    source = {"model": nn.Linear(4, 2).state_dict(), "discriminator": nn.Linear(4, 10).state_dict()}
+    with pytest.raises(tk.MismatchError, match=r"file \(2, 4\), model \(10, 4\)"):
+        tk.load_weights(nn.Linear(4, 10), source)

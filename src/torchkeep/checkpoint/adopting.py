@@ -11,6 +11,7 @@ from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.foreign import opening, progress
 from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
+from torchkeep.record import Record
 from torchkeep.state import live, optimizers
 from torchkeep.state.loader import ResumableLoader
 from torchkeep.state.restore import Restore
@@ -29,7 +30,8 @@ _LOOKS_LIKE: dict[str, Callable[[str, Mapping[Any, Any]], bool]] = {
 def prepare(store: Store, request: Request) -> Prepared:
     """As `restoring.prepare`. What the file lacks is no error, since few files have everything; a misfit is."""
     label = str(store.location())
-    tree = opening.parse(store).tree
+    parsed = opening.parse(store)
+    tree = parsed.tree
     for name in [*request.parts, *request.without]:
         if name not in request.entries and (name in request.parts or finding.lookup(tree, name)[1]):
             raise UsageError(f"{name!r} is not an entry of the state, which has {listed(request.entries, 20)}.")
@@ -37,9 +39,9 @@ def prepare(store: Store, request: Request) -> Prepared:
     restore = Restore(LoadReport(label), request.entries, request.gradients)
     restore.leave_alone({name: value for name, value in request.entries.items() if name not in wanted})
 
-    origins, reordered = _plan_modules(restore, tree, wanted, request)
+    origins, reordered = _plan_modules(restore, tree, wanted, request, "torch.save" in parsed.format)
     others = _recognise(tree, wanted, request, label)
-    restore.entries({name: (finding.lookup(tree, path)[0], wanted[name]) for name, path in others.items()})
+    restore.entries({name: (_as_state(finding.lookup(tree, path)[0]), wanted[name]) for name, path in others.items()})
     origins |= others
     file_name = re.split(r"[/\\]", label)[-1]
     step, epoch = progress.step_of(tree, file_name), progress.epoch_of(tree, file_name)
@@ -69,7 +71,7 @@ def prepare(store: Store, request: Request) -> Prepared:
 
 
 def _plan_modules(
-    restore: Restore, tree: Any, wanted: Mapping[str, Any], request: Request
+    restore: Restore, tree: Any, wanted: Mapping[str, Any], request: Request, keeps_order: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Where each module's weights come from; and the modules whose names are in another order than the file's."""
     label = restore.report.source
@@ -79,9 +81,11 @@ def _plan_modules(
     modules = {name: value for name, value in wanted.items() if live.kind_of(value) == "module"}
     named = {name: [weights for weights in every if _is_called(weights.path, name)] for name in modules}
     # Those that the user or the file names go first, so that the others choose among what is left.
-    for name in sorted(
-        modules, key=lambda name: (name not in request.parts, not named[name], finding.is_averaged(name))
-    ):
+    turns = {
+        name: (name not in request.parts, not named[name], finding.is_averaged(name), not finding.is_usual(name))
+        for name in modules
+    }
+    for name in sorted(modules, key=turns.__getitem__):
         fitting = Fitting(live.module_of(modules[name]))
         if name in request.parts:
             found = finding.in_part(tree, request.parts[name], label)
@@ -92,7 +96,14 @@ def _plan_modules(
                 found = [w for w in found if w.averaged == finding.is_averaged(name) and fitting.score(w)]
                 if not found and len(modules) > 1:
                     continue
-        match = fitting.match(finding.choose(found or every, fitting.score, label, f"parts={{{{{name!r}: {{}}}}}}"))
+        match = fitting.match(finding.choose(found or every, fitting.fit, label, f"parts={{{{{name!r}: {{}}}}}}"))
+        unclaimed = [other for other in modules if other not in origins and turns[other] == turns[name]]
+        for other in unclaimed if all(turns[name][:2]) and (score := fitting.score(match.weights)) else ():
+            if other != name and Fitting(live.module_of(modules[other])).score(match.weights) == score:
+                raise MismatchError(
+                    f"The weights in {label} fit {name} and {other} equally well. "
+                    f"Say whose they are, as in parts={ {name: match.weights.path} }."
+                )
         fitting.plan(restore, match, f"{name}.")
         origins[name] = match.weights.path
         shared = [target for target in match.targets.values() if target in fitting.own]
@@ -100,7 +111,8 @@ def _plan_modules(
             raise MismatchError(
                 f"Nothing in {label} fits {name}. {_advice(name, match.weights, fitting.suggestion(match))}"
             )
-        if shared != sorted(shared) and shared != [own for own in fitting.own if own in set(shared)]:
+        held = set(shared)
+        if (keeps_order or shared != sorted(shared)) and shared != [own for own in fitting.own if own in held]:
             reordered.append(name)
     return origins, reordered
 
@@ -145,6 +157,16 @@ def _recognise(tree: Any, wanted: Mapping[str, Any], request: Request, label: st
                 f"Say which is which, as in parts={ {unsure[0]: theirs[0]} }, and list any others in without=[...]."
             )
     return {name: path for name, path in origins.items() if name in wanted}
+
+
+def _as_state(node: Any) -> Any:
+    """The `state_dict` of a scheduler that was pickled whole."""
+    if not isinstance(node, Record):
+        return node
+    fields = {key: value for key, value in node.fields.items() if key != "optimizer"}
+    if isinstance(functions := fields.get("lr_lambdas"), list):
+        fields["lr_lambdas"] = [None] * len(functions)
+    return fields if "last_epoch" in fields else node
 
 
 def _role(value: object) -> str | None:

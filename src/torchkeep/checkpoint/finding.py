@@ -43,7 +43,11 @@ class Weights:
 
     @property
     def usual(self) -> bool:
-        return bool(self.path) and all(map(_USUAL.fullmatch, self.path.split(".")))
+        return is_usual(self.path)
+
+
+def is_usual(name: str) -> bool:
+    return bool(name) and all(map(_USUAL.fullmatch, name.split(".")))
 
 
 def is_averaged(name: str) -> bool:
@@ -105,8 +109,11 @@ def in_part(tree: Any, part: str, label: str) -> list[Weights]:
     return found
 
 
-def choose(found: list[Weights], fit: Callable[[Weights], int], label: str, argument: str) -> Weights:
-    """The best fit; of equal ones, that with a usual name such as "model", and an EMA only if nothing else will do."""
+def choose(found: list[Weights], fit: Callable[[Weights], tuple[int, int]], label: str, argument: str) -> Weights:
+    """The one with most of the model's names; then a usual name such as "model"; then shapes. An EMA comes last.
+
+    `fit` counts the names that agree, and those whose shapes do too.
+    """
     if not found:
         raise MismatchError(f"{label} holds no weights. Look at what it does hold with torchkeep.read().")
     if len(found) == 1:
@@ -116,12 +123,13 @@ def choose(found: list[Weights], fit: Callable[[Weights], int], label: str, argu
     ranks = [
         (
             not (has_usual and weights.averaged),
-            count,
+            names,
             weights.usual,
+            shapes,
             not weights.averaged,
-            -len(weights.values) * bool(count),
+            -len(weights.values) * bool(names),
         )
-        for weights, count in zip(found, fits, strict=True)
+        for weights, (names, shapes) in zip(found, fits, strict=True)
     ]
     best = [weights for weights, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
     rivals = [

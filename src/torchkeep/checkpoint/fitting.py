@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchkeep.checkpoint.finding import Weights, shape_of
@@ -14,6 +15,8 @@ from torchkeep.names.patterns import listed, matches
 from torchkeep.state import modules
 from torchkeep.state.restore import Restore
 from torchkeep.state.selections import named_state
+from torchkeep.tensors import raw
+from torchkeep.tensors.lazy import LazyTensor
 
 
 @dataclass
@@ -44,8 +47,13 @@ class Fitting:
 
     def score(self, weights: Weights) -> int:
         """How many of the model's names it would fill."""
-        shapes = {target: shape_of(weights.values[name]) for name, target in self.match(weights).targets.items()}
-        return sum(name in self.own and shape_of(self.own[name]) in (None, shape) for name, shape in shapes.items())
+        return self.fit(weights)[1]
+
+    def fit(self, weights: Weights) -> tuple[int, int]:
+        """How many of the model's names it has, and how many of those in the right shape."""
+        targets = self.match(weights).targets
+        shapes = {target: shape_of(weights.values[name]) for name, target in targets.items() if target in self.own}
+        return len(shapes), sum(shape_of(self.own[name]) in (None, shape) for name, shape in shapes.items())
 
     def match(self, weights: Weights) -> Match:
         own = self.own
@@ -83,6 +91,7 @@ class Fitting:
                 )
         stored = {target: match.weights.values[name] for target, name in sources.items()}
         self._refuse_placeholders(stored, restore.report.source)
+        self._refuse_untied(stored, restore.report.source)
         modules.plan_weights(restore, self.model, stored, _versions(match), prefix, match.covers)
 
     def suggestion(self, match: Match) -> dict[str, str | None]:
@@ -104,6 +113,17 @@ class Fitting:
             return better
         return {}
 
+    def _refuse_untied(self, stored: dict[str, Any], label: str) -> None:
+        first: dict[object, str] = {}
+        for name, value in stored.items():
+            if raw.can_fill(live := self.own.get(name), shape_of(value)) and shape_of(value) is not None:
+                other = first.setdefault(raw.identity(live), name)
+                if stored[other] is not value and not _same_values(stored[other], value):
+                    raise MismatchError(
+                        f"The model ties {other} to {name}, and in {label} they differ. "
+                        f"Untie them, or choose one with load_weights(..., skip=[{name!r}])."
+                    )
+
     def _refuse_placeholders(self, stored: dict[str, Any], label: str) -> None:
         own = _shapes(self.own)
         empty = [name for name, shape in _shapes(stored).items() if shape == (0,) and 0 not in own.get(name, (0,))]
@@ -112,6 +132,11 @@ class Fitting:
                 f"{label} has only empty placeholders for {listed(empty, 3)}, as a DeepSpeed ZeRO-3 model file does. "
                 "Join the shards with the zero_to_fp32.py beside it, and load what that writes."
             )
+
+
+def _same_values(*pair: LazyTensor | torch.Tensor) -> bool:
+    one, other = (value.load() if isinstance(value, LazyTensor) else value.cpu() for value in pair)
+    return torch.equal(one, other.to(one.dtype))
 
 
 def _shapes(values: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -56,7 +56,7 @@ def load_weights(
 
     opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source)
     found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
-    match = fitting.match(finding.choose(found, fitting.score, opened.label, "part={}"))
+    match = fitting.match(finding.choose(found, fitting.fit, opened.label, "part={}"))
     report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
     restore = Restore(report, {})
     fitting.plan(restore, match)

@@ -12,6 +12,7 @@ from torchkeep.tree import Saved, class_name
 
 # Settings that tell one algorithm from another, in every version of torch.
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "history_size", "t0", "nesterov"}
+_DECOUPLED = "decoupled_weight_decay"  # Adam or AdamW
 # State that has its parameter's shape.
 _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax", "prev")
 
@@ -27,7 +28,10 @@ def by_name(own: dict[str, Any], optimizer: Optimizer, names: ParameterNames) ->
         raise DoesNotFit("it is not an optimizer's state_dict")
     inner = innermost(optimizer)
     for group in stored:
-        if differing := (_TELLING & group.keys()) ^ (_TELLING & inner.defaults.keys()):
+        differing = (_TELLING & group.keys()) ^ (_TELLING & inner.defaults.keys())
+        if {group.get(_DECOUPLED), inner.defaults.get(_DECOUPLED)} == {True, False}:
+            differing.add(_DECOUPLED)
+        if differing:
             raise DoesNotFit(f"it was not saved from {type(inner).__name__}, going by {', '.join(sorted(differing))}")
 
     groups = [[aliases for aliases, _ in group] for group in named_groups(optimizer, names)]

@@ -222,6 +222,14 @@ class Restore:
             self.report.mismatched[path] = f"saved from {was}, now {now}"
             return
         state = saved.state
+        if not was and isinstance(live, LRScheduler):
+            theirs, ours = ({key for key in keys if str(key)[:1] != "_"} for keys in (state, vars(live)))
+            # Versions of one class differ by a setting or two on one side; two classes differ on both.
+            if (extra := theirs - ours - {"verbose"}) and ours - theirs - {"optimizer", "verbose"}:
+                self.report.mismatched[path] = (
+                    f"it was not saved from {now}, going by {listed(sorted(map(str, extra)))}"
+                )
+                return
         if isinstance(live, Attributes):
             if not isinstance(state, dict):
                 self._wrong_kind(saved, live, path)
@@ -336,6 +344,7 @@ class Restore:
 
     def _wrong_kind(self, saved: Any, live: Any, path: str) -> Any:
         was = saved.kind if isinstance(saved, Saved | Instance) else type(saved).__name__
+        was = f"{saved.class_name}, pickled whole and not as its state_dict" if isinstance(saved, Record) else was
         self.report.mismatched[path] = (
             f"file {'tensor' if isinstance(saved, LazyTensor) else was}, now {type(live).__name__}"
         )

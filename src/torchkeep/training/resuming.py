@@ -8,7 +8,7 @@ from torchkeep.checkpoint import adopting
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.sources import is_ours, locate
 from torchkeep.checkpoint.stored import nothing_at
-from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError, warn
 from torchkeep.foreign import progress
 from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
@@ -72,12 +72,19 @@ def _from_path(history: History, store: Store, request: Request) -> Prepared:
 
 
 def _warn_of_other_tools(store: Store) -> None:
-    if names := progress.others_checkpoints(store):
-        warn(
-            f"{store.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
-            "torchkeep's, so this run starts afresh. "
-            f"To continue from them, call resume(initial={str(store.location(names[-1]))!r})."
-        )
+    inner = [name for name in store.names() if name in ("ckpt", "checkpoints") and not store.is_file(name)]
+    for place in (store, *(store_of(store.location(name)) for name in inner)):
+        if names := progress.others_checkpoints(place):
+            try:
+                latest = progress.latest_of_series(place) or names[-1]
+            except TorchkeepError:
+                latest = names[-1]
+            warn(
+                f"{place.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
+                "torchkeep's, so this run starts afresh. "
+                f"To continue from them, call resume(initial={str(place.location(latest))!r})."
+            )
+            return
 
 
 def _first_good(
