@@ -1,0 +1,201 @@
+"""An experiment's workspace: its checkpoints, configs and logs in one directory."""
+
+import itertools
+import logging
+import os
+import re
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+import yaml
+
+from torchkeep.errors import UsageError
+from torchkeep.storage.local_files import explained, sync
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.training.checkpointer import Checkpointer
+from torchkeep.training.config import as_plain
+
+
+class Run:
+    """A directory with `checkpoints/`, `configs/` and `logs/`. All ranks may create it at once, and open it again.
+
+    Args:
+        directory: A local or mounted directory.
+        config: A mapping, `Namespace`, dataclass or OmegaConf. It goes to `configs/config.yaml` and into checkpoints.
+
+    Attributes:
+        directory: The workspace, as an absolute path.
+        checkpoints: Where `checkpointer` saves.
+        log: Appends to `logs/rank<n>.log`, as torchkeep's own lines and warnings do. Rank 0 also prints each line;
+            the other ranks print only warnings and errors.
+    """
+
+    def __init__(self, directory: PathLike, *, config: Any = None) -> None:
+        if isinstance(directory, str) and re.match(r"[a-zA-Z][a-zA-Z0-9+]+://", directory):
+            raise UsageError(
+                f"{directory} is a URL, and a Run's workspace is local. "
+                "Give a directory, and pass the URL to run.checkpointer() as mirror=."
+            )
+        self.directory = Path(store_at(directory).location())
+        self.checkpoints = self.directory / "checkpoints"
+        self._config = config
+        self._rank = _rank()
+        self._log_file = self.directory / "logs" / f"rank{self._rank}.log"
+        with explained("create", self.directory):
+            for folder in (self.checkpoints, self.directory / "configs", self._log_file.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+        with explained("write", self._log_file):
+            self._log_file.open("a").close()
+        _route_logging(self._log_file, self._rank)
+        self.log = _FILES.logger_for(self._log_file)
+        self.save_config("config", config)
+
+    def checkpointer(self, state: Mapping[str, Any], **options: Any) -> Checkpointer:
+        """A `Checkpointer` on `checkpoints/`, with this run's config. torchkeep's lines now go to this run's log."""
+        _route_logging(self._log_file, self._rank)
+        return Checkpointer(self.checkpoints, state, **{"config": self._config, **options})
+
+    def save_config(self, name: str, config: Any) -> None:
+        """Write `configs/<name>.yaml`; if that holds another config, `<name>.2.yaml` and so on. Secrets are masked.
+
+        A config that is there already is not written again. Only rank 0 writes, since configs often hold the rank.
+        """
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+            raise UsageError(f'A config takes a plain name, such as "model"; got {name!r:.80}.')
+        plain = as_plain(config)
+        if plain is None or self._rank != 0:
+            return
+        name = name.removesuffix(".yaml")
+        text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        for number in itertools.count(1):
+            path = self.directory / "configs" / (f"{name}.yaml" if number == 1 else f"{name}.{number}.yaml")
+            with explained("write", path):
+                if _create(path, text) or _holds(path, plain):
+                    break
+        if number > 1:
+            self.log.info("This start's config differs from %s.yaml, and is in %s", name, path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.directory)!r})"
+
+
+def _rank() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank()
+    # RANK first: under SLURM, all the processes of one torchrun share a SLURM_PROCID.
+    for name in ("RANK", "SLURM_PROCID"):
+        if text := os.environ.get(name):
+            if not text.isdecimal():
+                raise UsageError(f"{name} is {text!r}, which is no rank. Correct it, or unset it.")
+            return int(text)
+    return 0
+
+
+def _create(path: Path, text: str) -> bool:
+    """Make the file appear whole, unless the name is taken."""
+    if os.path.lexists(path):
+        return False
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        _write_new(draft, text)
+        try:
+            os.link(draft, path)  # unlike a rename, this never replaces
+        except OSError:
+            _write_new(path, text)  # some mounts have no hard links; a name that is taken fails here too
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
+
+
+def _write_new(path: Path, text: str) -> None:
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        sync(file.fileno())
+
+
+def _holds(path: Path, plain: Any) -> bool:
+    # Compared as sorted text, where NaN equals itself and 1 is not True.
+    try:
+        return yaml.safe_dump(yaml.safe_load(path.read_bytes())) == yaml.safe_dump(plain)
+    except (yaml.YAMLError, ValueError):
+        return False
+
+
+class _Files(logging.Handler):
+    """Appends a run's lines to its own file, and torchkeep's to that of the run in use.
+
+    A file is open only while a line is written, so a Run has nothing to close.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.in_use = Path(os.devnull)
+        self._paths: dict[str, Path] = {}
+
+    def logger_for(self, path: Path) -> logging.Logger:
+        unused = f"torchkeep.run{len(self._paths) + 1 if self._paths else ''}"
+        name = next((name for name, known in self._paths.items() if known == path), unused)
+        self._paths[name] = path
+        logger = logging.getLogger(name)
+        if logger.level == logging.NOTSET:
+            logger.setLevel(logging.INFO)
+        return logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        path = self._paths.get(".".join(record.name.split(".")[:2]), self.in_use)
+        try:
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(self.format(record) + "\n")
+        except FileNotFoundError:
+            pass  # the workspace has been removed, and this handler outlives it
+        except Exception:
+            self.handleError(record)
+
+
+class _Console(logging.Handler):
+    """Prints what no handler of the user's will. That is decided per line, since `basicConfig` may come later."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger is not None:
+            if any(_prints(handler) and record.levelno >= handler.level for handler in logger.handlers):
+                return
+            logger = logger.parent if logger.propagate else None
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+def _prints(handler: logging.Handler) -> bool:
+    terminals = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    # rich's handler has a console in place of a stream.
+    return getattr(handler, "stream", handler) in terminals or hasattr(handler, "console")
+
+
+# One of each per process, and a logger ignores a handler that it has: nothing can be doubled.
+_FILES, _CONSOLE = _Files(), _Console()
+
+
+def _route_logging(path: Path, rank: int) -> None:
+    layout = logging.Formatter(f"%(asctime)s %(levelname)s {f'[rank {rank}] ' if rank else ''}%(message)s")
+    _FILES.in_use = path
+    _CONSOLE.setLevel(logging.WARNING if rank else logging.NOTSET)
+    library = logging.getLogger("torchkeep")
+    for handler in (_FILES, _CONSOLE):
+        handler.setFormatter(layout)
+        library.addHandler(handler)
+    if library.level == logging.NOTSET and not library.isEnabledFor(logging.INFO):
+        library.setLevel(logging.INFO)
+    # Otherwise the handler of `basicConfig` would print each line once per rank.
+    library.propagate = rank == 0
+    # The warnings module prints these itself.
+    logging.getLogger("torchkeep.warnings").addHandler(_FILES)
