@@ -1,0 +1,67 @@
+"""A runner that counts iterations: a scheduler of its own, a loss scaler, a log, and the last 20 checkpoints.
+
+python examples/counting_iterations.py runs/iterations --steps 60
+"""
+
+import argparse
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchkeep as tk
+
+
+class PolynomialDecay:
+    """No torch class. Having `state_dict` and `load_state_dict` is enough."""
+
+    def __init__(self, optimizer, config):
+        self.optimizer, self.config, self.count = optimizer, config, 0
+
+    def step(self):
+        self.count += 1
+        left = max(1 - self.count / self.config["max_iter"], 0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.config["lr"] * left ** self.config["power"]
+
+    def state_dict(self):
+        return {"config": self.config, "count": self.count}
+
+    def load_state_dict(self, saved):
+        self.config, self.count = saved["config"], saved["count"]
+
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("directory")
+parser.add_argument("--steps", type=int, default=60)
+args = parser.parse_args()
+
+config = {"lr": 0.01, "power": 0.9, "max_iter": 1000}
+run = tk.Run(args.directory, config=config)
+
+torch.manual_seed(0)
+points = torch.randn(112, 8)
+loader = tk.resumable(DataLoader(TensorDataset(points, points.norm(dim=1, keepdim=True)), 16, shuffle=True))
+model = tk.prepare_model(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)))
+device = next(model.parameters()).device
+optimizer = torch.optim.AdamW([{"params": model.parameters()}, {"params": []}], config["lr"])  # a group may be empty
+scheduler = PolynomialDecay(optimizer, config)
+scaler = torch.amp.GradScaler(device.type, growth_interval=8)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler, "data": loader}
+
+with run.checkpointer(state, keep=[tk.Last(20)], every=5) as ckpt:
+    step = ckpt.resume().step
+    batches = loader.forever()  # keeps the sampler's place, in the middle of an epoch too
+    while step < args.steps:
+        inputs, targets = next(batches)
+        loss = nn.functional.mse_loss(model(inputs.to(device)), targets.to(device))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        scheduler.step()
+        step += 1
+        if step % 20 == 0:
+            run.log.info("step %d: loss %.4f", step, loss.item())
+        ckpt.maybe_save(step)
+    ckpt.save(step)

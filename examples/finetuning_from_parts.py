@@ -1,0 +1,58 @@
+"""Fine-tuning from two parts of another model, with two models on one optimizer, rare milestones and a frequent latest.
+
+python examples/finetuning_from_parts.py runs/finetune --steps 50
+"""
+
+import argparse
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchkeep as tk
+
+
+def named(**layers):
+    return nn.Sequential(OrderedDict(layers))
+
+
+def encoder():
+    return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU())
+
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("directory")
+parser.add_argument("--steps", type=int, default=50)
+parser.add_argument("--donor", help="the other model's file; by default a made-up one")
+args = parser.parse_args()
+
+torch.manual_seed(0)
+points = torch.randn(112, 8)
+loader = tk.resumable(DataLoader(TensorDataset(points, points.norm(dim=1, keepdim=True)), 16, shuffle=True))
+made_up = named(atlas_tower=named(encoder=encoder(), projection_layer=nn.Linear(32, 16)), text_tower=nn.Linear(4, 16))
+model = named(backbone=named(encoder=encoder()), projection_layer=nn.Linear(32, 16), mixer=nn.Linear(16, 16))
+head = nn.Sequential(nn.Dropout(0.1), nn.Linear(16, 1))
+
+print(tk.count_parameters(model))
+model = tk.prepare_model(model, find_unused_parameters=True)  # the device, SyncBatchNorm and DDP
+head = tk.prepare_model(head)
+device = next(model.parameters()).device
+optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], 0.01)
+state = {"model": model, "head": head, "optimizer": optimizer, "data": loader}
+
+with tk.Checkpointer(args.directory, state, keep=[tk.Last(2), tk.Every(20)], every=5) as ckpt:
+    resumed = ckpt.resume(strict=False)  # what no longer fits is skipped, with a warning
+    if resumed.path is None:
+        rename = {"atlas_tower.encoder": "backbone.encoder", "atlas_tower.projection_layer": "projection_layer"}
+        print(tk.load_weights(model, args.donor or made_up.state_dict(), rename=rename, strict=False))
+    step = resumed.step
+    batches = loader.forever()
+    while step < args.steps:
+        inputs, targets = next(batches)
+        nn.functional.mse_loss(head(model(inputs.to(device))), targets.to(device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
+        ckpt.maybe_save(step)
+    ckpt.save(step)

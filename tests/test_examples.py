@@ -1,0 +1,135 @@
+"""Each script in examples/ resumes exactly, and does what it says."""
+
+import io
+import runpy
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torchkeep as tk
+from tests.processes import in_new_process
+from tests.sameness import assert_same
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def _execute(name, arguments, wanted):
+    sys.argv = [name, *map(str, arguments)]
+    with redirect_stdout(io.StringIO()) as output:
+        names = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    return names[wanted].state_dict() if wanted else output.getvalue()
+
+
+def example(name, *arguments, weights_of=None):
+    """What the script prints, or the weights that one of its models ends with."""
+    return in_new_process(_execute, name, arguments, weights_of)
+
+
+def steps(run):
+    return [found.step for found in tk.checkpoints(run)]
+
+
+def weights(source, entry="model"):
+    return dict(tk.read(source)[entry])
+
+
+def training_state(source):
+    # The scripts neither seed nor use the generators of NumPy and Python, which "rng" also holds.
+    return {name: value for name, value in tk.read(source).items() if name not in ("rng", "data")}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_stopping_and_resuming_changes_nothing(name, tmp_path):
+    option, stop, end = ("--epochs", 4, 7) if name == "last_and_best" else ("--steps", 12, 23)
+    inside = "checkpoints" if name == "counting_iterations" else ""
+    example(name, tmp_path / "unbroken", option, end)
+    example(name, tmp_path / "resumed", option, stop)
+    stopped = weights(tmp_path / "resumed" / inside)
+    example(name, tmp_path / "resumed", option, end)
+
+    resumed, unbroken = (training_state(tmp_path / run / inside) for run in ("resumed", "unbroken"))
+    assert_same(resumed, unbroken)
+    assert not all(torch.equal(value, resumed["model"][key]) for key, value in stopped.items())
+
+
+def test_counting_iterations_keeps_twenty_and_logs_across_restarts(run):
+    example("counting_iterations", run, "--steps", 20)
+    example("counting_iterations", run, "--steps", 110)
+    assert steps(run / "checkpoints") == list(range(15, 111, 5))
+    assert tk.read(run / "checkpoints")["scheduler"]["count"] == 110
+    log = (run / "logs" / "rank0.log").read_text()
+    assert [log.count(line) for line in ("step 20: loss", "Resumed step 20", "step 100: loss")] == [1, 1, 1]
+
+
+def test_the_ema_loads_as_a_model_and_starts_the_next_stage(tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    averaged = dict(example("stages_with_ema", first, weights_of="averaged"))
+    assert steps(first) == list(range(15, 51, 5))
+    assert_same(averaged, weights(first, "ema"))
+    assert not torch.equal(averaged["decoder.weight"], weights(first)["decoder.weight"])
+
+    example("stages_with_ema", second, "--pretrained", first, "--part", "ema", "--steps", 0)
+    assert_same(weights(second), averaged)
+    # A stage that has begun no longer needs what it started from.
+    example("stages_with_ema", second, "--pretrained", tmp_path / "gone", "--steps", 5)
+    assert steps(second) == [0, 5]
+
+
+def test_a_stage_starts_from_an_encoder_alone(run, tmp_path):
+    encoder = nn.Sequential(nn.Linear(8, 32))
+    torch.save({"state_dict": encoder.state_dict(prefix="module.")}, tmp_path / "encoder.pth")
+    example("stages_with_ema", run, "--encoder", tmp_path / "encoder.pth", "--steps", 0)
+    assert torch.equal(weights(run)["encoder.0.weight"], encoder[0].weight)
+
+
+def test_finetuning_inherits_two_parts_and_reports_the_rest(run, tmp_path):
+    encoder, projection = torch.randn(32, 8), torch.randn(16, 32)
+    donor = {
+        "module.atlas_tower.encoder.0.weight": encoder,
+        "module.atlas_tower.projection_layer.weight": projection,
+        "module.text_tower.weight": torch.randn(16, 4),
+    }
+    torch.save({"model_state_dict": donor, "step": 9}, tmp_path / "donor.pth")
+    output = example("finetuning_from_parts", run, "--donor", tmp_path / "donor.pth", "--steps", 0)
+    assert torch.equal(weights(run)["backbone.encoder.0.weight"], encoder)
+    assert torch.equal(weights(run)["projection_layer.weight"], projection)
+    assert all(word in output for word in ("trainable", "text_tower", "mixer"))
+
+
+def test_finetuning_keeps_milestones_and_the_latest(run):
+    example("finetuning_from_parts", run, "--steps", 55)
+    assert steps(run) == [20, 40, 50, 55]
+
+
+def test_the_best_epoch_is_kept_beside_the_last(run):
+    output = example("last_and_best", run)
+    best = tk.find(run, "best")
+    assert [found.epoch for found in tk.checkpoints(run)] == [best.epoch, 9, 12]
+    assert f"best accuracy: {best.metrics['accuracy']:.4f} after epoch {best.epoch}\n" in output
+    assert "best loss: " in output
+    assert example("last_and_best", run) == output
+
+
+def test_sgd_goes_on_from_the_best_of_adam_and_then_resumes_itself(tmp_path):
+    adam, resumed, unbroken = tmp_path / "adam", tmp_path / "resumed", tmp_path / "unbroken"
+    example("last_and_best", adam)
+    best = tk.find(adam, "best")
+    with pytest.raises(tk.TorchkeepWarning, match="has not arrived"):  # no epoch is left, so nothing is validated
+        example("last_and_best", resumed, "--from-best", adam, "--epochs", best.epoch)
+    assert_same(weights(resumed), weights(best.path))
+
+    for run, more in [(resumed, 1), (resumed, 3), (unbroken, 3)]:
+        example("last_and_best", run, "--from-best", adam, "--epochs", best.epoch + more)
+    assert (tk.find(resumed).epoch, tk.find(resumed).step) == (best.epoch + 3, best.step + 12)
+    assert_same(training_state(resumed), training_state(unbroken))
+
+
+def test_a_restart_builds_the_model_that_the_checkpoint_describes(run):
+    example("model_from_config", run, "--width", 48, "--steps", 10)
+    output = example("model_from_config", run, "--steps", 20)
+    assert [line.split(":")[0] for line in output.splitlines()] == ["step 20"]
+    assert weights(run)["0.weight"].shape == (32, 48)
