@@ -7,6 +7,7 @@ from torchkeep.errors import (
     DamagedError,
     MismatchError,
     NotFoundError,
+    Preempted,
     StorageError,
     TorchkeepError,
     TorchkeepWarning,
@@ -16,7 +17,7 @@ from torchkeep.errors import (
 
 if TYPE_CHECKING:
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
-    from torchkeep.catalog.retention import Last
+    from torchkeep.catalog.retention import Best, Every, Last
     from torchkeep.checkpoint.reading import read
     from torchkeep.checkpoint.weights import load_weights
     from torchkeep.checkpoint.writing import save
@@ -27,17 +28,22 @@ if TYPE_CHECKING:
     from torchkeep.training.checkpointer import Checkpointer
     from torchkeep.training.models import count_parameters, prepare_model
     from torchkeep.training.resuming import Resumed
+    from torchkeep.training.run import Run
 
 __all__ = [
+    "Best",
     "CheckpointInfo",
     "Checkpointer",
     "DamagedError",
+    "Every",
     "Last",
     "LoadReport",
     "MismatchError",
     "NotFoundError",
+    "Preempted",
     "Record",
     "Resumed",
+    "Run",
     "StorageError",
     "TorchkeepError",
     "TorchkeepWarning",
@@ -57,12 +63,15 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to import, and listing a run does not need it.
 _HOMES = {
+    "Best": "catalog.retention",
     "CheckpointInfo": "catalog.listing",
     "Checkpointer": "training.checkpointer",
+    "Every": "catalog.retention",
     "Last": "catalog.retention",
     "LoadReport": "names.report",
     "Record": "record",
     "Resumed": "training.resuming",
+    "Run": "training.run",
     "attributes": "state.selections",
     "checkpoints": "catalog.listing",
     "count_parameters": "training.models",

@@ -1,5 +1,6 @@
 """Everything torchkeep raises or warns of. A message gives the path, the fact and the next step."""
 
+import logging
 import os
 import re
 import sys
@@ -8,6 +9,11 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# For log files. It stays apart from the root logger, or each warning would be printed twice.
+_warnings_log = logging.getLogger("torchkeep.warnings")
+_warnings_log.propagate = False
+_warnings_log.addHandler(logging.NullHandler())
 
 
 def printable(text: str) -> str:
@@ -46,6 +52,15 @@ class UsageError(TorchkeepError, ValueError):
     """An argument is wrong, or a call came at the wrong time."""
 
 
+class Preempted(SystemExit):
+    """A signal asked the run to stop, and what was saved is durable. Uncaught, it exits with 128 + the signal."""
+
+    def __init__(self, code: int = 143, step: int | None = None) -> None:
+        super().__init__(code)
+        self.step = step
+        """That of the checkpoint to resume from."""
+
+
 class TorchkeepWarning(UserWarning):
     """Training can go on, but not quite as promised."""
 
@@ -56,4 +71,5 @@ def warn(message: str) -> None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
+    _warnings_log.warning("%s", printable(message))
     warnings.warn(printable(message), TorchkeepWarning, stacklevel=level)

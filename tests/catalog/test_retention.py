@@ -53,7 +53,8 @@ def test_files_that_are_not_ours_are_untouched(run):
         (run / name).write_text(name)
     (run / "step-empty").mkdir()
     before = files_in(run)
-    assert save_steps(run, [1, 2, 3], keep=[tk.Last(1)]) == 0
+    with pytest.warns(tk.TorchkeepWarning, match="another tool"):
+        assert save_steps(run, [1, 2, 3], keep=[tk.Last(1)]) == 0
     assert steps_in(run) == [3]
     assert files_in(run).items() >= before.items()
     assert (run / "step-empty").is_dir()

@@ -40,7 +40,7 @@ def recover(run):
         survivor = mark_of(state) if resumed.path else None
         assert resumed.metrics == ({"mark": NEW} if survivor == NEW else {})
         ckpt.save(99)
-    assert {path.name for path in run.iterdir()} - {".lock"} == {tk.find(run, 99).path.name}
+    assert {path.name for path in run.iterdir()} - {".lock", "metrics.jsonl"} == {tk.find(run, 99).path.name}
     return survivor
 
 

@@ -3,13 +3,13 @@
 import logging
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import Any
 
-from torchkeep.catalog import commit
+from torchkeep.catalog import commit, pruning, retention
 from torchkeep.catalog.listing import Committed, Listing, scan
-from torchkeep.catalog.retention import Rule, wanted_steps
+from torchkeep.catalog.retention import Rule
 from torchkeep.errors import DamagedError, StorageError, TorchkeepError
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
@@ -49,6 +49,7 @@ class History:
             sequence=self._sequence,
             lineage={**(self.parent.lineage if self.parent else {}), self._writer: self._sequence},
             created=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
+            keep=retention.to_json(self.rules),
             **fields,
         )
 
@@ -80,22 +81,14 @@ class History:
         self._look_for_rivals()
         return self.listing.committed.get(folder) or Committed(self.store, folder, manifest)
 
-    def prune(self) -> None:
-        """Delete the checkpoints that were replaced, or that no rule wants. Call it only after a commit."""
-        line = [found for found in self.listing.line if found.folder not in self.damaged]
-        if not self._unwanted(line):
-            return
-        # A damaged checkpoint must not take a good one's place.
-        for found in self._unwanted([found for found in line if _has_its_files(found)]):
-            if self.store.is_link(found.folder):  # it belongs to the directory that the link leads to
-                continue
-            commit.delete(self.store, found.folder, found.manifest)
-            del self.listing.committed[found.folder]
+    def ancestors(self) -> list[Manifest]:
+        """Those of the sound checkpoints that the next commit will descend from."""
+        sound = [found.manifest for found in self.listing.committed.values() if found.folder not in self.damaged]
+        return [manifest for manifest in sound if self.parent and self.parent.descends_from(manifest)]
 
-    def _unwanted(self, line: list[Committed]) -> list[Committed]:
-        latest = {found.manifest.step: found for found in line}
-        wanted = {latest[step] for step in wanted_steps(self.rules, [found.manifest for found in latest.values()])}
-        return [found for found in line if found not in wanted]
+    def prune(self) -> None:
+        """Call it only after a commit."""
+        pruning.prune(self.listing, self.rules, self.damaged)
 
     def _look_for_rivals(self) -> None:
         listing = scan(self.store, self.listing)
@@ -113,10 +106,3 @@ class History:
             commit.clear_leftovers(self.store, folder)
         except TorchkeepError as error:
             log.debug("Leftovers stay for now: %s", error)
-
-
-def _has_its_files(found: Committed) -> bool:
-    with suppress(DamagedError):
-        found.check_sizes()
-        return True
-    return False

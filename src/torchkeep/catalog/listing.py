@@ -1,12 +1,14 @@
 """What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeGuard
 
 from torchkeep.catalog.commit import FOLDER
+from torchkeep.catalog.retention import Best, Rule, remembered
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
@@ -23,7 +25,12 @@ class CheckpointInfo:
     epoch: int | None
     metrics: dict[str, float]
     config: Any = field(repr=False)
-    abandoned: bool = field(default=False, repr=False)
+    environment: dict[str, Any] = field(repr=False)
+    """Versions, git commit and command line."""
+    entries: tuple[str, ...] = field(repr=False)
+    complete: bool = field(repr=False)
+    """False if retention has kept only some of its entries."""
+    abandoned: bool = field(repr=False)
     """Left behind by a rewind."""
 
 
@@ -51,7 +58,17 @@ class Committed:
 
     def info(self, *, abandoned: bool = False) -> CheckpointInfo:
         said = self.manifest
-        return CheckpointInfo(self.path, said.step, said.epoch, dict(said.metrics), said.config, abandoned)
+        return CheckpointInfo(
+            self.path,
+            said.step,
+            said.epoch,
+            dict(said.metrics),
+            said.config,
+            said.environment,
+            tuple(said.entries),
+            said.complete,
+            abandoned,
+        )
 
 
 @dataclass(frozen=True)
@@ -79,8 +96,10 @@ class Listing:
         ancestors = (c for c in self.committed.values() if head and head.manifest.descends_from(c.manifest))
         return sorted(ancestors, key=lambda found: found.order)
 
-    def candidates(self, which: object) -> list[Committed]:
+    def candidates(self, which: object, rules: Sequence[Rule] | None = None) -> list[Committed]:
         """What `resume(which)` tries, in order."""
+        if which == "best":
+            return self._best_first(rules)
         if which is None or which == "last":
             return [found for found in reversed(self.line) if found.manifest.complete]
         if isinstance(which, Integral) and not isinstance(which, bool) and int(which) >= 0:
@@ -88,7 +107,20 @@ class Listing:
             on_line = [found for found in self.line if found.manifest.step == which]
             anywhere = [found for found in self.committed.values() if found.manifest.step == which]
             return sorted(on_line or anywhere, key=lambda found: found.order, reverse=True)
-        raise UsageError(f'Expected "last", a step or a path, got {which!r:.80}.')
+        raise UsageError(f'Expected "last", "best", a step or a path, got {which!r:.80}.')
+
+    def _best_first(self, rules: Sequence[Rule] | None) -> list[Committed]:
+        if self.head is None:
+            return []
+        known = [*(rules or ()), *(remembered(self.head.manifest) or ())]
+        rule = next((rule for rule in known if isinstance(rule, Best)), None)
+        if rule is None:
+            raise UsageError(
+                f'{self.head.store.location()} has no Best rule to say what "best" means. '
+                'Give its Checkpointer one, as in keep=[Best("val_loss", mode="min")], or name a step.'
+            )
+        latest = {found.manifest.step: found for found in self.line}
+        return [latest[manifest.step] for manifest in rule._ranked(found.manifest for found in latest.values())]
 
 
 def scan(store: Store, earlier: Listing | None = None) -> Listing:
@@ -124,7 +156,7 @@ def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[Checkpo
 
 
 def find(directory: PathLike, which: Source | None = None) -> CheckpointInfo | None:
-    """The checkpoint that `resume(which)` would try first, or `None`. `which` is "last", a step or a path."""
+    """The checkpoint that `resume(which)` would try first, or `None`. `which`: "last", "best", a step or a path."""
     listing = scan(store_at(directory))
     candidates, unreadable = search(listing, which)
     for error in unreadable.values():
@@ -143,13 +175,15 @@ def store_of(path: PathLike | CheckpointInfo) -> Store:
     return store_at(path.path if isinstance(path, CheckpointInfo) else path)
 
 
-def search(listing: Listing, source: Source | None) -> tuple[list[Committed], dict[int, DamagedError]]:
+def search(
+    listing: Listing, source: Source | None, rules: Sequence[Rule] | None = None
+) -> tuple[list[Committed], dict[int, DamagedError]]:
     """What `resume(source)` tries, in order; and by step, what it might have wanted but for a damaged manifest."""
     if is_path(source):
         return search_at(store_of(source))
     steps = {int(folder.split("-")[1]): error for folder, error in listing.unreadable.items()}
     unreadable = {step: error for step, error in steps.items() if not isinstance(source, Integral) or step == source}
-    return listing.candidates(source), unreadable
+    return listing.candidates(source, rules), unreadable
 
 
 def search_at(store: Store) -> tuple[list[Committed], dict[int, DamagedError]]:

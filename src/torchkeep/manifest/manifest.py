@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
-from torchkeep.manifest import filenames
+from torchkeep.manifest import filenames, plain
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
@@ -17,7 +17,7 @@ _OPENING = b'{\n  "checksum": "'
 _CHECKED_FROM = len(_OPENING) + DIGITS + 1
 
 
-class Best(NamedTuple):
+class Extreme(NamedTuple):
     """A metric's value, and when it was reported."""
 
     value: float
@@ -25,7 +25,7 @@ class Best(NamedTuple):
     epoch: int | None
 
 
-Extremes = dict[str, dict[str, Best]]
+Extremes = dict[str, dict[str, Extreme]]
 """For each metric, its "min" and its "max"."""
 
 
@@ -54,6 +54,9 @@ class Manifest:
     metrics: dict[str, float] = field(default_factory=dict)
     extremes: Extremes = field(default_factory=dict)
     config: Any = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    keep: Any = None
+    """The retention rules that it was saved under."""
     world_size: int = 1
     complete: bool = True
     finite: bool = True
@@ -71,11 +74,12 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = {"format": "torchkeep", "version": VERSION, "requires": [], **asdict(self)}
-        fields["metrics"] = {name: _spell(value) for name, value in self.metrics.items()}
+        fields["metrics"] = {name: spelled(value) for name, value in self.metrics.items()}
         fields["extremes"] = {
-            name: {mode: [_spell(best.value), best.step, best.epoch] for mode, best in modes.items()}
+            name: {mode: [spelled(best.value), best.step, best.epoch] for mode, best in modes.items()}
             for name, modes in self.extremes.items()
         }
+        fields["config"] = plain.to_json(self.config)
         body = f",{json.dumps(fields, indent=2, allow_nan=False)[1:]}\n".encode()
         if len(body) > LARGEST:
             raise UnsupportedError(f"The config and metrics take over {LARGEST >> 20} MiB. Move data to the state.")
@@ -123,24 +127,26 @@ def _refuse_newer(path: Location, version: int, requires: list[str]) -> None:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
-    plain: dict[str, tuple[type | None, ...]] = {
+    simple: dict[str, tuple[type | None, ...]] = {
         **dict.fromkeys(("run", "writer", "created"), (str,)),
         **dict.fromkeys(("sequence", "revision", "step", "world_size"), (int,)),
         **dict.fromkeys(("complete", "finite", "bare"), (bool,)),
         "epoch": (int, None),
     }
     return Manifest(
-        **{name: expect(fields[name], *types) for name, types in plain.items()},
+        **{name: expect(fields[name], *types) for name, types in simple.items()},
         lineage={writer: expect(last, int) for writer, last in fields["lineage"].items()},
         metrics={name: _number(value) for name, value in fields["metrics"].items()},
         extremes={
             name: {
-                mode: Best(_number(value), expect(step, int), expect(epoch, int, None))
+                mode: Extreme(_number(value), expect(step, int), expect(epoch, int, None))
                 for mode, (value, step, epoch) in modes.items()
             }
             for name, modes in fields["extremes"].items()
         },
-        config=fields["config"],
+        config=plain.from_json(fields["config"]),
+        environment=expect(fields["environment"], dict),
+        keep=fields["keep"],
         entries={name: _entry(entry) for name, entry in fields["entries"].items()},
     )
 
@@ -152,7 +158,7 @@ def _entry(fields: dict[str, Any]) -> Entry:
     return Entry(fields["index"], expect(fields["hash"], str), files)
 
 
-def _spell(value: float) -> float | str:
+def spelled(value: float) -> float | str:
     """Strict JSON has no NaN or infinity."""
     return value if math.isfinite(value) else str(value)
 

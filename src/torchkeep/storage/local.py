@@ -82,6 +82,11 @@ class LocalStore:
                 self.delete(path + UNPUBLISHED)
         self.sync_folder(path.rpartition("/")[0])
 
+    def append_lines(self, path: str, lines: bytes) -> None:
+        with explained("write", self._root / path), open(self._root / path, "a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            file.write(lines if file.read(1) in (b"", b"\n") else b"\n" + lines)  # a kill may have cut a line short
+
     def make_folder(self, folder: str = "") -> None:
         path = self._root / folder
         with explained("create", path):

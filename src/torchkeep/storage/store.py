@@ -53,6 +53,9 @@ class Store(Protocol):
     def publish(self, path: str, data: bytes) -> None:
         """Make a small file appear whole, and durably, name included."""
 
+    def append_lines(self, path: str, lines: bytes) -> None:
+        """Add to a log, with no promise that it lasts."""
+
     def make_folder(self, folder: str = "") -> None:
         """Make a folder and its parents, durably."""
 

@@ -4,6 +4,8 @@ import logging
 import threading
 from collections.abc import Callable
 
+from torchkeep.errors import TorchkeepWarning, warn
+
 log = logging.getLogger("torchkeep")
 
 
@@ -11,33 +13,59 @@ class Background:
     def __init__(self) -> None:
         self._done = threading.Event()
         self._done.set()
-        self._failure: BaseException | None = None
+        self._abandoned = False
+        self.failure: BaseException | None = None
+
+    def is_busy(self) -> bool:
+        return not self._done.is_set()
 
     def start(self, job: Callable[[], None], description: str) -> None:
         def run() -> None:
             try:
                 job()
             except BaseException as error:
-                self._failure = error
+                self.failure = error
                 log.error("%s failed: %s", description, error)
             finally:
                 done.set()
 
+        def keep_process_alive() -> None:
+            # Until the very end: a daemon that frees a tensor while the interpreter shuts down aborts the process.
+            while writer.is_alive() and not self._abandoned:
+                writer.join(0.2)
+
         done = threading.Event()
-        # Not a daemon, so that the interpreter finishes the write before it exits.
-        thread = threading.Thread(target=run, name="torchkeep-save", daemon=False)
-        self._done = done
+        writer = threading.Thread(target=run, name="torchkeep-save", daemon=True)
         try:
-            thread.start()
+            self._done = done
+            writer.start()
         except RuntimeError:
             run()
+            return
+        try:
+            # The interpreter waits for this one before it exits, and it can be let go while the write is stuck.
+            threading.Thread(target=keep_process_alive, name="torchkeep-keeper", daemon=False).start()
+        except RuntimeError:
+            writer.join()
 
     def wait(self) -> None:
         # An event, because an interrupted `Thread.join` leaves the thread marked as finished.
         self._done.wait()
         self.raise_failure()
 
+    def abandon(self) -> None:
+        """Let the process exit. The commit protocol makes that safe at any instant."""
+        self._abandoned = True
+        self._done.set()
+
+    def warn(self, message: str) -> None:
+        """If the script has made warnings errors, the write goes on and a later call raises."""
+        try:
+            warn(message)
+        except TorchkeepWarning as error:
+            self.failure = error
+
     def raise_failure(self) -> None:
-        if self._failure is not None:
-            failure, self._failure = self._failure, None
+        if self.failure is not None:
+            failure, self.failure = self.failure, None
             raise failure

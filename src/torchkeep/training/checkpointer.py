@@ -1,20 +1,23 @@
 """One run's checkpoints, from the training loop's side."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
-from torchkeep.catalog.retention import Rule, as_rules, whole_number
-from torchkeep.checkpoint.restoring import RNG, Request
+from torchkeep.catalog.metrics_log import MetricsLog
+from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
+from torchkeep.checkpoint.restoring import RNG, Prepared, Request
 from torchkeep.checkpoint.writing import Contents, Layouts
-from torchkeep.errors import TorchkeepError, UsageError
-from torchkeep.manifest.manifest import Extremes, Manifest
-from torchkeep.names.patterns import as_names
+from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
+from torchkeep.manifest.manifest import Extreme, Manifest
+from torchkeep.names.patterns import as_names, listed
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import GradientWatch
@@ -22,10 +25,13 @@ from torchkeep.state.loader import ResumableLoader
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.tensors.snapshot import SnapshotBuffer
-from torchkeep.training import resuming
+from torchkeep.training import environment, loader_workers, resuming
 from torchkeep.training.background import Background
-from torchkeep.training.metrics import as_numbers, with_report
+from torchkeep.training.cadence import Cadence
+from torchkeep.training.config import as_plain, changes
+from torchkeep.training.metrics import Scoreboard, as_numbers
 from torchkeep.training.resuming import Resumed
+from torchkeep.training.signals import DEFAULT, Listener, Signals
 
 log = logging.getLogger("torchkeep")
 
@@ -38,9 +44,11 @@ class Checkpointer:
         state: Names for the things to save, which `resume` restores in place. The mapping is consulted at each call.
             The global random generators are always saved too, as the entry "rng".
         keep: Retention rules. A checkpoint stays if any of them wants it. `None` keeps all.
-        every: The number of steps between the saves of `maybe_save`.
+        every: The number of steps, or the time, between the saves of `maybe_save`.
         background: Whether `save` copies the state and writes behind training. Otherwise, and whenever memory is too
             short for the copy, it writes from the live tensors and returns when they are durable.
+        config: A mapping, `Namespace`, dataclass or OmegaConf to store with each checkpoint.
+        signals: For each signal, whether it asks `maybe_save` to "save", or to save and "stop". `None` for none.
     """
 
     def __init__(
@@ -49,24 +57,31 @@ class Checkpointer:
         state: Mapping[str, Any],
         *,
         keep: Rule | Iterable[Rule] | None = None,
-        every: int | None = None,
+        every: int | timedelta | None = None,
         background: bool = True,
+        config: object = None,
+        signals: Signals = DEFAULT,
     ) -> None:
         self._history = History(store_at(directory), as_rules(keep))
         self._state = state
-        self._every = None if every is None else whole_number("every=", every, least=1)
+        self._cadence = Cadence(every)
+        self._config, self._environment = as_plain(config), environment.describe()
         self._buffer = SnapshotBuffer() if background else None
         self._layouts: Layouts = {}
         self._background = Background()
         self._gradients = GradientWatch()
-        self._extremes: Extremes = {}
-        self._last_step = 0
+        self._scores = Scoreboard(self._history.rules)
+        self._log = MetricsLog(self._history.store)
+        self._warned_not_finite = False
         self._joined = False
         self._refusal: str | None = None
         self._closed = False
-        for _, value in live.walk(self._entries()):
+        entries = self._entries()
+        self._check_rules(entries)
+        for _, value in live.walk(entries):
             if live.kind_of(value) == "optimizer":
                 self._gradients.watch(value)
+        self._listener = Listener(signals, self._background.is_busy, polls=every is not None)
 
     def resume(
         self,
@@ -80,7 +95,7 @@ class Checkpointer:
         """Restore the newest good checkpoint; if the run has none, `initial`; otherwise start afresh.
 
         Args:
-            source: "last", a step or a path. It must exist, and the run rewinds to it every time.
+            source: "last", "best", a step or a path. It must exist, and the run rewinds to it every time.
             initial: A checkpoint to start from while the run has none of its own. With it, `without` and `parts`
                 apply to that checkpoint alone.
             without: Entries to leave alone.
@@ -99,6 +114,7 @@ class Checkpointer:
         if chosen is None:
             self._continue_from(None, 0)
             return Resumed()
+        self._warn_of_changes(chosen)
         self._refusal = f"the state is partly loaded, since resuming from {chosen.path} failed"
         chosen.restore.apply()
         self._refusal = None
@@ -111,52 +127,48 @@ class Checkpointer:
     def save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Return once the state is copied; the write goes on behind. A second save at a step replaces the first."""
         self._refuse_if_closed()
-        step = whole_number("step", step, least=0)
-        epoch = None if epoch is None else whole_number("epoch", epoch, least=0)
-        numbers = as_numbers(metrics)
-        started = time.perf_counter()
-        self.wait()
-        self._check_may_save(step)
-
-        entries = self._entries()
-        contents = Contents(capture(entries, self._gradients), self._layouts)
-        copied = self._buffer is not None and self._buffer.take(contents.files)
-        manifest = self._next_manifest(step, _epoch_of_loader(entries) if epoch is None else epoch, numbers)
-        self._last_step = step
-        if copied:
-            blocked = time.perf_counter() - started
-            self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
-        else:
-            self._write(contents, manifest, started, None)
+        self._save(whole_number("step", step, least=0), _checked_epoch(epoch), as_numbers(metrics))
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
-        """Save if a multiple of `every` has been crossed since the last save, and say whether it did."""
+        """Save if `every` is due, a `Best` rule would keep it, or a signal asks, and say whether it did.
+
+        After a signal to stop, it raises `Preempted` once the checkpoint is durable.
+        """
         self._refuse_if_closed()
+        self._listener.polls = True
         self._background.raise_failure()
         if type(step) is not int or step < 0:
             step = whole_number("step", step, least=0)
-        if step < self._last_step:
+        if step < self._cadence.step:
             self._refuse_going_back(step)
-            self._last_step = max(step - 1, 0)  # the script counts afresh, after starting from another run
-        if self._every is not None and step // self._every > self._last_step // self._every:
-            self.save(step, epoch=epoch, metrics=metrics)
+            self._cadence.step = max(step - 1, 0)  # the script counts afresh, after starting from another run
+        numbers = {} if metrics is None else as_numbers(metrics)
+        due = self._cadence.steps_are_up(step) or self._cadence.time_is_up() or bool(self._listener.received)
+        if due or (numbers and self._scores.would_keep(numbers, step)):
+            self._save(step, _checked_epoch(epoch), numbers)
             return True
-        if metrics:
-            self._extremes = with_report(self._extremes, as_numbers(metrics), step, epoch)
+        if numbers:
+            self._report(step, _epoch_of_loader(self._state) if epoch is None else _checked_epoch(epoch), numbers)
+            self._scores.warn_of_absent(closing=False)
+            if self._joined and self._log.is_due() and not self._background.is_busy():
+                self._background.start(self._log.flush, "Logging metrics")
         return False
+
+    def best(self, metric: str, *, mode: str) -> Extreme | None:
+        """The best `value` ever reported for a metric, with its `step` and `epoch`; `None` if there is none."""
+        check_mode(mode)
+        extremes = self._scores.extremes
+        if not self._joined and not extremes and (head := self._history.look().head):
+            extremes = head.manifest.extremes
+        return extremes.get(metric, {}).get(mode)
 
     def wait(self) -> None:
         """Return when everything saved is durable. Raises what the write in the background hit."""
         self._background.wait()
 
     def close(self) -> None:
-        """`wait`, and give back the memory of the snapshot. Nothing more is saved."""
-        self._closed = True
-        self._gradients.close()
-        try:
-            self.wait()
-        finally:
-            self._buffer = None
+        """`wait`, restore the signal handlers, and give back the memory of the snapshot. Nothing more is saved."""
+        self._close(None)
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -164,22 +176,90 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        # A failed write has been logged, and must not hide the error that is on its way out.
-        leaving_cleanly = error is None or (isinstance(error, SystemExit) and not error.code)
-        with suppress(*(() if leaving_cleanly else (TorchkeepError,))):
-            self.close()
+        self._close(None if isinstance(error, SystemExit) and not error.code else error)
+
+    def _save(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+        started = time.perf_counter()
+        with self._listener.saving():
+            self.wait()
+            self._check_may_save(step)
+            entries = self._entries()
+            contents = Contents(capture(entries, self._gradients), self._layouts)
+            copied = self._buffer is not None and self._buffer.take(contents.files)
+            manifest = self._next_manifest(step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
+            if copied:
+                blocked = time.perf_counter() - started
+                self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
+            else:
+                self._write(contents, manifest, started, None)
+            self._cadence.restart(step)
+        if received := set(self._listener.received):
+            self._answer(received)
+        self._scores.warn_of_absent(closing=False)
 
     def _write(self, contents: Contents, manifest: Manifest, started: float, blocked: float | None) -> None:
         history = self._history
         with history.adding(manifest.step) as folder:
-            manifest = contents.write(history.store, folder, manifest)
-            found = history.commit(folder, manifest)
+            try:
+                found = history.commit(folder, contents.write(history.store, folder, manifest))
+            except BaseException:
+                self._scores.not_saved(manifest)
+                raise
             durable = time.perf_counter() - started
             log.info(
                 "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
-                *(found.path, sum(manifest.files.values()) / 1e6, durable if blocked is None else blocked, durable),
+                *(found.path, sum(found.manifest.files.values()) / 1e6, blocked or durable, durable),
             )
+            self._log.flush()
             history.prune()
+        if not found.manifest.finite and not self._warned_not_finite:
+            self._background.warn(
+                f"{found.path} has parameters that are NaN or infinite. The last finite checkpoint, if there is one, "
+                "stays whatever the rules say: go back to it with resume(step)."
+            )
+        self._warned_not_finite = not found.manifest.finite
+
+    def _answer(self, received: set[int]) -> None:
+        if self._listener.must_wait_for(received):
+            self.wait()
+        if stop := self._listener.answered(received):
+            parent = self._history.parent
+            log.info("Stopping for %s", signal.Signals(stop).name)
+            raise Preempted(128 + stop, parent.step if parent else None)
+
+    def _close(self, error: BaseException | None) -> None:
+        was_open, self._closed = not self._closed, True
+        self._gradients.close()
+        try:
+            self._finish_write(error)
+            if self._joined:
+                self._log.flush()
+            received = set(self._listener.received)
+            if self._listener.stop_signal(received) and loader_workers.caused(error):
+                warn(f"The signal killed the loader's workers in the middle of a step, which is not saved ({error}).")
+                error = None
+            if received and error is None:
+                self._answer(received)
+            if was_open and self._listener.has_saved and error is None:
+                self._scores.warn_of_absent(closing=True)
+        finally:
+            self._buffer = None
+            self._listener.close()
+
+    def _finish_write(self, error: BaseException | None) -> None:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        try:
+            if interrupted and self._background.is_busy():
+                log.warning("Finishing the checkpoint in flight. Press Ctrl-C again to abandon it.")
+            # A failed write has been logged, and must not hide the error that is on its way out.
+            with suppress(*(() if error is None else (TorchkeepError,))):
+                self.wait()
+        except KeyboardInterrupt as again:
+            if interrupted:
+                self._background.abandon()
+            else:
+                self._finish_write(again)
+            raise
 
     def _entries(self) -> dict[str, Any]:
         entries = live.entries_of(self._state)
@@ -191,16 +271,45 @@ class Checkpointer:
 
     def _continue_from(self, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
-        self._extremes = self._history.parent.extremes if self._history.parent else {}
-        self._last_step = step
+        self._scores.continue_from(self._history.parent, self._history.ancestors())
+        self._cadence.restart(step)
         self._joined = True
 
     def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
-        self._extremes = with_report(self._extremes, metrics, step, epoch)
+        if metrics:
+            self._report(step, epoch, metrics)
         earlier = self._history.parent
         if earlier is not None and earlier.step == step:
             metrics, epoch = {**earlier.metrics, **metrics}, earlier.epoch if epoch is None else epoch
-        return self._history.next_manifest(step=step, epoch=epoch, metrics=metrics, extremes=self._extremes)
+        config = earlier.config if self._config is None and earlier else self._config
+        manifest = self._history.next_manifest(
+            step=step,
+            epoch=epoch,
+            metrics=metrics,
+            extremes=self._scores.extremes,
+            config=config,
+            environment=self._environment,
+        )
+        self._scores.saving(manifest)
+        return manifest
+
+    def _report(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+        self._scores.report(metrics, step, epoch)
+        self._log.add(step, epoch, metrics)
+
+    def _warn_of_changes(self, chosen: Prepared) -> None:
+        was = chosen.manifest.config if chosen.manifest else None
+        if was is not None and self._config is not None and (lines := list(changes(was, self._config))):
+            warn(
+                f"The config has changed since {chosen.path} was saved: {listed(lines, 30)}. Where the state holds a "
+                "value too, such as a learning rate or a schedule's length, the saved value wins. To keep the new "
+                'one, set it after resume(), or pass without=["scheduler"].'
+            )
+
+    def _check_rules(self, entries: Mapping[str, Any]) -> None:
+        for rule in self._history.rules or ():
+            if unknown := [name for name in getattr(rule, "entries", None) or () if name not in {*self._state, RNG}]:
+                raise UsageError(f"{rule} names {listed(unknown)}, but the state's entries are {listed(entries, 20)}.")
 
     def _check_may_save(self, step: int) -> None:
         directory = self._history.store.location()
@@ -228,6 +337,10 @@ class Checkpointer:
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise UsageError(f"The Checkpointer of {self._history.store.location()} is closed. Make a new one.")
+
+
+def _checked_epoch(epoch: int | None) -> int | None:
+    return None if epoch is None else whole_number("epoch", epoch, least=0)
 
 
 def _epoch_of_loader(entries: Mapping[str, Any]) -> int | None:

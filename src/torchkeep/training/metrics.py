@@ -1,12 +1,16 @@
-"""What a script reports with a save."""
+"""What a script reports with a save, and the best of it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from torchkeep.errors import UsageError
-from torchkeep.manifest.manifest import Best, Extremes
+from torchkeep.catalog.retention import Best, Rule
+from torchkeep.errors import UsageError, warn
+from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
+from torchkeep.names.patterns import listed
+
+_PATIENCE = 3
 
 
 def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
@@ -18,7 +22,9 @@ def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str,
         if not isinstance(key, str) and not prefix:
             raise UsageError(f"The name of a metric must be text, and {key!r:.40} is not.")
         name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
+        if type(value) is float:
+            numbers[name] = value
+        elif isinstance(value, Mapping):
             numbers.update(as_numbers(value, f"{name}/"))
         elif value is not None:
             number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
@@ -30,15 +36,60 @@ def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str,
     return numbers
 
 
-def with_report(extremes: Extremes, metrics: dict[str, float], step: int, epoch: int | None) -> Extremes:
-    """NaN is never an extreme, and the earlier of a tie stays."""
-    updated = dict(extremes)
-    for name, value in metrics.items():
-        if not math.isnan(value):
-            new = Best(value, step, epoch)
-            known = extremes.get(name, {"min": new, "max": new})
-            updated[name] = {
-                "min": new if value < known["min"].value else known["min"],
-                "max": new if value > known["max"].value else known["max"],
-            }
-    return updated
+class Scoreboard:
+    """The extremes of all that was reported, and what the `Best` rules make of the next report."""
+
+    def __init__(self, rules: Sequence[Rule] | None) -> None:
+        self._rules = [rule for rule in rules or () if isinstance(rule, Best)]
+        self._awaited = {rule.metric for rule in self._rules}
+        self._arrived: set[str] = set()
+        self._reports = 0
+        self.continue_from(None, [])
+
+    def continue_from(self, parent: Manifest | None, saved: list[Manifest]) -> None:
+        self.extremes: Extremes = parent.extremes if parent else {}
+        self._awaited -= self.extremes.keys()
+        self._saved = saved
+
+    def report(self, metrics: dict[str, float], step: int, epoch: int | None) -> None:
+        """NaN is never an extreme, and the earlier of a tie stays."""
+        updated = dict(self.extremes)  # a manifest on its way to storage holds the old one
+        for name, value in metrics.items():
+            known = updated.get(name)
+            if not math.isnan(value) and (known is None or not known["min"].value <= value <= known["max"].value):
+                new = Extreme(value, step, epoch)
+                updated[name] = {
+                    "min": known["min"] if known and known["min"].value <= value else new,
+                    "max": known["max"] if known and known["max"].value >= value else new,
+                }
+        self.extremes = updated
+        if self._awaited:
+            self._awaited -= metrics.keys()
+            self._arrived |= metrics.keys()
+            self._reports += 1
+
+    def would_keep(self, metrics: dict[str, float], step: int) -> bool:
+        for rule in self._rules:
+            if (cost := rule._cost(metrics)) is not None:
+                rivals = [m for m in self._saved if (theirs := rule._cost(m.metrics)) is not None and theirs <= cost]
+                if len(rivals) < (rule.k or 1) and all(rival.step != step for rival in rivals):
+                    return True
+        return False
+
+    def saving(self, manifest: Manifest) -> None:
+        line = [*(earlier for earlier in self._saved if earlier.step != manifest.step), manifest]
+        leaders = {m.step for rule in self._rules for m in rule._ranked(line)[: (rule.k or 1) + 1]}
+        self._saved = [m for m in line if m.step in leaders]
+
+    def not_saved(self, manifest: Manifest) -> None:
+        self._saved = [other for other in self._saved if other is not manifest]
+
+    def warn_of_absent(self, *, closing: bool) -> None:
+        """Some scripts report a training loss long before their first validation, so this is said only once."""
+        if self._awaited and (closing or self._reports >= _PATIENCE):
+            awaited, self._awaited = sorted(self._awaited), set()
+            arrived = f"Those that did are {listed(sorted(self._arrived), 20)}." if self._arrived else "None did."
+            warn(
+                f"A Best rule follows {listed(map(repr, awaited))}, which has not arrived in metrics=, so it has kept "
+                f"nothing yet. {arrived} Check the spelling."
+            )

@@ -50,11 +50,17 @@ def choose(
         )
     if is_path(source):
         return _from_path(history, locate(source), request)
-    candidates, unreadable = search(listing, source)
+    candidates, unreadable = search(listing, source, history.rules)
     if candidates or unreadable:
         return _first_good(history, candidates, unreadable, request)
     steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
-    wanted = f"at step {source}" if isinstance(source, int) else "to resume from"
+    wanted = (
+        f"at step {source}"
+        if isinstance(source, int)
+        else "with the metric that Best follows"
+        if source == "best"
+        else "to resume from"
+    )
     raise NotFoundError(
         f"{history.store.location()} has no checkpoint {wanted}. "
         + (f"It has steps {steps}." if steps else "Call resume() with no source to allow a fresh start.")

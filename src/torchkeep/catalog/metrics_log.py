@@ -1,0 +1,43 @@
+"""Every report of a run, one JSON object a line. It is for people and plots: nothing depends on it."""
+
+import json
+import logging
+import time
+from collections import deque
+
+from torchkeep.errors import TorchkeepError
+from torchkeep.manifest.manifest import spelled
+from torchkeep.storage.store import Store
+
+NAME = "metrics.jsonl"
+_SECONDS_HELD = 30
+
+log = logging.getLogger("torchkeep")
+
+
+class MetricsLog:
+    """Training adds; the thread that writes checkpoints flushes."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._held: deque[tuple[int, int | None, float, dict[str, float]]] = deque()
+        self._flushed = time.monotonic()
+
+    def add(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+        self._held.append((step, epoch, time.time(), metrics))
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._flushed > _SECONDS_HELD
+
+    def flush(self) -> None:
+        self._flushed = time.monotonic()
+        lines = []
+        for step, epoch, when, metrics in [self._held.popleft() for _ in range(len(self._held))]:
+            values = {name: spelled(value) for name, value in metrics.items()}
+            lines.append(json.dumps({"step": step, "epoch": epoch, "time": round(when, 3), "metrics": values}) + "\n")
+        try:
+            if lines:
+                self._store.make_folder()
+                self._store.append_lines(NAME, "".join(lines).encode())
+        except TorchkeepError as error:
+            log.info("The log of metrics lacks %d lines: %s", len(lines), error)

@@ -1,0 +1,92 @@
+"""Reading a checkpoint's files from end to end and checking every byte, which needs no torch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchkeep.errors import DamagedError, NotFoundError
+from torchkeep.manifest.hashing import DIGITS, digest
+from torchkeep.manifest.index import Index, read_index
+from torchkeep.manifest.manifest import Entry
+from torchkeep.storage import pages
+from torchkeep.storage.store import Store, join
+
+_WINDOW = 32 << 20
+
+
+class Piece(NamedTuple):
+    """A run of bytes that has one hash."""
+
+    size: int
+    hash: str
+    label: str
+
+
+def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]:
+    """For each of an entry's files, the pieces that it is made of, in order."""
+    path = store.location(join(folder, entry.index))
+    try:
+        index = read_index(store, folder, entry)
+        files = {entry.index: [Piece(entry.files[entry.index], entry.hash, "it")], **_data_pieces(index, entry)}
+    except NotFoundError:
+        raise DamagedError(f"{path} is damaged: it is missing.") from None
+    except (TypeError, IndexError) as error:
+        raise DamagedError(f"{path} is damaged: it is not a valid index ({error!r:.100}).") from error
+    sizes = {name: sum(piece.size for piece in pieces) for name, pieces in files.items()}
+    if sizes != entry.files or any(piece.size <= 0 for pieces in files.values() for piece in pieces):
+        raise DamagedError(f"{path} is damaged: its chunks do not cover its files.")
+    return files
+
+
+def verified(store: Store, path: str, pieces: list[Piece]) -> Iterator[memoryview]:
+    """A file's bytes, a window at a time. Each lasts until the next."""
+    try:
+        reader = store.open(path)
+    except NotFoundError:
+        raise DamagedError(f"{store.location(path)} is damaged: it is missing.") from None
+    size = sum(piece.size for piece in pieces)
+    if reader.size != size:
+        raise DamagedError(f"{reader.location} is damaged: it has {reader.size:,} bytes instead of {size:,}.")
+    buffer = pages.allocate(max([min(size, _WINDOW), *(piece.size for piece in pieces)]))
+    start = 0
+    for group in _windows(pieces, len(buffer)):
+        window = buffer[: sum(piece.size for piece in group)]
+        reader.read_into(start, window)
+        at = 0
+        for piece in group:
+            if digest(window[at : at + piece.size]) != piece.hash:
+                raise DamagedError(f"{reader.location} is damaged: {piece.label} does not match its hash.")
+            at += piece.size
+        yield window
+        start += at
+
+
+def _data_pieces(index: Index, entry: Entry) -> dict[str, list[Piece]]:
+    chunks: list[list[tuple[int, str, str]]] = [[] for _ in index.headers]
+    for name, record in index.tensors.items():
+        for chunk in record.chunks:
+            if chunk.hashes:
+                chunks[chunk.file].append((chunk.start, chunk.hashes, name))
+    files = {}
+    for header, held in zip(index.headers, chunks, strict=True):
+        pieces = files[header.file] = [Piece(header.size, header.hash, "its header")]
+        # A data file has no holes, so a chunk ends where the next begins.
+        held.sort()
+        ends = [*(start for start, _, _ in held[1:]), entry.files[header.file]]
+        for (start, hashes, name), end in zip(held, ends, strict=False):
+            for number, at in enumerate(range(0, len(hashes), DIGITS)):
+                pieces.append(
+                    Piece(min(index.block, end - start - number * index.block), hashes[at : at + DIGITS], name)
+                )
+    return files
+
+
+def _windows(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
+    used = 0
+    for piece in pieces:
+        if used + piece.size > size:
+            yield group
+            group, used = [], 0
+        group.append(piece)
+        used += piece.size
+    yield group
