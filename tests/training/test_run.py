@@ -243,3 +243,10 @@ def test_what_cannot_be_a_workspace_is_explained(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(tk.StorageError, match="give a directory"):
         console_of(open_with, tmp_path / "file", None)
+
+
+def test_the_workspace_stands_for_its_checkpoints(tmp_path):
+    with tk.Run(tmp_path).checkpointer({"notes": {"mark": 7}}) as ckpt:
+        ckpt.save(3)
+    assert tk.find(tmp_path).step == 3
+    assert tk.read(tmp_path)["notes"] == {"mark": 7}

@@ -139,12 +139,21 @@ def scan(store: Store, earlier: Listing | None = None) -> Listing:
     return listing
 
 
+def run_in(store: Store) -> Store:
+    """The directory of a `Run` stands for the checkpoints in it."""
+    names = store.names()
+    if "checkpoints" in names and not any(map(FOLDER.fullmatch, names)) and not store.is_file("checkpoints"):
+        inner = store.at("checkpoints")
+        return inner if any(map(FOLDER.fullmatch, inner.names())) else store
+    return store
+
+
 def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[CheckpointInfo]:
     """The run's checkpoints, oldest first; with `abandoned`, also those left behind by a rewind.
 
     Manifests and file sizes are checked and no tensor is read. A damaged checkpoint is left out with a warning.
     """
-    listing = scan(store_at(directory))
+    listing = scan(run_in(store_at(directory)))
     for error in listing.unreadable.values():
         _warn_left_out(error)
     on_line = set(listing.line)
@@ -157,7 +166,7 @@ def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[Checkpo
 
 def find(directory: PathLike, which: Source | None = None) -> CheckpointInfo | None:
     """The checkpoint that `resume(which)` would try first, or `None`. `which`: "last", "best", a step or a path."""
-    listing = scan(store_at(directory))
+    listing = scan(run_in(store_at(directory)))
     candidates, unreadable = search(listing, which)
     for error in unreadable.values():
         _warn_left_out(error)
@@ -191,7 +200,7 @@ def search_at(store: Store) -> tuple[list[Committed], dict[int, DamagedError]]:
     if store.is_file():
         return [], {}
     if MANIFEST not in store.sizes():
-        return search(scan(store), None)
+        return search(scan(run_in(store)), None)
     try:
         return [Committed(store, "", read_manifest(store, ""))], {}
     except DamagedError as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchkeep.catalog.commit import FOLDER
-from torchkeep.catalog.listing import CheckpointInfo, store_of
+from torchkeep.catalog.listing import CheckpointInfo, run_in, store_of
 from torchkeep.checkpoint.stored import newest_at, saved_entry
 from torchkeep.foreign import downloads, opening
 from torchkeep.manifest import filenames
@@ -29,7 +29,7 @@ def is_ours(store: Store) -> bool:
     """Whether it is a torchkeep run or checkpoint, sound or not. Other tools have manifests too."""
     if store.is_file():
         return False
-    names = store.names()
+    names = run_in(store).names()
     if any(map(FOLDER.fullmatch, names)):
         return True
     indexes = [name for name in names if re.fullmatch(rf"[^.]+{re.escape(filenames.INDEX)}", name)]

@@ -1,10 +1,7 @@
 """The way in to every format that other tools write."""
 
-from pathlib import Path
-
 from torchkeep.foreign import files, folders, shards
 from torchkeep.foreign.parsed import Parsed
-from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
 
 
@@ -14,8 +11,5 @@ def parse(store: Store) -> Parsed:
         return folders.parse(store)
     reader = store.open("")
     if shards.is_index(reader):
-        place = store.location()
-        return shards.parse_index(
-            store_at(place.parent if isinstance(place, Path) else place.rpartition("/")[0]), reader
-        )
+        return shards.parse_index(store.at(".."), reader)
     return files.parse(reader)

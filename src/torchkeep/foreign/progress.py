@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from torchkeep.foreign import opening
-from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
 
@@ -86,7 +85,7 @@ def latest_of_series(store: Store) -> str | None:
         return next(iter(contenders), None)
 
     def reached(name: str) -> tuple[int, ...]:
-        tree = opening.parse(store_at(store.location(name))).tree
+        tree = opening.parse(store.at(name)).tree
         return tuple(count.value if count else -1 for count in (step_of(tree, name), epoch_of(tree, name)))
 
     return max(contenders, key=reached)

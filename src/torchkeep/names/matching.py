@@ -78,7 +78,7 @@ def suggest(spare: Mapping[str, tuple[int, ...]], lacking: Mapping[str, tuple[in
     """The prefixes that would carry most of the file's spare names onto the model's lacking ones, going by shapes."""
     spare, lacking = dict(spare), dict(lacking)
     rename: dict[str, str] = {}
-    while spare and lacking and len(rename) < _MOST_SUGGESTED:
+    for _ in range(_MOST_SUGGESTED):
         by_ending: dict[tuple[str, tuple[int, ...]], list[str]] = {}
         for name, shape in lacking.items():
             for prefix, ending in _cuts(name):
@@ -96,11 +96,13 @@ def suggest(spare: Mapping[str, tuple[int, ...]], lacking: Mapping[str, tuple[in
         prefix, target = max(votes, key=lambda pair: (votes[pair], bool(pair[0]), -pair[0].count(".")))
         while prefix and not rename and _last(prefix) == _last(target) and _covers_same(prefix, spare):
             prefix, target = prefix.rpartition(".")[0], target.rpartition(".")[0]
-        rename[prefix] = target
-        for name in list(spare):
-            if (rest := after(name, prefix)) is not None:
-                del spare[name]
-                lacking.pop(_joined(target, rest), None)
+        moved = {name: _joined(target, rest) for name in spare if (rest := after(name, prefix)) is not None}
+        agree = [spare[name] == lacking[to] for name, to in moved.items() if to in lacking]
+        if 2 * sum(agree) > len(agree):  # biases alone agree by chance
+            rename[prefix] = target
+            for name in moved.values():
+                lacking.pop(name, None)
+        spare = {name: shape for name, shape in spare.items() if name not in moved}
     return rename
 
 

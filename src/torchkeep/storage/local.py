@@ -24,6 +24,9 @@ class LocalStore:
     def location(self, path: str = "") -> Path:
         return self._root / path
 
+    def at(self, path: str) -> "LocalStore":
+        return LocalStore(self._root.parent if path == ".." else self._root / path)
+
     def names(self, folder: str = "") -> list[str]:
         with explained("list", self._root / folder):
             try:

@@ -35,6 +35,9 @@ class Store(Protocol):
     def location(self, path: str = "") -> Location:
         """The path as users see it."""
 
+    def at(self, path: str) -> "Store":
+        """The store whose root is that file or folder; ".." is the folder above."""
+
     def names(self, folder: str = "") -> list[str]:
         """What a folder holds; nothing if it does not exist."""
 

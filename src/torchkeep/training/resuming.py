@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, search_at, store_of
+from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, search_at
 from torchkeep.checkpoint import adopting
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.sources import is_ours, locate
@@ -70,7 +70,7 @@ def choose(
 def _from_path(history: History, store: Store, request: Request) -> Prepared:
     if not is_ours(store):
         latest = None if store.is_file() else progress.latest_of_series(store)
-        return adopting.prepare(store if latest is None else store_of(store.location(latest)), request)
+        return adopting.prepare(store if latest is None else store.at(latest), request)
     candidates, unreadable = search_at(store)
     if not candidates and not unreadable:
         raise nothing_at(store)
@@ -79,7 +79,7 @@ def _from_path(history: History, store: Store, request: Request) -> Prepared:
 
 def _warn_of_other_tools(store: Store) -> None:
     inner = [name for name in store.names() if name in ("ckpt", "checkpoints") and not store.is_file(name)]
-    for place in (store, *(store_of(store.location(name)) for name in inner)):
+    for place in (store, *map(store.at, inner)):
         if names := progress.others_checkpoints(place):
             try:
                 latest = progress.latest_of_series(place) or names[-1]
