@@ -24,6 +24,7 @@ def test_the_public_names_are_these_and_all_resolve():
         *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
         *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
         *("count_parameters", "load_weights", "prepare_model"),
+        *("Best", "Every", "Preempted", "Run"),
     }
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name

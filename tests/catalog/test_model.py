@@ -1,0 +1,152 @@
+"""Random lives of a run, held against a plain list of what must remain."""
+
+import itertools
+import os
+import random
+import signal
+from dataclasses import dataclass
+
+import pytest
+
+import torchkeep as tk
+from tests.processes import Died, in_new_process
+from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked
+from tests.storage.operations import watch
+
+PERIOD = 5
+KEEP = [tk.Last(2), tk.Best("loss", mode="min"), tk.Every(PERIOD, entries=["weights"])]
+
+
+@dataclass(frozen=True)
+class Save:
+    mark: int
+    step: int
+    loss: int
+
+
+def job(run, source, expected, saves, fatal=None):
+    """Resume, check that it was from `expected`, and save. With `fatal`, die at that operation on a file."""
+    state = marked()
+    with collected_warnings(), tk.Checkpointer(run, state, keep=KEEP) as ckpt:
+        resumed = ckpt.resume(source)
+        assert (mark_of(state) if resumed.path else None) == (expected and expected.mark)
+        if fatal is not None:
+            count = itertools.count()
+            watch(run, lambda *_: next(count) == fatal and os.kill(os.getpid(), signal.SIGKILL))
+        for save in saves:
+            mark(state, save.mark)
+            ckpt.save(save.step, metrics={"loss": save.loss, "mark": save.mark})
+
+
+def wanted(line):
+    """What `KEEP` leaves of a line. A line maps each sound save, oldest first, to whether it is whole."""
+    saves = list(line)
+    whole = {*saves[-2:], min(saves, key=lambda save: save.loss)}
+    periods = [0] + [save.step // PERIOD for save in saves]
+    firsts = {save for save, before in zip(saves, periods, strict=False) if save.step // PERIOD > before}
+    return {save: line[save] and save in whole for save in saves if save in whole | firsts}
+
+
+class Life:
+    def __init__(self, run, seed):
+        self.run, self.random = run, random.Random(seed)
+        self.marks = itertools.count(1)
+        self.line, self.abandoned, self.damaged = {}, set(), {}
+        self.tidy = True
+
+    def restart(self, back=False):
+        source, start = self._choose(back)
+        saves = self._plan(start, self.random.randint(1, 3))
+        job(self.run, source, start, saves)
+        self._rewind(start)
+        for save in saves:
+            self.line = wanted({**self.line, save: True})
+        self.tidy = True
+
+    def roll_back(self):
+        self.restart(back=True)
+
+    def kill(self):
+        source, start = self._choose(back=self.random.random() < 0.25)
+        (save,) = self._plan(start, 1)
+        try:
+            in_new_process(job, self.run, source, start, [save], self.random.randrange(70))
+        except Died as death:
+            assert death.exitcode == -signal.SIGKILL
+            self.tidy = False
+        found = self._line_on_disk()
+        if save in found:
+            # Pruning may have stopped anywhere between what was there and what is wanted.
+            self._rewind(start)
+            most = {**self.line, save: True}
+            assert found.keys() >= wanted(most).keys()
+            assert all(wanted(most).get(kept, False) <= whole <= most[kept] for kept, whole in found.items())
+            self.line = found
+
+    def damage(self):
+        if len(self._whole()) < 2 or not self.tidy:
+            return
+        victim = self.random.choice(list(self.line))
+        path = next(info.path for info in self._listed() if _save_of(info) == victim)
+        data = path / "weights.safetensors"
+        # Only a resume can see a flipped bit, so that is kept for the checkpoint which the next one will try.
+        if victim == self._whole()[-1]:
+            flip_bit(data)
+        elif self.random.random() < 0.5:
+            data.write_bytes(data.read_bytes()[:-1])
+        else:
+            (path / "manifest.json").write_bytes(b"")
+        del self.line[victim]
+        self.damaged[path] = files_in(path)
+
+    def check(self):
+        assert self._line_on_disk() == self.line
+        assert {_save_of(info) for info in self._listed() if info.abandoned} == self.abandoned
+        assert {path: files_in(path) for path in self.damaged} == self.damaged
+        for info in self._listed():
+            assert tk.read(info.path)["weights"].eq(info.metrics["mark"]).all()
+        if self.tidy and self.line:
+            assert {path for path in self.run.iterdir() if path.is_dir()} == {
+                *self.damaged,
+                *(info.path for info in self._listed()),
+            }
+
+    def _whole(self):
+        return [save for save, whole in self.line.items() if whole]
+
+    def _choose(self, back):
+        if back and self.line:
+            start = self.random.choice(self._whole())
+            return start.step, start
+        return None, self._whole()[-1] if self.line else None
+
+    def _plan(self, start, count):
+        steps = itertools.accumulate(self.random.randint(1, 4) for _ in range(count))
+        done = start.step if start else 0
+        return [Save(next(self.marks), done + step, self.random.randrange(8)) for step in steps]
+
+    def _rewind(self, start):
+        self.abandoned |= {save for save in self.line if save.step > start.step}
+        self.line = {save: whole for save, whole in self.line.items() if save not in self.abandoned}
+
+    def _listed(self):
+        with collected_warnings():
+            return [info for info in tk.checkpoints(self.run, abandoned=True) if info.path not in self.damaged]
+
+    def _line_on_disk(self):
+        return {_save_of(info): info.complete for info in self._listed() if not info.abandoned}
+
+
+def _save_of(info):
+    return Save(info.metrics["mark"], info.step, info.metrics["loss"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_what_must_remain_does_through_saves_kills_damage_restarts_and_rollbacks(run, seed):
+    life = Life(run, seed)
+    for event in life.random.choices([life.restart, life.kill, life.damage, life.roll_back], [3, 3, 2, 1], k=16):
+        event()
+        print(event.__name__, life.line)
+        life.check()
+    life.restart()
+    life.check()

@@ -1,0 +1,185 @@
+import argparse
+import dataclasses
+import math
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import torchkeep as tk
+from tests.processes import in_new_process
+from tests.runs import collected_warnings, files_in, marked, save_once, save_steps, training
+
+PLAIN = {"lr": 0.1, "model": {"width": 8, "layers": [1, 2]}}
+
+
+@dataclasses.dataclass
+class Shape:
+    width: int = 8
+    layers: tuple = (1, 2)
+
+
+@dataclasses.dataclass
+class Settings:
+    lr: float = 0.1
+    model: Shape = dataclasses.field(default_factory=Shape)
+
+
+def from_omegaconf():
+    values = {"lr": 0.1, "model": {"width": 8, "layers": [1, 2]}}
+    return pytest.importorskip("omegaconf").OmegaConf.create(values)
+
+
+def warnings_of_resume(run, config):
+    with collected_warnings() as messages:
+        save_steps(run, [], config=config)
+    return messages
+
+
+@pytest.mark.parametrize(
+    "make", [PLAIN.copy, Settings, lambda: argparse.Namespace(lr=0.1, model=Shape()), from_omegaconf]
+)
+def test_every_kind_of_config_is_stored_plain_and_resumes_without_a_warning(run, make):
+    save_steps(run, [1], config=make())
+    assert tk.find(run).config == PLAIN
+    assert warnings_of_resume(run, make()) == warnings_of_resume(run, PLAIN) == []
+
+
+def test_interpolations_are_stored_as_their_values_and_a_missing_value_is_no_error(run):
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"a": 3, "b": "${a}", "later": "???"})
+    save_steps(run, [1], config=config)
+    assert tk.find(run).config["b"] == 3
+
+
+def odd_config():
+    numbers = {"by_class": {1: 0.5}, "clip": math.inf, "fill": math.nan, "scale": np.float32(0.5)}
+    return {**numbers, "data": Path("/data"), "dtype": torch.float16, "act": lambda x: x, "thing": object()}
+
+
+def resume_with_odd_config(run):
+    return warnings_of_resume(run, odd_config())
+
+
+def test_odd_values_are_stored_and_do_not_look_changed_in_a_new_process(run):
+    save_steps(run, [1], config=odd_config())
+    stored = tk.find(run).config
+    assert math.isnan(stored["fill"])
+    expected = {"by_class": {1: 0.5}, "clip": math.inf, "scale": 0.5, "data": "/data", "dtype": "torch.float16"}
+    assert {key: stored[key] for key in expected} == expected
+    assert in_new_process(resume_with_odd_config, run) == []
+
+
+def test_one_warning_lists_what_changed_and_says_that_saved_values_win(run):
+    old = {"optim": {"lr": 0.01}, "epochs": 10, "untouched": 1, "dropped": 1}
+    new = {"optim": {"lr": 0.5}, "epochs": 20, "untouched": 1, "gained": 1}
+    save_once(run, training(), config=old)
+    state = training()
+    state["optimizer"].param_groups[0]["lr"] = 0.5
+    with collected_warnings() as messages, tk.Checkpointer(run, state, config=new) as ckpt:
+        ckpt.resume()
+        ckpt.save(2)
+    (message,) = messages
+    for word in ("optim.lr", "0.01", "0.5", "epochs", "10", "20", "dropped", "gained", "saved", "win"):
+        assert word in message.lower()
+    assert "untouched" not in message
+    assert state["optimizer"].param_groups[0]["lr"] == 0.01
+    assert [info.config for info in tk.checkpoints(run)] == [old, new]
+
+
+def test_without_keeps_the_new_learning_rate(run):
+    save_once(run, training(), config={"lr": 0.01})
+    state = training()
+    state["optimizer"].param_groups[0]["lr"] = 0.5
+    with collected_warnings(), tk.Checkpointer(run, state, config={"lr": 0.5}) as ckpt:
+        assert ckpt.resume(without=["optimizer"]).step == 1
+    assert state["optimizer"].param_groups[0]["lr"] == 0.5
+
+
+def test_a_restart_with_no_config_carries_the_stored_one_on(run):
+    save_steps(run, [1], config=PLAIN)
+    save_steps(run, [2], keep=[tk.Last(1)])
+    assert tk.find(run).config == PLAIN
+
+
+def test_a_thinned_checkpoint_keeps_its_config(run):
+    save_steps(run, [1, 2], config=PLAIN, keep=[tk.Every(1, entries=["weights"])])
+    assert (tk.find(run, 1).complete, tk.find(run, 1).config) == (False, PLAIN)
+
+
+@pytest.mark.parametrize("config", [3, "config.yaml", Settings], ids=str)
+def test_what_is_no_config_is_refused(run, config):
+    with pytest.raises(tk.UsageError, match="config"):
+        tk.Checkpointer(run, marked(), config=config)
+
+
+def holds_secret(run):
+    return [name for name, data in files_in(run).items() if b"hunter2" in data]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"password": "hunter2"},
+        {"wandb": {"api_key": "hunter2"}},
+        {"HF_TOKEN": "hunter2"},
+        {"apiKey": "hunter2"},
+        {"stores": [{"aws_secret_access_key": "hunter2"}]},
+        {"database": "postgres://me:hunter2@db.invalid/runs"},
+        {"hub": "hf_" + "hunter2" * 5},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_a_secret_in_the_config_reaches_no_file_and_does_not_look_changed(run, config):
+    save_steps(run, [1], config=config)
+    assert "***" in str(tk.find(run).config)
+    assert holds_secret(run) == []
+    assert warnings_of_resume(run, config) == []
+
+
+def test_what_only_sounds_like_a_secret_is_kept(run):
+    config = {"tokenizer": "gpt2", "max_tokens": 512, "pad_token_id": 0, "eos_token": "</s>", "image_key": "jpg"}
+    save_steps(run, [1], config=config)
+    assert tk.find(run).config == config
+
+
+@pytest.mark.parametrize(
+    "words", [["--api-key", "hunter2"], ["--token=hunter2"], ["db.password=hunter2"], ["s3://me:hunter2@bucket/a"]]
+)
+def test_the_command_line_is_recorded_with_secrets_masked(run, words):
+    command = in_new_process(environment_of_a_job, run, ["train.py", *words, "--lr", "0.25"])["command"]
+    assert all(word in str(command) for word in ("train.py", "***", "--lr", "0.25"))
+    assert holds_secret(run) == []
+
+
+def environment_of_a_job(run, argv):
+    os.chdir(run.parent)
+    sys.modules["__main__"].__file__ = str(run.parent / argv[0])
+    sys.argv = argv
+    sys.orig_argv = [sys.executable, *argv]
+    save_steps(run, [1])
+    return tk.find(run).environment
+
+
+def test_versions_are_recorded_and_no_commit_outside_a_repository(run):
+    environment = in_new_process(environment_of_a_job, run, ["train.py"])
+    versions = {"python": platform.python_version(), "torch": torch.__version__, "numpy": np.__version__}
+    assert {name: environment[name] for name in versions} == versions
+    assert environment["torchkeep"]
+    assert not environment.get("git")
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_the_git_commit_is_recorded(tmp_path, run):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", *identity, *words], cwd=tmp_path, text=True).strip()
+
+    git("init", "--quiet")
+    git("commit", "--quiet", "--allow-empty", "--message", "Start")
+    assert git("rev-parse", "HEAD") in str(in_new_process(environment_of_a_job, run, ["train.py"])["git"])
