@@ -335,3 +335,24 @@ def test_a_killed_job_blocks_nobody(run):
 def test_a_rule_that_makes_no_sense_is_refused(make):
     with pytest.raises(tk.UsageError):
         make()
+
+
+def test_a_best_that_has_rotted_pushes_out_no_good_checkpoint(run):
+    keep = [tk.Best("loss", mode="min")]
+    with tk.Checkpointer(run, marked(), keep=keep) as ckpt:
+        ckpt.save(1, metrics={"loss": 0.1})
+        ckpt.save(2, metrics={"loss": 0.5})
+    flip_bit(tk.find(run, 1).path / "weights.safetensors")
+    with tk.Checkpointer(run, marked(), keep=keep) as ckpt:
+        ckpt.resume()
+        ckpt.save(3, metrics={"loss": 0.9})
+        ckpt.wait()
+        assert steps_in(run) == [1, 2, 3]
+        assert ckpt.maybe_save(4, metrics={"loss": 0.2})
+
+
+def test_a_pruned_checkpoint_is_no_rival(run):
+    with tk.Checkpointer(run, marked(), keep=[tk.Best("loss", mode="min")]) as ckpt:
+        for step, loss in [(1, 0.3), (2, 0.1), (2, 0.9)]:
+            ckpt.save(step, metrics={"loss": loss})
+        assert ckpt.maybe_save(3, metrics={"loss": 0.5})

@@ -183,3 +183,18 @@ def test_the_git_commit_is_recorded(tmp_path, run):
     git("init", "--quiet")
     git("commit", "--quiet", "--allow-empty", "--message", "Start")
     assert git("rev-parse", "HEAD") in str(in_new_process(environment_of_a_job, run, ["train.py"])["git"])
+
+
+def test_secrets_are_masked_in_any_shape(run):
+    config = {
+        "wandb": {"key": "SEC"},
+        "password": 515151,
+        "api_keys": ["SEC"],
+        "flags": ["--password", "SEC", "--set=api_key=a&SEC", '{"auth_token": "SEC"}', "Bearer SEC"],
+        "data": {"key": "image", "pad_token": "<pad>", "use_auth_token": True},
+    }
+    with tk.Checkpointer(run, {"n": {}}, config=config) as ckpt:
+        ckpt.save(1)
+    stored = tk.find(run).config
+    assert "SEC" not in str(stored) and "515151" not in str(stored)
+    assert stored["data"] == config["data"]

@@ -371,3 +371,22 @@ def terminate_a_worker(run):
 
 def test_a_worker_can_still_be_terminated_by_its_parent(run):
     assert in_own_session(terminate_a_worker, run) == 0
+
+
+def stop_two_checkpointers(folder):
+    try:
+        with (
+            tk.Checkpointer(folder / "a", {"n": {}}, every=99) as a,
+            tk.Checkpointer(folder / "b", {"n": {}}, every=99) as b,
+        ):
+            for step in range(1, 9):
+                if step == 5:
+                    signal.raise_signal(signal.SIGTERM)
+                a.maybe_save(step)
+                b.maybe_save(step)
+    except tk.Preempted:
+        return [[found.step for found in tk.checkpoints(folder / name)] for name in "ab"]
+
+
+def test_each_of_two_checkpointers_saves_before_the_stop(tmp_path):
+    assert in_new_process(stop_two_checkpointers, tmp_path) == [[5], [5]]

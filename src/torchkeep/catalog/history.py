@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
+from itertools import islice
 from typing import Any
 
 from torchkeep.catalog import commit, pruning, retention
@@ -26,6 +27,7 @@ class History:
         self.listing = Listing({}, {}, set())
         self.damaged: set[str] = set()
         """Folders that failed verification, which retention must neither count nor delete."""
+        self._read: set[Committed] = set()
         self.continue_from(None)
 
     def look(self) -> Listing:
@@ -81,13 +83,29 @@ class History:
         self._look_for_rivals()
         return self.listing.committed.get(folder) or Committed(self.store, folder, manifest)
 
-    def ancestors(self) -> list[Manifest]:
-        """Those of the sound checkpoints that the next commit will descend from."""
-        sound = [found.manifest for found in self.listing.committed.values() if found.folder not in self.damaged]
-        return [manifest for manifest in sound if self.parent and self.parent.descends_from(manifest)]
+    def leaders(self) -> list[Committed]:
+        """Of the sound checkpoints that the next commit will descend from, those that a new best has to beat."""
+        rules = [rule for rule in self.rules or () if isinstance(rule, retention.Best)]
+        if not rules or self.parent is None:
+            return []
+        line = [found for found in self.listing.committed.values() if self.parent.descends_from(found.manifest)]
+        latest = {c.manifest.step: c for c in sorted(line, key=lambda c: c.order) if c.folder not in self.damaged}
+        leaders: dict[Committed, None] = {}
+        for rule in rules:
+            ranked = (latest[manifest.step] for manifest in rule._ranked(c.manifest for c in latest.values()))
+            leaders |= dict.fromkeys(islice(filter(Committed.has_its_files, ranked), rule.k or 1))
+        return list(leaders)
 
     def prune(self) -> None:
         """Call it only after a commit."""
+        # A best checkpoint from before this process may have rotted, and must not push out a good one.
+        while inherited := [c for c in self.leaders() if c.manifest.writer != self._writer and c not in self._read]:
+            self._read.add(inherited[0])
+            try:
+                inherited[0].verify()
+            except DamagedError as error:
+                self.damaged.add(inherited[0].folder)
+                log.warning("%s It no longer counts among the best, and is left in place.", error)
         pruning.prune(self.listing, self.rules, self.damaged)
 
     def _look_for_rivals(self) -> None:

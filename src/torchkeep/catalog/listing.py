@@ -1,6 +1,7 @@
 """What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,8 +13,9 @@ from torchkeep.catalog.retention import Best, Rule, remembered
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
+from torchkeep.manifest.verifying import pieces_of, verified
 from torchkeep.storage.locate import PathLike, store_at
-from torchkeep.storage.store import Location, Store
+from torchkeep.storage.store import Location, Store, join
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,19 @@ class Committed:
 
     def check_sizes(self) -> None:
         check_sizes(self.store, self.folder, self.manifest)
+
+    def has_its_files(self) -> bool:
+        try:
+            self.check_sizes()
+        except DamagedError:
+            return False
+        return True
+
+    def verify(self) -> None:
+        """Read every byte."""
+        for entry in self.manifest.entries.values():
+            for name, pieces in pieces_of(self.store, self.folder, entry).items():
+                deque(verified(self.store, join(self.folder, name), pieces), maxlen=0)
 
     def info(self, *, abandoned: bool = False) -> CheckpointInfo:
         said = self.manifest
@@ -112,7 +127,7 @@ class Listing:
     def _best_first(self, rules: Sequence[Rule] | None) -> list[Committed]:
         if self.head is None:
             return []
-        known = [*(rules or ()), *(remembered(self.head.manifest) or ())]
+        known = [*(rules or ()), *(rule for found in reversed(self.line) for rule in remembered(found.manifest) or ())]
         rule = next((rule for rule in known if isinstance(rule, Best)), None)
         if rule is None:
             raise UsageError(

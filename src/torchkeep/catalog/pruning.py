@@ -38,7 +38,7 @@ def judge_sound(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list
     verdicts = judge(line, rules)
     if not any(verdict.changes for verdict in verdicts):
         return verdicts
-    return judge([found for found in line if _has_its_files(found)], rules)
+    return judge([found for found in line if found.has_its_files()], rules)
 
 
 def prune(listing: Listing, rules: Sequence[Rule] | None, damaged: set[str]) -> None:
@@ -66,11 +66,3 @@ def thin_out(found: Committed, names: Collection[str]) -> Committed:
     entries = {name: entry for name, entry in whole.entries.items() if name in names}
     manifest = replace(whole, entries=entries, revision=whole.revision + 1, complete=False)
     return copy_checkpoint(found, found.store, commit.new_folder_name(whole.step, set(found.store.names())), manifest)
-
-
-def _has_its_files(found: Committed) -> bool:
-    try:
-        found.check_sizes()
-    except DamagedError:
-        return False
-    return True

@@ -13,7 +13,7 @@ class Background:
     def __init__(self) -> None:
         self._done = threading.Event()
         self._done.set()
-        self._abandoned = False
+        self.abandoned = False
         self.failure: BaseException | None = None
 
     def is_busy(self) -> bool:
@@ -31,7 +31,7 @@ class Background:
 
         def keep_process_alive() -> None:
             # Until the very end: a daemon that frees a tensor while the interpreter shuts down aborts the process.
-            while writer.is_alive() and not self._abandoned:
+            while writer.is_alive() and not self.abandoned:
                 writer.join(0.2)
 
         done = threading.Event()
@@ -53,10 +53,20 @@ class Background:
         self._done.wait()
         self.raise_failure()
 
-    def abandon(self) -> None:
-        """Let the process exit. The commit protocol makes that safe at any instant."""
-        self._abandoned = True
-        self._done.set()
+    def finish(self, *, interrupted: bool = False) -> None:
+        """`wait` through one Ctrl-C. A second lets the process exit, which the commit protocol makes safe."""
+        try:
+            if interrupted and self.is_busy():
+                log.warning("Finishing the checkpoint in flight. Press Ctrl-C again to abandon it.")
+            self._done.wait()
+        except KeyboardInterrupt:
+            if interrupted:
+                self.abandoned = True
+                self._done.set()
+            else:
+                self.finish(interrupted=True)
+            raise
+        self.raise_failure()
 
     def warn(self, message: str) -> None:
         """If the script has made warnings errors, the write goes on and a later call raises."""

@@ -15,7 +15,7 @@ from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request
 from torchkeep.checkpoint.writing import Contents, Layouts
-from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
+from torchkeep.errors import Preempted, StorageError, TorchkeepError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.names.patterns import as_names, listed
 from torchkeep.state import live
@@ -187,11 +187,10 @@ class Checkpointer:
             contents = Contents(capture(entries, self._gradients), self._layouts)
             copied = self._buffer is not None and self._buffer.take(contents.files)
             manifest = self._next_manifest(step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
-            if copied:
-                blocked = time.perf_counter() - started
-                self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
-            else:
-                self._write(contents, manifest, started, None)
+            blocked = time.perf_counter() - started if copied else None
+            self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
+            if not copied:
+                self._background.finish()
             self._cadence.restart(step)
         if received := set(self._listener.received):
             self._answer(received)
@@ -199,19 +198,21 @@ class Checkpointer:
 
     def _write(self, contents: Contents, manifest: Manifest, started: float, blocked: float | None) -> None:
         history = self._history
-        with history.adding(manifest.step) as folder:
-            try:
-                found = history.commit(folder, contents.write(history.store, folder, manifest))
-            except BaseException:
-                self._scores.not_saved(manifest)
-                raise
-            durable = time.perf_counter() - started
-            log.info(
-                "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
-                *(found.path, sum(found.manifest.files.values()) / 1e6, blocked or durable, durable),
-            )
-            self._log.flush()
-            history.prune()
+        try:
+            with history.adding(manifest.step) as folder:
+                manifest = contents.write(history.store, folder, manifest)
+                if self._background.abandoned:  # the live tensors may have changed since
+                    raise StorageError("It was abandoned.")
+                found = history.commit(folder, manifest)
+                durable = time.perf_counter() - started
+                log.info(
+                    "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
+                    *(found.path, sum(manifest.files.values()) / 1e6, blocked or durable, durable),
+                )
+                self._log.flush()
+                history.prune()
+        finally:
+            self._scores.leaders = [leader.manifest for leader in history.leaders()]
         if not found.manifest.finite and not self._warned_not_finite:
             self._background.warn(
                 f"{found.path} has parameters that are NaN or infinite. The last finite checkpoint, if there is one, "
@@ -222,6 +223,8 @@ class Checkpointer:
     def _answer(self, received: set[int]) -> None:
         if self._listener.must_wait_for(received):
             self.wait()
+        if not self._closed and self._listener.lets_others_save(received):
+            return
         if stop := self._listener.answered(received):
             parent = self._history.parent
             log.info("Stopping for %s", signal.Signals(stop).name)
@@ -231,7 +234,9 @@ class Checkpointer:
         was_open, self._closed = not self._closed, True
         self._gradients.close()
         try:
-            self._finish_write(error)
+            # A failed write has been logged, and must not hide the error that is on its way out.
+            with suppress(*(() if error is None else (TorchkeepError,))):
+                self._background.finish(interrupted=isinstance(error, KeyboardInterrupt))
             if self._joined:
                 self._log.flush()
             received = set(self._listener.received)
@@ -246,21 +251,6 @@ class Checkpointer:
             self._buffer = None
             self._listener.close()
 
-    def _finish_write(self, error: BaseException | None) -> None:
-        interrupted = isinstance(error, KeyboardInterrupt)
-        try:
-            if interrupted and self._background.is_busy():
-                log.warning("Finishing the checkpoint in flight. Press Ctrl-C again to abandon it.")
-            # A failed write has been logged, and must not hide the error that is on its way out.
-            with suppress(*(() if error is None else (TorchkeepError,))):
-                self.wait()
-        except KeyboardInterrupt as again:
-            if interrupted:
-                self._background.abandon()
-            else:
-                self._finish_write(again)
-            raise
-
     def _entries(self) -> dict[str, Any]:
         entries = live.entries_of(self._state)
         if RNG in entries:
@@ -271,7 +261,7 @@ class Checkpointer:
 
     def _continue_from(self, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
-        self._scores.continue_from(self._history.parent, self._history.ancestors())
+        self._scores.continue_from(self._history.parent, [leader.manifest for leader in self._history.leaders()])
         self._cadence.restart(step)
         self._joined = True
 
@@ -335,7 +325,7 @@ class Checkpointer:
             )
 
     def _refuse_if_closed(self) -> None:
-        if self._closed:
+        if self._closed or self._background.abandoned:
             raise UsageError(f"The Checkpointer of {self._history.store.location()} is closed. Make a new one.")
 
 

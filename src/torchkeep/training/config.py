@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torchkeep.errors import UsageError
-from torchkeep.masking import MASK, is_secret, masked
+from torchkeep.masking import MASK, is_secret, masked, masked_command
 
 _DEEPEST = 50
 
@@ -35,21 +35,27 @@ def changes(was: Any, now: Any, path: str = "") -> Iterator[str]:
                 yield from changes(was[key], now[key], name)
             else:
                 yield f"{name}: {was[key]!r:.60} -> (gone)" if key in was else f"{name}: (new) -> {now[key]!r:.60}"
-    elif was != now and repr(was) != repr(now):  # NaN equals nothing
-        yield f"{path}: {was!r:.60} -> {now!r:.60}"
+    elif was != now and (old := repr(was)) != (new := repr(now)):  # NaN equals nothing
+        same = next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), len(old))
+        start, cut = (same - 20, "…") if same > 40 else (0, "")
+        yield f"{path}: {cut}{old[start:]:.60} -> {cut}{new[start:]:.60}"
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: Any, depth: int, path: str = "") -> Any:
     if depth > _DEEPEST:
         raise UsageError(f"The config contains itself, or is nested over {_DEEPEST} deep. Pass a flatter form of it.")
     value = _opened(value)
     if isinstance(value, Mapping):
         return {
-            key if type(key) in (str, int, float, bool) or key is None else str(_plain(key, depth + 1)): (
-                MASK if item and isinstance(item, str) and is_secret(key) else _plain(item, depth + 1)
+            key if type(key) in (str, int, float, bool) or key is None else str(_plain(key, depth + 1)): _plain(
+                item, depth + 1, f"{path}.{key}"
             )
             for key, item in value.items()
         }
+    if is_secret(path) and isinstance(value, str | bytes | int | list | tuple) and value and value is not True:
+        return MASK
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return masked_command(value)
     if isinstance(value, list | tuple | set | frozenset):
         items = [_plain(item, depth + 1) for item in value]
         return sorted(items, key=repr) if isinstance(value, set | frozenset) else items

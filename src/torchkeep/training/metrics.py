@@ -46,10 +46,11 @@ class Scoreboard:
         self._reports = 0
         self.continue_from(None, [])
 
-    def continue_from(self, parent: Manifest | None, saved: list[Manifest]) -> None:
+    def continue_from(self, parent: Manifest | None, leaders: list[Manifest]) -> None:
         self.extremes: Extremes = parent.extremes if parent else {}
         self._awaited -= self.extremes.keys()
-        self._saved = saved
+        self.leaders = leaders
+        """The saved checkpoints that a new best has to beat."""
 
     def report(self, metrics: dict[str, float], step: int, epoch: int | None) -> None:
         """NaN is never an extreme, and the earlier of a tie stays."""
@@ -71,18 +72,13 @@ class Scoreboard:
     def would_keep(self, metrics: dict[str, float], step: int) -> bool:
         for rule in self._rules:
             if (cost := rule._cost(metrics)) is not None:
-                rivals = [m for m in self._saved if (theirs := rule._cost(m.metrics)) is not None and theirs <= cost]
+                rivals = [m for m in self.leaders if (theirs := rule._cost(m.metrics)) is not None and theirs <= cost]
                 if len(rivals) < (rule.k or 1) and all(rival.step != step for rival in rivals):
                     return True
         return False
 
     def saving(self, manifest: Manifest) -> None:
-        line = [*(earlier for earlier in self._saved if earlier.step != manifest.step), manifest]
-        leaders = {m.step for rule in self._rules for m in rule._ranked(line)[: (rule.k or 1) + 1]}
-        self._saved = [m for m in line if m.step in leaders]
-
-    def not_saved(self, manifest: Manifest) -> None:
-        self._saved = [other for other in self._saved if other is not manifest]
+        self.leaders = [*(earlier for earlier in self.leaders if earlier.step != manifest.step), manifest]
 
     def warn_of_absent(self, *, closing: bool) -> None:
         """Some scripts report a training loss long before their first validation, so this is said only once."""

@@ -5,8 +5,10 @@ an earlier handler, which may exit, has its turn once the save is durable.
 """
 
 import _thread
+import atexit
 import os
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -43,7 +45,7 @@ class Listener:
         self._is_writing, self._saving = is_writing, False
         self.polls = polls
         """Whether the script calls `maybe_save`."""
-        self.has_saved = False
+        self.has_saved = self._has_yielded = False
         self.received: set[int] = set()
         if self._wishes and threading.current_thread() is threading.main_thread():
             _listeners.add(self)
@@ -70,11 +72,21 @@ class Listener:
         """The one among them that asks to stop, or 0."""
         return max((number for number in numbers if self._wishes.get(number) == "stop"), default=0)
 
+    def lets_others_save(self, numbers: set[int]) -> bool:
+        """Whether to put off stopping, for one call, since the script has another Checkpointer that is yet to save."""
+        stop = self.stop_signal(numbers)
+        behind = [other for other in _listeners if other.polls and stop in other.received and not other._has_yielded]
+        if self._has_yielded or not set(behind) - {self}:
+            return False
+        self._has_yielded = True
+        return True
+
     def answered(self, numbers: set[int]) -> int:
         """Run the earlier handlers. Returns the signal to stop for, or 0."""
         # A script that has its own handler and never polls stops in its own way.
         stop = self.stop_signal({n for n in numbers if self.polls or _earlier.get(n) is signal.SIG_DFL})
-        self.received -= numbers
+        for listener in [self, *_listeners] if stop else [self]:
+            listener.received -= numbers
         for number in sorted(numbers & _owed):
             _owed.discard(number)
             if callable(_earlier[number]):
@@ -146,6 +158,15 @@ def _restore(numbers: list[int]) -> None:
         _overdue.discard(number)
         if signal.getsignal(number) is _handle:  # otherwise a later handler may still chain to ours
             signal.signal(number, _earlier.pop(number))
+
+
+@atexit.register
+def _die_if_owed() -> None:
+    """A script that ends with its Checkpointer open must not report success after it was told to stop."""
+    for number in sorted(_owed):
+        sys.stdout.flush()
+        _overdue.add(number)
+        _handle(number, None)
 
 
 _forking = threading.local()
