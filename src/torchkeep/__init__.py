@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torchkeep.names.report import LoadReport
     from torchkeep.record import Record
     from torchkeep.state.loader import resumable
-    from torchkeep.state.selections import attributes, subset
+    from torchkeep.state.selections import attributes, per_rank, subset
     from torchkeep.training.checkpointer import Checkpointer
     from torchkeep.training.models import count_parameters, prepare_model
     from torchkeep.training.resuming import Resumed
@@ -54,6 +54,7 @@ __all__ = [
     "count_parameters",
     "find",
     "load_weights",
+    "per_rank",
     "prepare_model",
     "read",
     "resumable",
@@ -77,6 +78,7 @@ _HOMES = {
     "count_parameters": "training.models",
     "find": "catalog.listing",
     "load_weights": "checkpoint.weights",
+    "per_rank": "state.selections",
     "prepare_model": "training.models",
     "read": "checkpoint.reading",
     "resumable": "state.loader",

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
+from torchkeep.tensors.boxes import Shape
+from torchkeep.tensors.layout import Spec
 from torchkeep.tensors.lazy import LazyTensor
 
 
@@ -54,6 +57,21 @@ class Assembled:
 
     build: Callable[..., Any]
     parts: list[Any]
+
+
+@dataclass
+class Captured:
+    """One entry on its way to a file. `value` is a copy, as tagged JSON; the tensors are still the live ones."""
+
+    value: Any = None
+    specs: list[Spec] = field(default_factory=list)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    """For a tensor that is part of a larger one, the shape of that and its offset in it."""
+    replicated: set[str] = field(default_factory=set)
+    """The tensors that training keeps equal on the ranks that have them."""
+    per_rank: bool = False
+    sharded: bool = False
 
 
 class Live:

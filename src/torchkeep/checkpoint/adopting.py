@@ -30,25 +30,28 @@ _LOOKS_LIKE: dict[str, Callable[[str, Mapping[Any, Any]], bool]] = {
 def prepare(store: Store, request: Request) -> Prepared:
     """As `restoring.prepare`. What the file lacks is no error, since few files have everything; a misfit is."""
     label = str(store.location())
-    parsed = opening.parse(store)
-    tree = parsed.tree
-    for name in [*request.parts, *request.without]:
-        if name not in request.entries and (name in request.parts or finding.lookup(tree, name)[1]):
-            raise UsageError(f"{name!r} is not an entry of the state, which has {listed(request.entries, 20)}.")
-    wanted = {name: value for name, value in request.entries.items() if name not in request.without}
-    restore = Restore(LoadReport(label), request.entries, request.gradients)
-    restore.leave_alone({name: value for name, value in request.entries.items() if name not in wanted})
+    with request.team.together("matching a checkpoint"):
+        parsed = opening.parse(store)
+        tree = parsed.tree
+        for name in [*request.parts, *request.without]:
+            if name not in request.entries and (name in request.parts or finding.lookup(tree, name)[1]):
+                raise UsageError(f"{name!r} is not an entry of the state, which has {listed(request.entries, 20)}.")
+        wanted = {name: value for name, value in request.entries.items() if name not in request.without}
+        restore = Restore(LoadReport(label), request.entries, request.gradients)
+        restore.leave_alone({name: value for name, value in request.entries.items() if name not in wanted})
 
-    origins, reordered = _plan_modules(restore, tree, wanted, request, "torch.save" in parsed.format)
-    others = _recognise(tree, wanted, request, label)
-    restore.entries({name: (_as_state(finding.lookup(tree, path)[0]), wanted[name]) for name, path in others.items()})
-    origins |= others
-    file_name = re.split(r"[/\\]", label)[-1]
-    step, epoch = progress.step_of(tree, file_name), progress.epoch_of(tree, file_name)
-    loaders = {name: value for name, value in wanted.items() if isinstance(value, ResumableLoader)} if epoch else {}
-    for name, loader in loaders.items():
-        restore.then("object", name, lambda loader=loader: loader._start_epoch(epoch.value))  # type: ignore[misc, union-attr]
-    problems = judge(restore, request.strict)
+        origins, reordered = _plan_modules(restore, tree, wanted, request, "torch.save" in parsed.format)
+        others = _recognise(tree, wanted, request, label)
+        restore.entries(
+            {name: (_as_state(finding.lookup(tree, path)[0]), wanted[name]) for name, path in others.items()}
+        )
+        origins |= others
+        file_name = re.split(r"[/\\]", label)[-1]
+        step, epoch = progress.step_of(tree, file_name), progress.epoch_of(tree, file_name)
+        loaders = {name: value for name, value in wanted.items() if isinstance(value, ResumableLoader)} if epoch else {}
+        for name, loader in loaders.items():
+            restore.then("object", name, lambda loader=loader: loader._start_epoch(epoch.value))  # type: ignore[misc, union-attr]
+    problems = judge(restore, request.team, request.strict)
 
     lacking = [name for name in wanted if name not in origins and name not in loaders and name != RNG]
     restore.report.missing += lacking

@@ -15,7 +15,7 @@ from torchkeep.names.patterns import listed, matches
 from torchkeep.state import modules
 from torchkeep.state.restore import Restore
 from torchkeep.state.selections import named_state
-from torchkeep.tensors import raw
+from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 
 
@@ -39,6 +39,7 @@ class Fitting:
         only: Sequence[str] | None = None,
         skip: Sequence[str] = (),
     ) -> None:
+        shards.settle(model)
         self.model, self.own = model, named_state(model)
         self._rename, self._only, self._skip = rename, only, skip
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from torchkeep.catalog.listing import Committed
 from torchkeep.checkpoint.stored import saved_entry
+from torchkeep.distributed.team import Team
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.names.patterns import listed
-from torchkeep.names.report import LoadReport, problem_lines
+from torchkeep.names.report import LoadReport, prefixes, problem_lines
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.restore import Restore
 from torchkeep.storage.store import Location
@@ -26,6 +27,9 @@ class Request:
     parts: Mapping[str, str]
     strict: bool
     gradients: GradientWatch
+    team: Team
+    rank: int
+    """Whose values to take. It is this process's rank in the world, if it resumes alone among several."""
 
 
 @dataclass(frozen=True)
@@ -41,58 +45,84 @@ class Prepared:
 
 
 def prepare(found: Committed, request: Request) -> Prepared:
-    """Check names, shapes and hashes. Nothing live changes until the result is applied."""
-    found.check_sizes()
-    stored = found.manifest.entries
+    """Check names, shapes and hashes, on all ranks. Nothing live changes until the result is applied."""
+    with request.team.together("matching a checkpoint"):
+        restore = _plan(found, request)
+    problems = judge(restore, request.team, request.strict)
+    report, was, now = restore.report, found.manifest.world_size, request.team.size
+    if problems:
+        warn(f"Only part of {found.path} fits the state, so the run does not continue exactly.{problems}")
+    for cast in restore.casts():
+        report.notes.append(cast)
+        warn(f"{found.path} does not continue exactly, as some tensors were {cast}.")
+    if was != now and RNG in found.manifest.entries:
+        warn(
+            f"The number of ranks was {was} when {found.path} was saved and is {now}, so the resume is not exact. "
+            "Weights and optimizer state are whole; random state, data position and all else that is per rank cannot be."
+        )
+    if RNG not in request.without and RNG not in found.manifest.entries:
+        report.notes.append("the file has no random state, so the generators are as they were")
+    return Prepared(restore, found.path, found.manifest.step, found.manifest.epoch, found.manifest)
+
+
+def _plan(found: Committed, request: Request) -> Restore:
+    if request.team.leads:
+        found.check_sizes()
     source_of = {name: request.parts.get(name, name) for name in request.entries}
     _refuse_unknown_names(found, request)
+    wanted = {name: source for name, source in source_of.items() if name not in request.without}
+    if request.rank >= found.manifest.world_size:  # or it would draw the same numbers as another rank
+        wanted.pop(RNG, None)
+    stored = found.manifest.entries
+    saved = {name: saved_entry(found, source, request.rank) for name, source in wanted.items() if source in stored}
+    saved = {name: tree for name, tree in saved.items() if tree is not None}
 
     report = LoadReport(str(found.path))
-    wanted = {name: source for name, source in source_of.items() if name not in request.without}
-    report.missing = [name for name, source in wanted.items() if source not in stored and name != RNG]
+    report.missing = [name for name in wanted if name not in saved and name != RNG]
     claimed = {*source_of.values(), *request.parts, *request.without}
     report.unexpected = [name for name in stored if name not in claimed]
     # Parameters are looked up under the names that their entries have in the file, too.
     renamed = {source: request.entries[name] for name, source in request.parts.items()}
     restore = Restore(report, {**request.entries, **renamed}, request.gradients)
-    restore.leave_alone({name: value for name, value in request.entries.items() if wanted.get(name) not in stored})
-    restore.entries(
-        {
-            name: (saved_entry(found, source), request.entries[name])
-            for name, source in wanted.items()
-            if source in stored
-        }
-    )
-
-    if problems := judge(restore, request.strict):
-        warn(f"Only part of {found.path} fits the state, so the run does not continue exactly.{problems}")
-    for cast in restore.casts():
-        report.notes.append(cast)
-        warn(f"{found.path} does not continue exactly, as some tensors were {cast}.")
-    if RNG in wanted and RNG not in stored:
-        report.notes.append("the file has no random state, so the generators are as they were")
-    return Prepared(restore, found.path, found.manifest.step, found.manifest.epoch, found.manifest)
+    restore.leave_alone({name: value for name, value in request.entries.items() if name not in saved})
+    restore.entries({name: (tree, request.entries[name]) for name, tree in saved.items()})
+    return restore
 
 
-def judge(restore: Restore, strict: bool) -> str:
+def judge(restore: Restore, team: Team, strict: bool) -> str:
     """Refuse a plan that does not fit well enough, and verify one that does. Returns the lines on what does not fit."""
     report = restore.report
+    excuse_others(report, team)
+    report.notes += [note for note, names in restore.advice.items() if not names.isdisjoint(report.unexpected)]
     problems = "".join(f"\n{line}" for line in [*problem_lines(report), *(f"  {note}" for note in report.notes)])
-    if problems and strict:
-        raise MismatchError(
-            f"{report.source} does not fit the state, so nothing was loaded.{problems}\n"
-            "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone."
-        )
-    if not any(name != RNG for name in report.loaded) and (problems or not report.loaded):
-        raise MismatchError(f"Nothing in {report.source} fits the state.{problems}\nMap entries with parts={{...}}.")
-    restore.transfer.verify()
+    with team.together("verifying a checkpoint"):
+        if problems and strict:
+            raise MismatchError(
+                f"{report.source} does not fit the state, so nothing was loaded.{problems}\n"
+                "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone."
+            )
+        if not any(name != RNG for name in report.loaded) and (problems or not report.loaded):
+            raise MismatchError(
+                f"Nothing in {report.source} fits the state.{problems}\nMap entries with parts={{...}}."
+            )
+        restore.transfer.verify()
     return problems
+
+
+def excuse_others(report: LoadReport, team: Team) -> None:
+    """A name is not unexpected if another rank has it, as a pipeline's other stages do."""
+    if team.size == 1 or not team.maximum("comparing names", [bool(report.unexpected)])[0]:
+        return
+    taken = team.distinct({"names": [*report.loaded, *report.mismatched]}).get("names", [])
+    known = {prefix for _, names in taken for name in names for prefix in (name, *prefixes(name))}
+    known = set(team.broadcast(list(known)))
+    report.unexpected = [name for name in report.unexpected if name not in known]
 
 
 def _refuse_unknown_names(found: Committed, request: Request) -> None:
     stored = found.manifest.entries
     for name in request.without:
-        if name not in request.entries and name not in stored:
+        if name not in request.entries and name not in stored and request.team.size == 1:
             raise UsageError(
                 f"without= names {name!r}, but the entries are {listed({**request.entries, **stored}, 20)}."
             )

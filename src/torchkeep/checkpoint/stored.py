@@ -27,7 +27,7 @@ def newest_at(store: Store) -> Committed:
     return candidates[0]
 
 
-def saved_entry(found: Committed, name: str) -> Any:
+def saved_entry(found: Committed, name: str, rank: int | None = None) -> Any:
     """One entry as a saved tree. Its index is verified now, and its tensors as they are read."""
     store, folder, entry = found.store, found.folder, found.manifest.entries[name]
     path = store.location(join(folder, entry.index))
@@ -35,7 +35,7 @@ def saved_entry(found: Committed, name: str) -> Any:
         index = read_index(store, folder, entry)
         files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
         tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
-        return decode(index.value, tensors)
+        return decode(index.value, tensors, rank)
     except NotFoundError:
         raise DamagedError(f"{path} is damaged: it is missing.") from None
     except TorchkeepError:

@@ -9,6 +9,7 @@ from torchkeep.catalog.listing import CheckpointInfo
 from torchkeep.checkpoint import finding
 from torchkeep.checkpoint.fitting import Fitting, Match
 from torchkeep.checkpoint.sources import Opened, open_source
+from torchkeep.distributed.team import Team
 from torchkeep.errors import MismatchError, UsageError
 from torchkeep.names.matching import Rename
 from torchkeep.names.patterns import as_names, has_prefix, listed, matches
@@ -16,6 +17,7 @@ from torchkeep.names.report import LoadReport, problem_lines
 from torchkeep.names.wrappers import unwrap
 from torchkeep.state.restore import Restore
 from torchkeep.storage.locate import PathLike
+from torchkeep.tensors import shards
 
 
 def load_weights(
@@ -29,6 +31,8 @@ def load_weights(
     strict: bool = True,
 ) -> LoadReport:
     """Load weights from any checkpoint, without running its code. Everything is checked before the model changes.
+
+    If the model is sharded, all its ranks call this together, and each reads its own part.
 
     Args:
         source: A path or URL in any format that `read` takes, a `CheckpointInfo`, a run's directory, or a mapping.
@@ -54,15 +58,18 @@ def load_weights(
                 f"only= has {pattern!r}, which matches no name in the model. It has {listed(fitting.own)}."
             )
 
-    opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source)
-    found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
-    match = fitting.match(finding.choose(found, fitting.fit, opened.label, "part={}"))
-    report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
-    restore = Restore(report, {})
-    fitting.plan(restore, match)
-    _judge(report, fitting, match, strict)
-    restore.transfer.verify()
-    restore.apply()
+    team = Team(shards.ranks_holding(fitting.own.values()))
+    with team.together("loading weights"):
+        opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source)
+        found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
+        match = fitting.match(finding.choose(found, fitting.fit, opened.label, "part={}"))
+        report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
+        restore = Restore(report, {})
+        fitting.plan(restore, match)
+        _judge(report, fitting, match, strict)
+        restore.transfer.verify()
+    with team.together("loading weights"):
+        restore.apply()
 
     report.notes += restore.casts()
     chosen = match.weights.path

@@ -55,15 +55,15 @@ def fold(names: Iterable[str], others: Iterable[str] = ()) -> list[str]:
     names = list(names)
     if not names:
         return []
-    shared = {prefix for name in others for prefix in _prefixes(name)}
+    shared = {prefix for name in others for prefix in prefixes(name)}
     groups: dict[str, list[str]] = {}
     for name in names:
-        own = next((prefix for prefix in _prefixes(name) if prefix not in shared), name.rpartition(".")[0])
+        own = next((prefix for prefix in prefixes(name) if prefix not in shared), name.rpartition(".")[0])
         groups.setdefault(own, []).append(name)
     return [_folded(group) for group in groups.values()]
 
 
-def _prefixes(name: str) -> Iterator[str]:
+def prefixes(name: str) -> Iterator[str]:
     segments = name.split(".")
     return (".".join(segments[:count]) for count in range(1, len(segments)))
 
@@ -71,7 +71,7 @@ def _prefixes(name: str) -> Iterator[str]:
 def _folded(names: list[str]) -> str:
     if len(names) == 1:
         return names[0]
-    prefix = next((p + "." for p in reversed([*_prefixes(names[0])]) if all(n.startswith(p + ".") for n in names)), "")
+    prefix = next((p + "." for p in reversed([*prefixes(names[0])]) if all(n.startswith(p + ".") for n in names)), "")
     rests = [name.removeprefix(prefix) for name in names]
     if len(rests) <= 4 and not any("." in rest for rest in rests):
         return f"{prefix}{{{','.join(rests)}}}" if prefix else ", ".join(rests)

@@ -4,8 +4,7 @@ import functools
 import math
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,11 +12,12 @@ import torch
 from torch import nn
 
 from torchkeep.errors import UnsupportedError
-from torchkeep.state import generators, instances, live, modules, optimizers, scalars
+from torchkeep.state import generators, instances, live, modules, optimizers, scalars, zero
 from torchkeep.state.gradients import GradientWatch
-from torchkeep.tensors import dtypes, raw, special
+from torchkeep.state.selections import PerRank
+from torchkeep.tensors import dtypes, raw, shards, special
 from torchkeep.tensors.layout import Spec
-from torchkeep.tree import SEQUENCES, child, class_name
+from torchkeep.tree import SEQUENCES, Captured, child, class_name
 
 _DEEPEST = 100
 _INLINE_BYTES = 256
@@ -26,20 +26,16 @@ _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functo
 _LIVE = {"$": "live"}
 
 
-@dataclass
-class Captured:
-    """One entry. `value` is a copy; the tensors are still the live ones."""
-
-    value: Any = None
-    specs: list[Spec] = field(default_factory=list)
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-
-
-def capture(entries: Mapping[str, Any], gradients: GradientWatch | None = None) -> dict[str, Captured]:
+def capture(
+    entries: Mapping[str, Any], gradients: GradientWatch | None = None, per_rank: Collection[str] = ()
+) -> dict[str, Captured]:
     names = live.ParameterNames(entries)
     others = {id(live.module_of(v) if isinstance(v, nn.Module) else v) for v in entries.values() if live.kind_of(v)}
     with raw.untracked():
-        return {name: _Encoder(name, names, others, gradients).run(value) for name, value in entries.items()}
+        return {
+            name: _Encoder(name, names, others, gradients).run(value, name in per_rank)
+            for name, value in entries.items()
+        }
 
 
 class _Encoder:
@@ -50,8 +46,10 @@ class _Encoder:
         self._inside: list[int] = []
         # In a scheduler or a parameter group, a function is part of the set-up, which the script runs again.
         self._code_is_rebuilt = False
+        self._in_optimizer = False
 
-    def run(self, value: Any) -> Captured:
+    def run(self, value: Any, per_rank: bool) -> Captured:
+        self._captured.per_rank = per_rank
         if isinstance(value, defaultdict):  # restored in place, so it keeps its factory
             value = value if value.default_factory in scalars.FACTORIES.values() else dict(value)
         self._captured.value = self._encode(value, self._entry)
@@ -103,6 +101,8 @@ class _Encoder:
             return {"$": "instance", "kind": instance, "class": class_name(kind), "contents": content}
         if self._code_is_rebuilt and isinstance(value, _CODE):
             return _LIVE
+        if kind is PerRank:
+            self._refuse(path, "per_rank() is for whole entries", "Make it an entry of its own.")
         self._refuse(
             path,
             f"it is of type {kind.__name__}, which only pickling could store",
@@ -149,11 +149,15 @@ class _Encoder:
             return {"$": kind, "class": name, "state": encoded, "details": self._encode(details, path)}
         outer = self._code_is_rebuilt
         self._code_is_rebuilt = kind == "optimizer" or optimizers.scheduled_by(value) is not None
-        state, details = value.state_dict(), {}
+        state, details = zero.state_dict(value) if kind == "optimizer" else value.state_dict(), {}
         name = class_name(type(value))
         if kind == "optimizer":
+            self._captured.sharded |= bool(zero.held_elsewhere(value))
             kind, name, state, details = optimizers.take(value, state, self._names, self._gradients)
-        encoded = {"$": kind, "class": name, "state": self._encode(state, path), "details": self._encode(details, path)}
+        self._in_optimizer = kind == "optimizer"
+        encoded = {"$": kind, "class": name, "state": self._encode(state, path)}
+        self._in_optimizer = False
+        encoded["details"] = self._encode(details, path)
         self._code_is_rebuilt = outer
         return encoded
 
@@ -171,7 +175,9 @@ class _Encoder:
         if type(tensor) is not torch.Tensor:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
-            if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if shards.is_sharded(tensor):
+                return self._shard(tensor, path, weight)
+            if not raw.is_ordinary(tensor):
                 self._refuse(path, f"it is a {type(tensor).__name__}", "Convert it to a plain tensor, or leave it out.")
             tensor = tensor.detach().as_subclass(torch.Tensor)
         if tensor.is_meta:
@@ -184,6 +190,22 @@ class _Encoder:
         key = raw.identity(tensor)
         if key not in self._stored:
             self._stored[key] = self._store(tensor, path, weight)
+        return self._stored[key]
+
+    def _shard(self, tensor: Any, path: str, weight: bool) -> Any:
+        part = shards.local(tensor)
+        if any(placement.is_partial() for placement in tensor.placements):
+            self._refuse(path, "it is a DTensor that awaits a reduction", "Save after the optimizer's step.")
+        if self._captured.per_rank:
+            self._refuse(path, "it is sharded, and so is one tensor for all ranks", "Leave per_rank() out.")
+        if part.is_meta or shards.box_of(tensor).shape != part.shape or not raw.is_ordinary(part):
+            self._refuse(path, "its shard has no plain values here", "Initialise it, and use a plain dtype.")
+        key = raw.identity(tensor)
+        if key not in self._stored:
+            self._stored[key] = reference = self._store(part, path, weight)
+            reference.pop("order", None)  # that of a shard is not that of the whole
+            self._captured.shards[reference["name"]] = tuple(tensor.shape), shards.box_of(tensor).offset
+            self._captured.sharded = True
         return self._stored[key]
 
     def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
@@ -202,6 +224,8 @@ class _Encoder:
         if tensor.numel() and not tensor.data_ptr():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
         tensors[name] = tensor
+        if weight or self._in_optimizer:
+            self._captured.replicated.add(name)
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))
         return reference
 

@@ -24,8 +24,11 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
 _DICTS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 
 
-def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int = 0) -> Any:
-    """The tree as `rank` saved it. JSON that torchkeep did not write raises one of Python's own errors."""
+def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int | None = None) -> Any:
+    """The tree as `rank` saved it, or else the first rank that had a value.
+
+    JSON that torchkeep did not write raises one of Python's own errors.
+    """
 
     def inner(node: Any) -> Any:
         if type(node) is list:
@@ -38,7 +41,10 @@ def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int = 0) -> Any:
         if tag == "tensor":
             return _described(tensors[node["name"]], node)
         if tag == "per_rank":
-            return inner(node["values"][rank % len(node["values"])])
+            values = node["values"]
+            return inner(
+                next((v for v in values if v is not None), None) if rank is None else values[rank % len(values)]
+            )
         return _tagged(tag, {key: inner(item) for key, item in node.items() if key != "$"})
 
     return inner(value)

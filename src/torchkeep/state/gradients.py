@@ -5,6 +5,8 @@ import weakref
 import torch
 from torch.optim import Optimizer
 
+from torchkeep.tensors import shards
+
 # Past twice this many parameters only some are looked at, to keep the cost of each step under a millisecond.
 _SAMPLE = 1000
 
@@ -40,7 +42,8 @@ class GradientWatch:
         for key, gradient in _sample(optimizer):
             reference, version = used.get(key, (None, None))
             changed = reference is None or reference() is not gradient or version != gradient._version
-            if changed and (gradient.layout != torch.strided or gradient.any()):
+            # All ranks must come to the same answer for a sharded gradient, without talking.
+            if changed and (gradient.layout != torch.strided or shards.is_sharded(gradient) or gradient.any()):
                 return True
         return False
 

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.names.wrappers import name_cleaner, unwrap
 from torchkeep.state import generators, instances
-from torchkeep.state.selections import Attributes, Subset
-from torchkeep.tensors import raw
+from torchkeep.state.selections import Attributes, PerRank, Subset
+from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
 
 _NEVER_STATEFUL = frozenset({int, float, str, bool, bytes, type(None), list, tuple, dict, torch.Tensor, np.ndarray})
@@ -59,10 +59,15 @@ def entries_of(state: object) -> dict[str, Any]:
     for name in state:
         if not isinstance(name, str) or not name:
             raise UsageError(f"The names of the state's entries must be text, and {name!r:.40} is not.")
-    entries = {name: value for name, value in state.items() if value is not None}
+    bare = {name: value.value if isinstance(value, PerRank) else value for name, value in state.items()}
+    entries = {name: value for name, value in bare.items() if value is not None}
     if not entries:
         raise UnsupportedError("The state is empty, so there is nothing to save. Give it the model, at least.")
     return entries
+
+
+def per_rank_names(state: Any) -> set[str]:
+    return {name for name, value in state.items() if isinstance(value, PerRank)}
 
 
 def refuse_unless_mutable(name: str, value: object) -> None:
@@ -138,6 +143,7 @@ class ParameterNames:
                 yield path, value
             elif kind_of(value) == "module":
                 module = module_of(value)
+                shards.settle(module)
                 clean = name_cleaner(module)
                 for name, parameter in module.named_parameters(remove_duplicate=False):
                     yield f"{path}.{clean(name)}", parameter

@@ -10,7 +10,7 @@ from torchkeep.names.wrappers import name_cleaner, name_restorer
 from torchkeep.state.live import module_of
 from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
 from torchkeep.state.selections import Subset, named_state
-from torchkeep.tensors import raw
+from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Live, Saved
 
@@ -23,6 +23,7 @@ _FIRST_VERSION = {"version": 1}
 def take(value: nn.Module | Subset, path: str) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
     """The state, what else a restore needs, and the names of the parameters."""
     module = module_of(value)
+    shards.settle(module)
     clean = name_cleaner(module)
     own = module.state_dict()
     state = {clean(name): item for name, item in own.items()}
@@ -60,6 +61,7 @@ def plan_weights(
     wanted: Callable[[str], bool],
 ) -> None:
     """`versions` is `None` if the file has none. Live names that are not `wanted` are left alone, unreported."""
+    shards.settle(module)
     clean, own_name = name_cleaner(module), name_restorer(module)
     own = module.state_dict()
     current = {clean(name): value for name, value in own.items()}
@@ -94,6 +96,8 @@ def plan_weights(
             given[name] = target
         else:
             given[name] = restore.value(value, target, prefix + name, in_place=False)
+            if raw.can_fill(target) and shards.is_sharded(target) and not shards.is_sharded(given[name]):
+                given[name] = shards.cut_like(given[name], target)
             restore.note_cast(value, target, prefix + name)
             copied |= {raw.identity(target)} if raw.can_fill(target) else set()
             load_code = True

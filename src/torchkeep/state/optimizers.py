@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from torchkeep.errors import warn
 from torchkeep.names.patterns import listed
+from torchkeep.state import zero
 from torchkeep.state.gradients import GradientWatch, innermost
 from torchkeep.state.live import ParameterNames
 from torchkeep.tensors import raw
@@ -35,7 +36,7 @@ def take(
     optimizer: Optimizer, own: Any, names: ParameterNames, gradients: GradientWatch | None
 ) -> tuple[str, str, Any, dict[str, Any]]:
     """Its kind, class, state and details, given its `state_dict`."""
-    kind = class_name(type(innermost(optimizer)))
+    kind = class_name(type(zero.local_optimizer(optimizer)))
     if not _is_standard(optimizer, own):
         return "object", kind, own, {}
     named = {aliases[0]: parameter for group in named_groups(optimizer, names) for aliases, parameter in group}
@@ -76,10 +77,11 @@ def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> N
 
     parameters = {name: parameter for group in groups for name, parameter in group.items()}
     position = {name: index for index, name in enumerate(parameters)}
+    local, elsewhere = zero.local_optimizer(optimizer), zero.held_elsewhere(optimizer)
     state = {
-        name: _plan_state(restore, values, parameters[name], optimizer, f"{path}.{name}")
+        name: _plan_state(restore, values, parameters[name], local, f"{path}.{name}")
         for name, values in saved.state["state"].items()
-        if name in fitting
+        if name in fitting and parameters[name] not in elsewhere
     }
     extras = {key: value for key, value in saved.state.items() if key not in ("state", "param_groups")}
     own = restore.value(extras, None, path, in_place=False)
@@ -102,9 +104,9 @@ def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> N
     stale = restore.gradients is not None and restore.gradients.pending(optimizer)
 
     def load() -> None:
-        optimizer.load_state_dict(own)
+        zero.load_state_dict(optimizer, own)
         for name, values in state.items():
-            _undo_casts(optimizer.state[parameters[name]], values)
+            _undo_casts(local.state[parameters[name]], values)
         gradients.update(
             {name: torch.zeros_like(parameters[name]) for name in saved.details.get("zeroed", ()) if name in fitting}
         )
@@ -145,7 +147,7 @@ def named_groups(optimizer: Optimizer, names: ParameterNames) -> list[list[tuple
 
 
 def _same_algorithm(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> bool:
-    inner = innermost(optimizer)
+    inner = zero.local_optimizer(optimizer)
     was, now = saved.class_name.rpartition(":")[2], type(inner).__qualname__
     if was == now:
         return True
@@ -201,7 +203,9 @@ def _check(
     gone, new = [name for name in group_of if name not in held], [name for name in held if name not in group_of]
     report.unexpected += [f"{path}.{name}" for name in gone]
     if gone:
-        report.notes.append(f"{path} was saved with parameters that it does not have now: {listed(gone)}. {_REGROUP}")
+        restore.advice[f"{path} was saved with parameters that it does not have now: {listed(gone)}. {_REGROUP}"] = {
+            f"{path}.{name}" for name in gone
+        }
     elif new:
         report.notes.append(f"{path} has parameters that it did not have then: {listed(sorted(new))}. {_REGROUP}")
     elif len(groups) != len(saved.state["param_groups"]):

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from torchkeep.names.matching import WRAPPERS
-from torchkeep.state.gradients import innermost
+from torchkeep.state import zero
 from torchkeep.state.live import ParameterNames
 from torchkeep.state.optimizers import named_groups
 from torchkeep.tree import Saved, class_name
@@ -26,7 +26,7 @@ def by_name(own: dict[str, Any], optimizer: Optimizer, names: ParameterNames) ->
     stored, state = own.get("param_groups"), own.get("state", {})
     if not (isinstance(state, dict) and isinstance(stored, list) and all(map(_is_group, stored))):
         raise DoesNotFit("it is not an optimizer's state_dict")
-    inner = innermost(optimizer)
+    inner = zero.local_optimizer(optimizer)
     for group in stored:
         differing = (_TELLING & group.keys()) ^ (_TELLING & inner.defaults.keys())
         if {group.get(_DECOUPLED), inner.defaults.get(_DECOUPLED)} == {True, False}:

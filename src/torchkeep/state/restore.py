@@ -18,7 +18,7 @@ from torchkeep.state import live as lives
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
-from torchkeep.tensors import raw
+from torchkeep.tensors import raw, shards
 from torchkeep.tensors.dtypes import NAMES
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tensors.transfer import Transfer
@@ -55,6 +55,8 @@ class Restore:
         """For each optimizer: how many groups were saved, and which of them each live group takes after."""
         self.matched_by: dict[str, str] = {}
         """For an optimizer whose state had no names, what stood in for them."""
+        self.advice: dict[str, set[str]] = {}
+        """Notes for the report, each of use only if one of these names ends up unexpected."""
         self._casts: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
         self._reading = entries is None
         self._actions: list[tuple[int, str, Callable[[], object]]] = []
@@ -115,7 +117,10 @@ class Restore:
         kind = type(saved)
         if isinstance(saved, LazyTensor):
             device = self._device(saved, live if beside is None else beside)
-            return self.transfer.into_or_new(saved, live, device) if in_place else self.transfer.new(saved, device)
+            like = next((t for t in (live, beside) if shards.is_sharded(t) and t.shape == saved.shape), None)  # type: ignore[union-attr]
+            if in_place:
+                return self.transfer.into_or_new(saved, live, device, like=like)
+            return self.transfer.new(saved, device, like=like)
         if kind in DICTS or kind in SEQUENCES:
             return self._container(saved, live, path, in_place, beside)
         if kind is Saved:
@@ -240,7 +245,9 @@ class Restore:
         else:
             # The `state_dict` of an object that has not been used yet may be slow or fail, so it is a last resort.
             needed = any(
-                isinstance(n, Saved | Live | Instance) or getattr(n, "device", "cpu") != "cpu" for n in nodes(state)
+                isinstance(n, Saved | Live | Instance)
+                or (isinstance(n, LazyTensor) and (n.device != "cpu" or shards.may_exist()))
+                for n in nodes(state)
             )
             restored = self.value(state, live.state_dict() if needed else None, path, in_place=False)
 

@@ -1,20 +1,15 @@
-"""Entries that are part of an object: some of its attributes, or some of a model's weights."""
+"""Entries that say how to treat an object: only some of its attributes or weights, or one for each rank."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-import xxhash
 from torch import nn
 
 from torchkeep.errors import UsageError, warn
 from torchkeep.manifest.hashing import digest
-from torchkeep.manifest.index import BLOCK
 from torchkeep.names.patterns import listed, matches
 from torchkeep.names.wrappers import name_cleaner, unwrap
-from torchkeep.storage import pages
-from torchkeep.tensors import raw, special
-from torchkeep.tensors.writing import blocks_of
+from torchkeep.tensors import fingerprints
 
 _LARGEST_WATCHED_BUFFER = 1 << 20
 
@@ -50,6 +45,16 @@ def attributes(obj: object, *names: str) -> Attributes:
     return Attributes(obj, names)
 
 
+class PerRank:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def per_rank(obj: object) -> PerRank:
+    """An entry that differs between ranks. It may be `None` on some."""
+    return obj if isinstance(obj, PerRank) else PerRank(obj)
+
+
 class Subset:
     def __init__(self, module: nn.Module, names: frozenset[str]) -> None:
         self.module, self.names = module, names
@@ -58,9 +63,10 @@ class Subset:
         clean = name_cleaner(module)
         buffers = {clean(name): value for name, value in module.named_buffers(remove_duplicate=False)}
         self._buffers = {
-            name: _fingerprint(value)
+            name: fingerprints.of_whole(value)
             for name, value in buffers.items()
-            if name not in names and sum(part.nbytes for part in _dense_parts(value)) <= _LARGEST_WATCHED_BUFFER
+            if name not in names
+            and sum(part.nbytes for part in fingerprints.dense_parts(value)) <= _LARGEST_WATCHED_BUFFER
         }
 
     def select(self, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,7 +74,7 @@ class Subset:
         return {
             name: value
             for name, value in state.items()
-            if name in self.names or (name in self._buffers and _fingerprint(value) != self._buffers[name])
+            if name in self.names or (name in self._buffers and fingerprints.of_whole(value) != self._buffers[name])
         }
 
     def base(self, state: Mapping[str, Any], stored: Collection[str]) -> str:
@@ -76,7 +82,7 @@ class Subset:
         rest = sorted(name for name in state if name not in stored)
         for name in rest:
             if name not in self._fingerprints or name in self._buffers:
-                self._fingerprints[name] = _fingerprint(state[name])
+                self._fingerprints[name] = fingerprints.of_whole(state[name])
         return digest(" ".join(f"{name} {self._fingerprints[name]}" for name in rest).encode())
 
     def forget_base(self) -> None:
@@ -123,27 +129,3 @@ def named_state(module: nn.Module) -> dict[str, Any]:
 def _trainable(module: nn.Module) -> list[str]:
     clean = name_cleaner(module)
     return [clean(name) for name, value in module.named_parameters() if value.requires_grad]
-
-
-def _fingerprint(value: object) -> str:
-    hasher = xxhash.xxh3_64()
-    with raw.untracked():
-        for tensor in _dense_parts(value):
-            hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-            for block in (
-                () if tensor.is_meta else blocks_of(tensor, pages.allocate(min(BLOCK, pages.round_up(tensor.nbytes))))
-            ):
-                hasher.update(block)
-    return hasher.hexdigest()
-
-
-def _dense_parts(value: object) -> list[torch.Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in _dense_parts(item)]
-    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
-        return []
-    if hasattr(value, "__tensor_flatten__"):
-        return _dense_parts([getattr(value, name) for name in value.__tensor_flatten__()[0]])
-    if value.layout != torch.strided or value.is_quantized:
-        return _dense_parts(special.take_apart(value))
-    return [value]

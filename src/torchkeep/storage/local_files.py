@@ -14,6 +14,7 @@ from torchkeep.storage.store import Location, cut_short
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
@@ -62,6 +63,18 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def _open_to_read(path: Path) -> int:
+    try:
+        return os.open(path, os.O_RDONLY | BINARY)
+    except OSError as error:
+        if error.errno != errno.EMFILE or sys.platform == "win32":
+            raise
+        # A checkpoint of many ranks has more files than the usual soft limit allows.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+        return os.open(path, os.O_RDONLY | BINARY)
+
+
 class LocalReader:
     """Reads rather than maps, because touching a mapped file that has shrunk kills the process."""
 
@@ -71,7 +84,7 @@ class LocalReader:
         self._seeking = threading.Lock()
         with explained("read", path):
             try:
-                self._descriptor = os.open(path, os.O_RDONLY | BINARY)
+                self._descriptor = _open_to_read(path)
             except (FileNotFoundError, NotADirectoryError):
                 raise NotFoundError(f"{path} does not exist. Check the path.") from None
             self.size = os.fstat(self._descriptor).st_size

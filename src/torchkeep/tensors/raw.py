@@ -10,6 +10,7 @@ from typing import TypeGuard
 import torch
 
 from torchkeep.storage.pages import ALIGNMENT, round_up
+from torchkeep.tensors import shards
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -27,11 +28,18 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Not of a subclass that keeps its values elsewhere."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def can_fill(tensor: object, shape: tuple[int, ...] | None = None) -> TypeGuard[torch.Tensor]:
-    """Whether it is an ordinary dense tensor, of this shape, that a copy can overwrite."""
+    """Whether it is an ordinary dense tensor, of this shape, that a copy can overwrite. Shards count."""
+    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor) and shards.is_sharded(tensor):
+        return shape in (None, tensor.shape) and can_fill(shards.local(tensor))
     return (
         isinstance(tensor, torch.Tensor)
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and is_ordinary(tensor)
         and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_inference())
@@ -53,6 +61,8 @@ def tensor_of(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are tied: the same elements of the same memory."""
+    if (part := shards.local(tensor)) is not tensor:  # an empty shard has no address, and is tied all the same
+        return part.untyped_storage()._cdata, part.storage_offset(), tensor.dtype, tensor.shape
     address = tensor.data_ptr()
     if not address:
         return id(tensor)

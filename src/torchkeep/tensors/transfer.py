@@ -4,8 +4,7 @@ from collections.abc import Hashable
 
 import torch
 
-from torchkeep.tensors import raw
-from torchkeep.tensors.boxes import Box
+from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor, run_reads
 
 
@@ -22,11 +21,11 @@ class Transfer:
         self, source: LazyTensor, device: torch.device = raw.CPU, *, like: torch.Tensor | None = None
     ) -> torch.Tensor:
         """A tensor that `verify` will fill, laid out as `like` is. Tied tensors stay tied."""
-        key = source, device if like is None else like.device
+        key = source, device if like is None else like.device, shards.is_sharded(like)
         if key not in self._new:
             with raw.untracked():
                 tensor = source.empty(device) if like is None else torch.empty_like(like, dtype=source.dtype)
-            raw.prefer_huge_pages(tensor)
+            raw.prefer_huge_pages(shards.local(tensor))
             self._new[key] = source, tensor
         return self._new[key][1]
 
@@ -41,7 +40,7 @@ class Transfer:
 
     def claim(self, live: torch.Tensor) -> None:
         """Keep `into_or_new` from reusing this tensor's memory."""
-        self._claimed.add(live.untyped_storage().data_ptr())
+        self._claimed.add(shards.local(live).untyped_storage().data_ptr())
 
     def into_or_new(
         self, source: LazyTensor, live: object, device: torch.device, *, like: torch.Tensor | None = None
@@ -50,24 +49,30 @@ class Transfer:
         if source in self._reused:
             return self._reused[source]
         if raw.can_fill(live, source.shape) and live.dtype == source.dtype and live.grad_fn is None:
-            storage = live.untyped_storage()
-            if storage.nbytes() == live.nbytes and storage.data_ptr() not in self._claimed:
+            storage = shards.local(live).untyped_storage()
+            owned = storage.nbytes() == live.nbytes or shards.is_sharded(live)
+            if owned and storage.data_ptr() not in self._claimed:
                 self.into(source, live)
                 self._reused[source] = live
                 return live
         return self.new(source, device, like=like)
 
     def verify(self) -> None:
-        self._run([*self._new.values(), *((source, None) for source, _ in self._live.values())])
+        self._run([*((*pair, True) for pair in self._new.values()), *((*pair, False) for pair in self._live.values())])
 
     def apply(self) -> None:
-        self._run(list(self._live.values()))
+        self._run([(*pair, True) for pair in self._live.values()])
         # Bytes went in behind autograd's back; caches such as autocast's go by the version.
-        torch.autograd.graph.increment_version([live for _, live in self._live.values()])
+        torch.autograd.graph.increment_version([shards.local(live) for _, live in self._live.values()])
 
     @staticmethod
-    def _run(pairs: list[tuple[LazyTensor, torch.Tensor | None]]) -> None:
-        devices = {tensor.device for _, tensor in pairs if tensor is not None}
+    def _run(jobs: list[tuple[LazyTensor, torch.Tensor, bool]]) -> None:
+        """Of a sharded tensor, only this rank's part is read."""
+        devices = {tensor.device for _, tensor, fill in jobs if fill}
         raw.synchronize(devices)
-        run_reads(read for source, tensor in pairs for read in source.reads(Box.whole(source.shape), tensor))
+        run_reads(
+            read
+            for source, tensor, fill in jobs
+            for read in source.reads(shards.box_of(tensor), shards.local(tensor) if fill else None)
+        )
         raw.synchronize(devices)

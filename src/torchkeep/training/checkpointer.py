@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
-from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request
 from torchkeep.checkpoint.writing import Contents, Layouts
-from torchkeep.errors import Preempted, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
+from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.names.patterns import as_names, listed
 from torchkeep.state import live
@@ -24,14 +24,20 @@ from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.loader import ResumableLoader
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.tensors import shards
 from torchkeep.tensors.snapshot import SnapshotBuffer
 from torchkeep.training import environment, loader_workers, resuming
 from torchkeep.training.background import Background
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.config import as_plain, changes
+from torchkeep.training.crew import Crew
 from torchkeep.training.metrics import Scoreboard, as_numbers
+from torchkeep.training.persisting import Persister
 from torchkeep.training.resuming import Resumed
 from torchkeep.training.signals import DEFAULT, Listener, Signals
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 log = logging.getLogger("torchkeep")
 
@@ -48,6 +54,9 @@ class Checkpointer:
         background: Whether `save` copies the state and writes behind training. Otherwise, and whenever memory is too
             short for the copy, it writes from the live tensors and returns when they are durable.
         config: A mapping, `Namespace`, dataclass or OmegaConf to store with each checkpoint.
+        collective: Whether all ranks make each call together. `False` is for a script that saves on one rank alone.
+        group: The ranks that share the run, if not all.
+        timeout: How long a rank waits for the others.
         signals: For each signal, whether it asks `maybe_save` to "save", or to save and "stop". `None` for none.
     """
 
@@ -60,6 +69,9 @@ class Checkpointer:
         every: int | timedelta | None = None,
         background: bool = True,
         config: object = None,
+        collective: bool = True,
+        group: "ProcessGroup | None" = None,
+        timeout: timedelta | float = TIMEOUT,
         signals: Signals = DEFAULT,
     ) -> None:
         self._history = History(store_at(directory), as_rules(keep))
@@ -71,8 +83,8 @@ class Checkpointer:
         self._background = Background()
         self._gradients = GradientWatch()
         self._scores = Scoreboard(self._history.rules)
-        self._log = MetricsLog(self._history.store)
-        self._warned_not_finite = False
+        self._persister = Persister(self._history, self._background)
+        self._crew = Crew(collective, group, timeout)
         self._joined = False
         self._refusal: str | None = None
         self._closed = False
@@ -81,6 +93,8 @@ class Checkpointer:
         for _, value in live.walk(entries):
             if live.kind_of(value) == "optimizer":
                 self._gradients.watch(value)
+            elif live.kind_of(value) == "module":
+                shards.settle(live.module_of(value))
         self._listener = Listener(signals, self._background.is_busy, polls=every is not None)
 
     def resume(
@@ -107,19 +121,20 @@ class Checkpointer:
         if not isinstance(parts, Mapping | None):
             raise UsageError(f'parts= maps entries to those of the file, as in {{"model": "ema"}}; got {parts!r:.80}.')
         without = as_names("without=", without)
-        entries = self._entries()
-        chosen = resuming.choose(
-            self._history, source, initial, Request(entries, without, parts or {}, strict, self._gradients)
-        )
+        entries, team = self._entries(), self._crew.gather_round()
+        request = Request(entries, without, parts or {}, strict, self._gradients, team, self._crew.rank)
+        chosen = resuming.choose(self._history, source, initial, request)
         if chosen is None:
-            self._continue_from(None, 0)
+            self._continue_from(team, None, 0)
             return Resumed()
         self._warn_of_changes(chosen)
         self._refusal = f"the state is partly loaded, since resuming from {chosen.path} failed"
-        chosen.restore.apply()
+        with team.together("loading a checkpoint"):
+            chosen.restore.apply()
         self._refusal = None
-        self._continue_from(chosen.manifest, chosen.step)
-        log.info("Resumed step %d from %s", chosen.step, chosen.path)
+        self._continue_from(team, chosen.manifest, chosen.step)
+        if team.leads:
+            log.info("Resumed step %d from %s", chosen.step, chosen.path)
         epoch = chosen.epoch if chosen.epoch is not None else _epoch_of_loader(entries) or 0
         metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
         return Resumed(chosen.step, epoch, metrics, chosen.restore.report, chosen.path)
@@ -127,7 +142,9 @@ class Checkpointer:
     def save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Return once the state is copied; the write goes on behind. A second save at a step replaces the first."""
         self._refuse_if_closed()
-        self._save(whole_number("step", step, least=0), _checked_epoch(epoch), as_numbers(metrics))
+        step, epoch = whole_number("step", step, least=0), _checked_epoch(epoch)
+        team = self._crew.gather_round()
+        self._save(team, step, epoch, self._weigh(team, metrics, step)[0])
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Save if `every` is due, a `Best` rule would keep it, or a signal asks, and say whether it did.
@@ -136,22 +153,23 @@ class Checkpointer:
         """
         self._refuse_if_closed()
         self._listener.polls = True
-        self._background.raise_failure()
+        team = self._crew.gather_round()
+        asked = self._poll(team)
         if type(step) is not int or step < 0:
             step = whole_number("step", step, least=0)
         if step < self._cadence.step:
+            self.wait()
             self._refuse_going_back(step)
             self._cadence.step = max(step - 1, 0)  # the script counts afresh, after starting from another run
-        numbers = {} if metrics is None else as_numbers(metrics)
-        due = self._cadence.steps_are_up(step) or self._cadence.time_is_up() or bool(self._listener.received)
-        if due or (numbers and self._scores.would_keep(numbers, step)):
-            self._save(step, _checked_epoch(epoch), numbers)
+        numbers, is_best = ({}, False) if metrics is None else self._weigh(team, metrics, step)
+        if asked or is_best or self._cadence.steps_are_up(step):
+            self._save(team, step, _checked_epoch(epoch), numbers)
             return True
         if numbers:
-            self._report(step, _epoch_of_loader(self._state) if epoch is None else _checked_epoch(epoch), numbers)
+            self._report(team, step, _epoch_of_loader(self._state) if epoch is None else _checked_epoch(epoch), numbers)
             self._scores.warn_of_absent(closing=False)
-            if self._joined and self._log.is_due() and not self._background.is_busy():
-                self._background.start(self._log.flush, "Logging metrics")
+            if team.leads and self._joined and self._persister.log.is_due() and not self._background.is_busy():
+                self._background.start(self._persister.log.flush, "Logging metrics")
         return False
 
     def best(self, metric: str, *, mode: str) -> Extreme | None:
@@ -178,52 +196,73 @@ class Checkpointer:
     ) -> None:
         self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
-    def _save(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+    def _weigh(self, team: Team, metrics: Mapping[str, Any] | None, step: int) -> tuple[dict[str, float], bool]:
+        """The leader's metrics, and whether a `Best` rule would keep them."""
+
+        def weigh() -> tuple[dict[str, float], bool]:
+            numbers = as_numbers(metrics)
+            return numbers, self._scores.would_keep(numbers, step)
+
+        return weigh() if team.size == 1 else team.ask_leader("reporting metrics", weigh)
+
+    def _poll(self, team: Team) -> bool:
+        """Whether the clock or a signal asks for a save. Raises what the write in the background hit."""
+        if team.size == 1:
+            self._background.raise_failure()
+            return self._cadence.time_is_up() or bool(self._listener.received)
+        granted = self._crew.votes.poll(self._wishes)
+        if granted and granted[0]:
+            self.wait()
+        return granted is not None and granted[1] > 0
+
+    def _wishes(self) -> list[bool]:
+        return [self._background.failure is not None, self._cadence.time_is_up() or bool(self._listener.received)]
+
+    def _save(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         started = time.perf_counter()
         with self._listener.saving():
+            self._crew.votes.cancel()
             self.wait()
-            self._check_may_save(step)
-            entries = self._entries()
-            contents = Contents(capture(entries, self._gradients), self._layouts)
+            with team.together("saving"):
+                self._check_may_save(team, step)
+                entries = self._entries()
+                captured = capture(entries, self._gradients, self._per_rank_names(entries))
+                if team.size == 1 and any(entry.sharded for entry in captured.values()) and len(ranks_of()) > 1:
+                    raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
+            self._joined = True
+            received = self._agree_on(team, step)
+            contents = Contents(self._crew.sharing.share_of(captured), self._layouts, self._crew.writers)
             copied = self._buffer is not None and self._buffer.take(contents.files)
-            manifest = self._next_manifest(step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
+            manifest = self._next_manifest(team, step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
             blocked = time.perf_counter() - started if copied else None
             self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
             if not copied:
                 self._background.finish()
             self._cadence.restart(step)
-        if received := set(self._listener.received):
+        if received := received if team.size > 1 else set(self._listener.received):
             self._answer(received)
         self._scores.warn_of_absent(closing=False)
 
+    def _agree_on(self, team: Team, step: int) -> set[int]:
+        """Returns the signals that have reached any rank."""
+        numbers = range(1, signal.NSIG) if team.size > 1 else ()
+        highest, lowest, *flags = team.maximum(
+            "saving", [step, -step, *(n in self._listener.received for n in numbers)]
+        )
+        if highest != -lowest:
+            raise UsageError(f"The ranks are saving different steps, from {-lowest} to {highest}. Give all the same.")
+        return {number for number, flag in zip(numbers, flags, strict=True) if flag}
+
     def _write(self, contents: Contents, manifest: Manifest, started: float, blocked: float | None) -> None:
-        history = self._history
         try:
-            with history.adding(manifest.step) as folder:
-                manifest = contents.write(history.store, folder, manifest)
-                if self._background.abandoned:  # the live tensors may have changed since
-                    raise StorageError("It was abandoned.")
-                found = history.commit(folder, manifest)
-                durable = time.perf_counter() - started
-                log.info(
-                    "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
-                    *(found.path, sum(manifest.files.values()) / 1e6, blocked or durable, durable),
-                )
-                self._log.flush()
-                history.prune()
+            self._persister.persist(self._crew.writers, contents, manifest, started, blocked)
         finally:
-            self._scores.leaders = [leader.manifest for leader in history.leaders()]
-        if not found.manifest.finite and not self._warned_not_finite:
-            self._background.warn(
-                f"{found.path} has parameters that are NaN or infinite. The last finite checkpoint, if there is one, "
-                "stays whatever the rules say: go back to it with resume(step)."
-            )
-        self._warned_not_finite = not found.manifest.finite
+            self._scores.leaders = [leader.manifest for leader in self._history.leaders()]
 
     def _answer(self, received: set[int]) -> None:
         if self._listener.must_wait_for(received):
             self.wait()
-        if not self._closed and self._listener.lets_others_save(received):
+        if not self._closed and self._crew.team.size == 1 and self._listener.lets_others_save(received):
             return
         if stop := self._listener.answered(received):
             parent = self._history.parent
@@ -238,7 +277,7 @@ class Checkpointer:
             with suppress(*(() if error is None else (TorchkeepError,))):
                 self._background.finish(interrupted=isinstance(error, KeyboardInterrupt))
             if self._joined:
-                self._log.flush()
+                self._persister.log.flush()
             received = set(self._listener.received)
             if self._listener.stop_signal(received) and loader_workers.caused(error):
                 warn(f"The signal killed the loader's workers in the middle of a step, which is not saved ({error}).")
@@ -250,6 +289,8 @@ class Checkpointer:
         finally:
             self._buffer = None
             self._listener.close()
+            if not self._background.abandoned:
+                self._crew.close()
 
     def _entries(self) -> dict[str, Any]:
         entries = live.entries_of(self._state)
@@ -259,15 +300,20 @@ class Checkpointer:
             live.refuse_unless_mutable(name, value)
         return {**entries, RNG: GlobalGenerators()}
 
-    def _continue_from(self, manifest: Manifest | None, step: int) -> None:
+    def _per_rank_names(self, entries: Mapping[str, Any]) -> set[str]:
+        loaders = [name for name, value in entries.items() if isinstance(value, ResumableLoader)]
+        return {RNG, *loaders, *live.per_rank_names(self._state)}
+
+    def _continue_from(self, team: Team, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
+        self._history.parent = manifest if team.broadcast(self._history.parent is not None) else None
         self._scores.continue_from(self._history.parent, [leader.manifest for leader in self._history.leaders()])
         self._cadence.restart(step)
         self._joined = True
 
-    def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
+    def _next_manifest(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         if metrics:
-            self._report(step, epoch, metrics)
+            self._report(team, step, epoch, metrics)
         earlier = self._history.parent
         if earlier is not None and earlier.step == step:
             metrics, epoch = {**earlier.metrics, **metrics}, earlier.epoch if epoch is None else epoch
@@ -283,9 +329,10 @@ class Checkpointer:
         self._scores.saving(manifest)
         return manifest
 
-    def _report(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+    def _report(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         self._scores.report(metrics, step, epoch)
-        self._log.add(step, epoch, metrics)
+        if team.leads:
+            self._persister.log.add(step, epoch, metrics)
 
     def _warn_of_changes(self, chosen: Prepared) -> None:
         was = chosen.manifest.config if chosen.manifest else None
@@ -301,22 +348,20 @@ class Checkpointer:
             if unknown := [name for name in getattr(rule, "entries", None) or () if name not in {*self._state, RNG}]:
                 raise UsageError(f"{rule} names {listed(unknown)}, but the state's entries are {listed(entries, 20)}.")
 
-    def _check_may_save(self, step: int) -> None:
+    def _check_may_save(self, team: Team, step: int) -> None:
         directory = self._history.store.location()
         if self._refusal:
             raise UsageError(f"Cannot save to {directory}: {self._refusal}. Call resume() again, until it succeeds.")
-        if not self._joined:
+        if team.leads and not self._joined:
             listing = self._history.look()
             if listing.committed or listing.unreadable:
                 raise UsageError(
                     f"{directory} already holds checkpoints. Call resume() to continue that run, "
                     "or give this run a new directory."
                 )
-            self._joined = True
         self._refuse_going_back(step)
 
     def _refuse_going_back(self, step: int) -> None:
-        self.wait()
         earlier = self._history.parent
         if earlier is not None and step < earlier.step:
             raise UsageError(

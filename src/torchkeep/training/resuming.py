@@ -1,19 +1,25 @@
 """Choosing the checkpoint to resume from, and falling back past damage."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, search, search_at
+from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, run_in, search, search_at
 from torchkeep.checkpoint import adopting
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.sources import is_ours, locate
 from torchkeep.checkpoint.stored import nothing_at
+from torchkeep.checkpoint.writing import not_shared
+from torchkeep.distributed.team import Team
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError, warn
 from torchkeep.foreign import progress
+from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names.patterns import listed
 from torchkeep.names.report import LoadReport
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location, Store
+
+Found = tuple[list[Committed], dict[int, DamagedError]]
 
 
 @dataclass(frozen=True)
@@ -34,47 +40,67 @@ def choose(
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
-    listing = history.look()
-    if source is None and not listing.committed and not listing.unreadable:
+    team = request.team
+    is_empty = team.ask_leader("resuming", lambda: _look(history, source, initial))
+    if source is None and is_empty:
         if initial is None:
-            _warn_of_other_tools(history.store)
             return None
         source = initial
     elif source is None and initial is not None:
         # They describe the first start. On a restart they would throw away the run's own progress.
         request = replace(request, without=(), parts={})
+    if not is_path(source):
+        return _first_good(history, history.store, lambda: _search(history, source), request)
+
+    with team.together("finding a checkpoint"):
+        store = locate(source)
+    ours, inner = team.ask_leader("finding a checkpoint", lambda: _what_is_at(store))
+    if not ours:
+        return adopting.prepare(store.at(inner) if inner else store, request)
+    with team.together("finding a checkpoint"):
+        store = run_in(store)
+    return _first_good(history, store, lambda: _search_at(store), request)
+
+
+def _look(history: History, source: Source | None, initial: object) -> bool:
+    """Whether the run has no checkpoints, sound or not."""
+    listing = history.look()
     if len({found.manifest.run for found in listing.committed.values()}) > 1 and not is_path(source):
         warn(
             f"{history.store.location()} holds checkpoints of more than one run, and the run that committed last is "
             "the one that goes on. Move the others away, or pass a checkpoint's path."
         )
-    if is_path(source):
-        return _from_path(history, locate(source), request)
-    candidates, unreadable = search(listing, source, history.rules)
+    is_empty = not listing.committed and not listing.unreadable
+    if is_empty and source is None and initial is None:
+        _warn_of_other_tools(history.store)
+    return is_empty
+
+
+def _search(history: History, source: Source | None) -> Found:
+    candidates, unreadable = search(history.listing, source, history.rules)
     if candidates or unreadable:
-        return _first_good(history, candidates, unreadable, request)
-    steps = listed(sorted({found.manifest.step for found in listing.line}, reverse=True), 10)
-    wanted = (
-        f"at step {source}"
-        if isinstance(source, int)
-        else "with the metric that Best follows"
-        if source == "best"
-        else "to resume from"
-    )
+        return candidates, unreadable
+    steps = listed(sorted({found.manifest.step for found in history.listing.line}, reverse=True), 10)
+    wanted = "with the metric that Best follows" if source == "best" else "to resume from"
+    wanted = f"at step {source}" if isinstance(source, int) else wanted
     raise NotFoundError(
         f"{history.store.location()} has no checkpoint {wanted}. "
         + (f"It has steps {steps}." if steps else "Call resume() with no source to allow a fresh start.")
     )
 
 
-def _from_path(history: History, store: Store, request: Request) -> Prepared:
-    if not is_ours(store):
-        latest = None if store.is_file() else progress.latest_of_series(store)
-        return adopting.prepare(store if latest is None else store.at(latest), request)
+def _what_is_at(store: Store) -> tuple[bool, str | None]:
+    """Whether it is torchkeep's; and if it is another tool's series, the checkpoint to take."""
+    if is_ours(store):
+        return True, None
+    return False, None if store.is_file() else progress.latest_of_series(store)
+
+
+def _search_at(store: Store) -> Found:
     candidates, unreadable = search_at(store)
     if not candidates and not unreadable:
         raise nothing_at(store)
-    return _first_good(history, candidates, unreadable, request)
+    return candidates, unreadable
 
 
 def _warn_of_other_tools(store: Store) -> None:
@@ -93,23 +119,38 @@ def _warn_of_other_tools(store: Store) -> None:
             return
 
 
-def _first_good(
-    history: History, candidates: list[Committed], unreadable: dict[int, DamagedError], request: Request
-) -> Prepared:
+def _first_good(history: History, store: Store, search: Callable[[], Found], request: Request) -> Prepared:
+    """The leader searches, since ranks may see different listings. Damage that any rank meets moves all on."""
+    team = request.team
+
+    def list_candidates() -> tuple[list[str], list[str]]:
+        candidates, unreadable = search()
+        return [found.folder for found in candidates], [str(error) for error in unreadable.values()]
+
     # Only the text of an error is kept: its traceback would hold on to all that had been read.
-    damage: list[str] = []
-    for found in candidates:
+    folders, damage = team.ask_leader("finding a checkpoint", list_candidates)
+    for folder in folders:
         try:
+            with team.together("opening a checkpoint"):
+                found = _open(store, folder, team)
             prepared = prepare(found, request)
         except DamagedError as error:
             damage.append(str(error))
-            history.damaged.add(found.folder)
+            history.damaged.add(folder)
             continue
-        for fact in [*map(str, unreadable.values()), *damage]:
+        for fact in damage:
             warn(f"{fact} Resuming from step {found.manifest.step}; the damaged checkpoint is left in place.")
         return prepared
-    facts = "\n".join([*damage, *map(str, unreadable.values())])
     raise DamagedError(
-        f"{facts}\nNo good checkpoint is left to resume from. Bring one back from a copy, pass another to resume(), "
-        "or use a new directory to start afresh."
+        "\n".join(damage) + "\nNo good checkpoint is left to resume from. Bring one back from a copy, "
+        "pass another to resume(), or use a new directory to start afresh."
     )
+
+
+def _open(store: Store, folder: str, team: Team) -> Committed:
+    try:
+        return Committed(store, folder, read_manifest(store, folder))
+    except NotFoundError:
+        if team.leads:
+            raise DamagedError(f"{store.location(folder)} has just been deleted.") from None
+        raise not_shared(store) from None

@@ -57,7 +57,9 @@ def fit(saved: Mapping[str, Any], shape: Mapping[str, Any]) -> dict[str, Any]:
 
 def _fit_pass(state: dict[str, Any], was: Mapping[str, Any], changed: list[str]) -> None:
     shape = state["shape"]
-    if was["batch_size"] and shape["batch_size"]:
+    if _is_shared_anew(was, shape):
+        state["position"] = state["position"] * shape["batches"] // was["batches"]
+    elif was["batch_size"] and shape["batch_size"]:
         # Rounded down: better to see a few samples twice than never.
         state["position"] = state["position"] * was["batch_size"] // shape["batch_size"]
     position, feed = state["position"], state["pass"].get("feed")
@@ -74,6 +76,14 @@ def _fit_pass(state: dict[str, Any], was: Mapping[str, Any], changed: list[str])
     if feed["tape"] is not None and {"samples", "batch_size", "batches"} & set(changed):
         feed |= {"tape": _cut(feed["tape"], position), "consumed": position, "ahead": [], "ended": False}
     state["pass"] = {"feed": feed}
+
+
+def _is_shared_anew(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether an epoch has another share of the same dataset, as it does on another number of ranks."""
+    if was["samples"] != now["samples"] or not (was["batches"] and now["batches"]):
+        return False
+    shares = [shape["batches"] * shape["batch_size"] for shape in (was, now)]
+    return abs(shares[0] - shares[1]) >= max(was["batch_size"], now["batch_size"])
 
 
 def _cut(tape: Mapping[str, Any], count: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Several ranks: agreeing, sharing out the writing, and joining what each wrote."""

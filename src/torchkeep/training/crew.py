@@ -1,0 +1,46 @@
+"""A Checkpointer's place among the ranks."""
+
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+import torch
+
+from torchkeep.distributed.sharing import Sharing
+from torchkeep.distributed.team import Team, is_distributed, ranks_of
+from torchkeep.distributed.votes import Votes
+from torchkeep.errors import UsageError
+
+
+class Crew:
+    """The training thread and the writer talk at the same time, so each has a team of its own."""
+
+    def __init__(self, collective: bool, group: Any, timeout: timedelta | float) -> None:
+        if isinstance(timeout, Real) and not isinstance(timeout, bool) and 0 < float(timeout) < 1e9:
+            timeout = timedelta(seconds=float(timeout))
+        if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
+            raise UsageError(f"timeout= is a timedelta or a number of seconds, above zero; not {timeout!r:.40}.")
+        self._collective, self._group, self._timeout = collective, group, timeout
+        self._settled = False
+        self._form()
+
+    def gather_round(self) -> Team:
+        """Call it first in each collective call. The process group may have been made after the Checkpointer."""
+        if not self._settled:
+            if self.team.size == 1:
+                self._form()
+            self.team.connect()
+            self.writers.connect()
+            self._settled = True
+        return self.team
+
+    def close(self) -> None:
+        self.team.close()
+        self.writers.close()
+
+    def _form(self) -> None:
+        members = ranks_of(self._group) if self._collective else []
+        self.team, self.writers = Team(members, self._timeout), Team(members, self._timeout)
+        # Ranks that resume on their own from what one of them saved must not all take its random state.
+        self.rank = self.team.rank if self._collective or not is_distributed() else torch.distributed.get_rank()
+        self.votes, self.sharing = Votes(self.team), Sharing(self.team)
