@@ -21,10 +21,10 @@ def test_every_group_reports_its_samples_and_targets(tmp_path):
     done = bench(tmp_path, "--rounds=2")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert set(results["groups"]) >= {"save", "resume", "memory", "weights"}
+    assert set(results["groups"]) >= {"save", "resume", "memory", "weights", "sharded", "scale"}
     assert results["hardware"]["cores"] >= 1
     assert "torch" in results["versions"]
-    tables = [table for group in results["groups"].values() for table in group]
+    tables = [table for name, group in results["groups"].items() if name != "scale" for table in group]
     assert len(tables) >= 3
     for table in tables:
         assert {len(row["samples"]) for row in table["rows"]} == {2}
@@ -39,6 +39,18 @@ def test_a_group_runs_alone(tmp_path):
     done = bench(tmp_path, "save", "--rounds=1")
     assert done.returncode == 0, done.stderr
     assert list(json.loads((tmp_path / "bench.json").read_text())["groups"]) == ["save"]
+
+
+@pytest.mark.slow
+def test_no_simulated_size_on_rank_0_grows_faster_than_the_shards(tmp_path):
+    done = bench(tmp_path, "scale")
+    assert done.returncode == 0, done.stderr
+    tables = json.loads((tmp_path / "bench.json").read_text())["groups"]["scale"]
+    files = next({row["name"]: row["median"] for row in t["rows"]} for t in tables if t["title"].endswith("files"))
+    assert files["FSDP2, 16 ranks"] == 16 * 3 + 3 + 1  # data files and indexes of three entries, and the manifest
+    sizes = [target for table in tables if table["unit"] != "ms" for target in table["targets"]]
+    assert len(sizes) >= 8
+    assert [target["name"] for target in sizes if not target["met"]] == []
 
 
 def test_a_target_is_met_only_on_its_own_side_of_the_limit():
