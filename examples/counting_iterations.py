@@ -1,13 +1,15 @@
 """A runner that counts iterations: a scheduler of its own, a loss scaler, a log, and the last 20 checkpoints.
 
 python examples/counting_iterations.py runs/iterations --steps 60
+torchrun --nproc-per-node 2 examples/counting_iterations.py runs/two_ranks
 """
 
 import argparse
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchkeep as tk
 
@@ -35,13 +37,17 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("directory")
 parser.add_argument("--steps", type=int, default=60)
 args = parser.parse_args()
+if dist.is_torchelastic_launched():
+    dist.init_process_group()
 
 config = {"lr": 0.01, "power": 0.9, "max_iter": 1000}
 run = tk.Run(args.directory, config=config)
 
 torch.manual_seed(0)
 points = torch.randn(112, 8)
-loader = tk.resumable(DataLoader(TensorDataset(points, points.norm(dim=1, keepdim=True)), 16, shuffle=True))
+dataset = TensorDataset(points, points.norm(dim=1, keepdim=True))
+sampler = DistributedSampler(dataset) if dist.is_initialized() else None
+loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
 model = tk.prepare_model(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)))
 device = next(model.parameters()).device
 optimizer = torch.optim.AdamW([{"params": model.parameters()}, {"params": []}], config["lr"])  # a group may be empty
@@ -65,3 +71,6 @@ with run.checkpointer(state, keep=[tk.Last(20)], every=5) as ckpt:
             run.log.info("step %d: loss %.4f", step, loss.item())
         ckpt.maybe_save(step)
     ckpt.save(step)
+
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -1,14 +1,16 @@
 """Fine-tuning from two parts of another model, with two models on one optimizer, rare milestones and a frequent latest.
 
 python examples/finetuning_from_parts.py runs/finetune --steps 50
+torchrun --nproc-per-node 2 examples/finetuning_from_parts.py runs/two_ranks
 """
 
 import argparse
 from collections import OrderedDict
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchkeep as tk
 
@@ -26,10 +28,14 @@ parser.add_argument("directory")
 parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--donor", help="the other model's file; by default a made-up one")
 args = parser.parse_args()
+if dist.is_torchelastic_launched():
+    dist.init_process_group()
 
 torch.manual_seed(0)
 points = torch.randn(112, 8)
-loader = tk.resumable(DataLoader(TensorDataset(points, points.norm(dim=1, keepdim=True)), 16, shuffle=True))
+dataset = TensorDataset(points, points.norm(dim=1, keepdim=True))
+sampler = DistributedSampler(dataset) if dist.is_initialized() else None
+loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
 made_up = named(atlas_tower=named(encoder=encoder(), projection_layer=nn.Linear(32, 16)), text_tower=nn.Linear(4, 16))
 model = named(backbone=named(encoder=encoder()), projection_layer=nn.Linear(32, 16), mixer=nn.Linear(16, 16))
 head = nn.Sequential(nn.Dropout(0.1), nn.Linear(16, 1))
@@ -56,3 +62,6 @@ with tk.Checkpointer(args.directory, state, keep=[tk.Last(2), tk.Every(20)], eve
         step += 1
         ckpt.maybe_save(step)
     ckpt.save(step)
+
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -2,13 +2,15 @@
 
 python examples/last_and_best.py runs/adam --epochs 12
 python examples/last_and_best.py runs/sgd --epochs 18 --from-best runs/adam
+torchrun --nproc-per-node 2 examples/last_and_best.py runs/two_ranks
 """
 
 import argparse
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchkeep as tk
 
@@ -17,12 +19,16 @@ parser.add_argument("directory")
 parser.add_argument("--epochs", type=int, default=12)
 parser.add_argument("--from-best", metavar="RUN", help="go on from that run's best, with SGD in place of Adam")
 args = parser.parse_args()
+if dist.is_torchelastic_launched():
+    dist.init_process_group("gloo")
 
 torch.manual_seed(0)
 points = torch.randn(320, 8)
 labels = (points.sum(dim=1) + torch.randn(320) > 0).long()
-loader = tk.resumable(DataLoader(TensorDataset(points[:64], labels[:64]), 16, shuffle=True))
-model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 2))
+dataset = TensorDataset(points[:64], labels[:64])
+sampler = DistributedSampler(dataset) if dist.is_initialized() else None
+loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
+model = tk.prepare_model(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 2)), "cpu")
 optimizer = (torch.optim.SGD if args.from_best else torch.optim.Adam)(model.parameters(), 0.03)
 state = {"model": model, "optimizer": optimizer, "data": loader}
 
@@ -54,3 +60,6 @@ with tk.Checkpointer(args.directory, state, keep=keep, every=3 * len(loader)) as
     for metric, mode in [("accuracy", "max"), ("loss", "min")]:
         if best := ckpt.best(metric, mode=mode):
             print(f"best {metric}: {best.value:.4f} after epoch {best.epoch}")
+
+if dist.is_initialized():
+    dist.destroy_process_group()

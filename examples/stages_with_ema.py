@@ -2,6 +2,7 @@
 
 python examples/stages_with_ema.py runs/stage1
 python examples/stages_with_ema.py runs/stage2 --pretrained runs/stage1 --part ema
+torchrun --nproc-per-node 2 examples/stages_with_ema.py runs/two_ranks
 """
 
 import argparse
@@ -10,8 +11,9 @@ from collections import OrderedDict
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import torchkeep as tk
 
@@ -28,10 +30,14 @@ parser.add_argument("--pretrained", help="a whole model to start from, in any fo
 parser.add_argument("--part", help="the entry of --pretrained to take")
 parser.add_argument("--encoder", help="failing that, an encoder alone")
 args = parser.parse_args()
+if dist.is_torchelastic_launched():
+    dist.init_process_group()
 
 torch.manual_seed(0)
 points = torch.randn(112, 8)
-loader = tk.resumable(DataLoader(TensorDataset(points, points.norm(dim=1, keepdim=True)), 16, shuffle=True))
+dataset = TensorDataset(points, points.norm(dim=1, keepdim=True))
+sampler = DistributedSampler(dataset) if dist.is_initialized() else None
+loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
 model = build_model()
 if tk.find(args.directory) is None:  # a run with a checkpoint of its own resumes instead
     if args.pretrained:
@@ -66,3 +72,6 @@ with tk.Checkpointer(args.directory, state, keep=[tk.Last(8)], every=5) as ckpt:
 
 averaged = build_model()
 print(tk.load_weights(averaged, args.directory, part="ema"))
+
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -1,7 +1,11 @@
 """Each script in examples/ resumes exactly, and does what it says."""
 
 import io
+import os
 import runpy
+import shutil
+import socket
+import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -12,6 +16,7 @@ from torch import nn
 
 import torchkeep as tk
 from tests.processes import in_new_process
+from tests.ranks import LOOPBACK
 from tests.sameness import assert_same
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -133,3 +138,34 @@ def test_a_restart_builds_the_model_that_the_checkpoint_describes(run):
     output = example("model_from_config", run, "--steps", 20)
     assert [line.split(":")[0] for line in output.splitlines()] == ["step 20"]
     assert weights(run)["0.weight"].shape == (32, 48)
+
+
+def under_torchrun(name, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", *map(str, arguments)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert "TorchkeepWarning" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_two_ranks_under_torchrun_resume_exactly(name, tmp_path):
+    option, end = ("--epochs", 7) if name == "last_and_best" else ("--steps", 23)
+    inside = "checkpoints" if name == "counting_iterations" else ""
+    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+    under_torchrun(name, unbroken, option, end)
+    # Without its later checkpoints, a copy is the run as it was when it stopped.
+    shutil.copytree(unbroken, resumed)
+    first, *later = tk.checkpoints(resumed / inside)
+    assert later
+    for found in later:
+        shutil.rmtree(found.path)
+    under_torchrun(name, resumed, option, end)
+
+    assert tk.checkpoints(resumed / inside)[0].path == first.path
+    assert list(tk.find(resumed / inside).path.glob("*.rank1.safetensors"))
+    assert_same(training_state(resumed / inside), training_state(unbroken / inside))
