@@ -68,10 +68,7 @@ class Captured:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     """For a tensor that is part of a larger one, the shape of that and its offset in it."""
-    replicated: set[str] = field(default_factory=set)
-    """The tensors that training keeps equal on the ranks that have them."""
     per_rank: bool = False
-    sharded: bool = False
 
 
 class Live:

@@ -58,7 +58,7 @@ def prepare(found: Committed, request: Request) -> Prepared:
     if was != now and RNG in found.manifest.entries:
         warn(
             f"The number of ranks was {was} when {found.path} was saved and is {now}, so the resume is not exact. "
-            "Weights and optimizer state are whole; random state, data position and all else that is per rank cannot be."
+            "What the ranks shared is restored whole, but not what each had of its own, such as its random state."
         )
     if RNG not in request.without and RNG not in found.manifest.entries:
         report.notes.append("the file has no random state, so the generators are as they were")

@@ -18,12 +18,12 @@ from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import Header, Index
 from torchkeep.manifest.manifest import Entry, Manifest, check_sizes
-from torchkeep.state import live
+from torchkeep.state import live, zero
 from torchkeep.state.capture import capture
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Store, join
-from torchkeep.tensors import dtypes, raw
+from torchkeep.tensors import dtypes, raw, shards
 from torchkeep.tensors.layout import FileLayout, Spec, lay_out
 from torchkeep.tensors.writing import DataFile
 from torchkeep.tree import Captured
@@ -128,8 +128,9 @@ def save(path: PathLike, state: Mapping[str, Any] | torch.nn.Module) -> None:
     store = store_at(path)
     bare = isinstance(state, torch.nn.Module) or _is_state_dict(state)
     entries = {"model": state} if bare else live.entries_of(state)
-    captured = capture(entries, per_rank=() if bare else live.per_rank_names(state))
-    team = Team(ranks_of() if any(entry.sharded for entry in captured.values()) else ())
+    team = Team(ranks_of() if len(ranks_of()) > 1 and is_sharded(entries) else ())
+    with team.together("saving"):
+        captured = capture(entries, per_rank=() if bare else live.per_rank_names(state))
     contents = Contents(Sharing(team).share_of(captured), {}, team)
     team.ask_leader("saving", lambda: _make_room(store))
     try:
@@ -139,6 +140,17 @@ def save(path: PathLike, state: Mapping[str, Any] | torch.nn.Module) -> None:
         if team.leads:
             commit.clear_leftovers(store, "")
         raise
+
+
+def is_sharded(entries: Mapping[str, Any]) -> bool:
+    """Whether this rank has only a part of the state."""
+    for _, value in live.walk(entries, into_objects=True):
+        kind = live.kind_of(value)
+        if kind == "optimizer" and zero.held_elsewhere(value):
+            return True
+        if any(map(shards.is_sharded, live.module_of(value).state_dict().values() if kind == "module" else [value])):
+            return True
+    return False
 
 
 def _make_room(store: Store) -> None:

@@ -1,7 +1,7 @@
 """Cutting a rank's captured state down to its share of the writing."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -10,7 +10,9 @@ import torch
 
 from torchkeep.distributed import planning
 from torchkeep.distributed.team import Team
+from torchkeep.errors import warn
 from torchkeep.manifest.hashing import digest
+from torchkeep.names.patterns import listed
 from torchkeep.tensors import fingerprints, raw
 from torchkeep.tensors.layout import Spec
 from torchkeep.tree import Captured
@@ -25,24 +27,30 @@ class Sharing:
         self._team = team
         self._structure: Any = None
         self._slots = 0
+        self._has_warned = False
         self._shared: list[tuple[str, str, int, int]] = []
 
-    def share_of(self, captured: Mapping[str, Captured]) -> Mapping[str, Captured]:
+    def share_of(self, captured: Mapping[str, Captured], kept_equal: Collection[int] = ()) -> Mapping[str, Captured]:
+        """Tensors at the addresses in `kept_equal`, and replicas of shards, are compared only by a sample."""
         if self._team.size == 1:
             return captured
-        common = {name: entry for name, entry in captured.items() if not entry.per_rank}
-        structure = [(name, entry.specs, entry.shards) for name, entry in common.items()]
+        structure = [(name, e.per_rank or (e.specs, e.shards)) for name, e in captured.items()]
         if self._team.maximum("planning a save", [structure != self._structure])[0]:
-            self._plan(common)
+            self._plan(captured)
             self._structure = structure
-        differs = self._compare(captured)
+        differs = self._compare(captured, kept_equal)
+        self._warn_of_parameters(captured, differs)
         others = {
             (e, name) for e, name, slot, writer in self._shared if writer != self._team.rank and not differs[slot]
         }
         return {name: _without(entry, name, others) for name, entry in captured.items()}
 
     def _plan(self, captured: Mapping[str, Captured]) -> None:
-        keys = [_key(name, entry, spec) for name, entry in captured.items() for spec in entry.specs]
+        declared = self._team.gather([name for name, entry in captured.items() if entry.per_rank])
+        apart = self._team.broadcast(list({name for names in declared for name in names}))
+        keys = [
+            _key(name, entry, spec) for name, entry in captured.items() if name not in apart for spec in entry.specs
+        ]
         structures = self._team.distinct({"keys": keys}).get("keys", [])
         slots, plans = planning.plan(structures)
         by_keys = {_name_of(held): plan for (_, held), plan in zip(structures, plans, strict=True) if plan}
@@ -50,12 +58,26 @@ class Sharing:
         mine = by_keys.get(_name_of(keys), [])
         self._shared = [(*keys[at][:2], slot, writer) for at, slot, writer in mine if slot != planning.OWN]
 
-    def _compare(self, captured: Mapping[str, Captured]) -> list[bool]:
+    def _warn_of_parameters(self, captured: Mapping[str, Captured], differs: list[bool]) -> None:
+        if self._has_warned or not any(differs):
+            return
+        weights = {(name, spec.name) for name, entry in captured.items() for spec in entry.specs if spec.watched}
+        if names := [f"{e}.{name}" for e, name, slot, _ in self._shared if differs[slot] and (e, name) in weights]:
+            self._has_warned = True
+            warn(
+                f"Parameters of one name differ between the ranks: {listed(names, 3)}. Each rank gets its own back, "
+                "but other layouts and load_weights get only the first. Give each its own name, or say per_rank()."
+            )
+
+    def _compare(self, captured: Mapping[str, Captured], kept_equal: Collection[int]) -> list[bool]:
         """For each slot, whether the ranks that hold it have different values."""
         if not self._slots:
             return []
-        sampled = [held for held in self._shared if held[1] in captured[held[0]].replicated]
-        whole = [held for held in self._shared if held[1] not in captured[held[0]].replicated]
+        sampled: list[tuple[str, str, int, int]] = []
+        whole: list[tuple[str, str, int, int]] = []
+        for held in self._shared:
+            of, name = captured[held[0]], held[1]
+            (sampled if name in of.shards or of.tensors[name].data_ptr() in kept_equal else whole).append(held)
         marks = [
             *fingerprints.of_samples([captured[entry].tensors[name] for entry, name, _, _ in sampled]),
             *(fingerprints.of_whole(captured[entry].tensors[name]) for entry, name, _, _ in whole),

@@ -3,6 +3,7 @@
 A team of one needs no group, so that saving and resuming are the same code for any number of ranks.
 """
 
+import ctypes
 import json
 import os
 import zlib
@@ -25,7 +26,10 @@ Variants = list[tuple[list[int], Any]]
 """Each distinct value, after the ranks that have it."""
 
 TIMEOUT = timedelta(minutes=10)
-_ADVICE = "Every rank must make the same calls; if only one is meant to save, pass collective=False."
+_ADVICE = (
+    "Every rank must make the same calls, with metrics={} where another has metrics; "
+    "if only one is meant to save, pass collective=False."
+)
 # Every exchange starts with a message of this length, so that ranks which are out of step can tell each other so.
 _WIDTH = 80
 _groups_made: Counter[str] = Counter()
@@ -70,6 +74,10 @@ class Team:
     def close(self) -> None:
         self._group, self._broken = None, "The connection between the ranks is closed."
 
+    def leak(self, unfinished: object) -> None:
+        """Never destroy the group, which would wait for what it has under way. The process is on its way out."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, unfinished)))
+
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
         """If the block fails on any rank, all raise the same error. It must not talk to the team itself."""
@@ -86,7 +94,8 @@ class Team:
             ours = isinstance(failure, TorchkeepError)
             said = (type(failure).__name__, str(failure)) if ours else ("", f"{type(failure).__name__}: {failure}")
             kind, message = self.broadcast(said, root=self.size - first)
-            raise getattr(errors, kind, TorchkeepError)(f"On rank {self.size - first}: {message}") from failure
+            where = "" if message.startswith("On rank ") else f"On rank {self.size - first}: "
+            raise getattr(errors, kind, TorchkeepError)(where + message) from failure
 
     def ask_leader(self, doing: str, question: Callable[[], Value]) -> Value:
         answer: Any = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torchkeep.distributed.team import Team
 
 _SECONDS_APART = 0.5
-_MOST_CALLS_APART = 200
+_MOST_CALLS_APART = 32
 
 
 class Votes:
@@ -35,6 +35,11 @@ class Votes:
         self._open = self._team.start_maximum("calling maybe_save", [-proposal, *map(int, wishes())])
         self._left, self._cast = self._apart, now
         return None
+
+    def abandon(self) -> None:
+        """Leave without waiting for the open vote."""
+        if self._open is not None:
+            self._team.leak(self._open)
 
     def cancel(self) -> None:
         """A save answers the wishes of the open vote."""

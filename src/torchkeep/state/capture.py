@@ -46,7 +46,6 @@ class _Encoder:
         self._inside: list[int] = []
         # In a scheduler or a parameter group, a function is part of the set-up, which the script runs again.
         self._code_is_rebuilt = False
-        self._in_optimizer = False
 
     def run(self, value: Any, per_rank: bool) -> Captured:
         self._captured.per_rank = per_rank
@@ -152,12 +151,8 @@ class _Encoder:
         state, details = zero.state_dict(value) if kind == "optimizer" else value.state_dict(), {}
         name = class_name(type(value))
         if kind == "optimizer":
-            self._captured.sharded |= bool(zero.held_elsewhere(value))
             kind, name, state, details = optimizers.take(value, state, self._names, self._gradients)
-        self._in_optimizer = kind == "optimizer"
-        encoded = {"$": kind, "class": name, "state": self._encode(state, path)}
-        self._in_optimizer = False
-        encoded["details"] = self._encode(details, path)
+        encoded = {"$": kind, "class": name, "state": self._encode(state, path), "details": self._encode(details, path)}
         self._code_is_rebuilt = outer
         return encoded
 
@@ -205,7 +200,6 @@ class _Encoder:
             self._stored[key] = reference = self._store(part, path, weight)
             reference.pop("order", None)  # that of a shard is not that of the whole
             self._captured.shards[reference["name"]] = tuple(tensor.shape), shards.box_of(tensor).offset
-            self._captured.sharded = True
         return self._stored[key]
 
     def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
@@ -224,8 +218,6 @@ class _Encoder:
         if tensor.numel() and not tensor.data_ptr():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
         tensors[name] = tensor
-        if weight or self._in_optimizer:
-            self._captured.replicated.add(name)
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))
         return reference
 

@@ -109,6 +109,22 @@ def holds_state(value: object) -> bool:
     )
 
 
+def kept_equal(entries: Mapping[str, Any]) -> set[int]:
+    """The addresses of the tensors that DDP keeps the same on all ranks: parameters, and their optimizers' state."""
+    held = [value for _, value in walk(entries)]
+    modules = [inner for value in held if isinstance(value, nn.Module) for inner in value.modules()]
+    parameters = {
+        parameter
+        for ddp in modules
+        if isinstance(ddp, nn.parallel.DistributedDataParallel)
+        for name, parameter in ddp.module.named_parameters()
+        if name not in ddp.parameters_to_ignore
+    }
+    states = [s for value in held if isinstance(value, Optimizer) for p, s in value.state.items() if p in parameters]
+    tensors = [*parameters, *(item for state in states for item in children(state).values())]
+    return {tensor.data_ptr() for tensor in tensors if raw.can_fill(tensor)}
+
+
 class ParameterNames:
     """What the state calls each parameter, which is how an optimizer's state finds its way back."""
 

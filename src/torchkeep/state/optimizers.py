@@ -48,6 +48,10 @@ def take(
             {**_settings(group), "params": [name_of[key] for key in group["params"]]} for group in own["param_groups"]
         ],
     }
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        # The ranks' states are joined, and a parameter that has none here must not be given another rank's.
+        elsewhere = zero.held_elsewhere(optimizer)
+        state["state"] = {name: state["state"].get(name, {}) for name in named if named[name] not in elsewhere}
     pending = gradients is not None and gradients.pending(optimizer)
     zeroed = gradients is not None and not pending and gradients.zeroes_in_place(optimizer)
     with_gradient = {name: value.grad for name, value in named.items() if value.grad is not None}
@@ -81,7 +85,7 @@ def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> N
     state = {
         name: _plan_state(restore, values, parameters[name], local, f"{path}.{name}")
         for name, values in saved.state["state"].items()
-        if name in fitting and parameters[name] not in elsewhere
+        if name in fitting and parameters[name] not in elsewhere and not (isinstance(values, dict) and not values)
     }
     extras = {key: value for key, value in saved.state.items() if key not in ("state", "param_groups")}
     own = restore.value(extras, None, path, in_place=False)

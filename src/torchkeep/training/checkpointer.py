@@ -13,7 +13,7 @@ from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request
-from torchkeep.checkpoint.writing import Contents, Layouts
+from torchkeep.checkpoint.writing import Contents, Layouts, is_sharded
 from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
 from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
@@ -117,11 +117,12 @@ class Checkpointer:
             strict: Whether anything that does not fit is an error. Otherwise what fits is restored, with a warning.
         """
         self._refuse_if_closed()
-        self.wait()
-        if not isinstance(parts, Mapping | None):
-            raise UsageError(f'parts= maps entries to those of the file, as in {{"model": "ema"}}; got {parts!r:.80}.')
-        without = as_names("without=", without)
-        entries, team = self._entries(), self._crew.gather_round()
+        team = self._crew.gather_round()
+        with team.together("resuming"):
+            self.wait()
+            if not isinstance(parts, Mapping | None):
+                raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
+            entries, without = self._entries(), as_names("without=", without)
         request = Request(entries, without, parts or {}, strict, self._gradients, team, self._crew.rank)
         chosen = resuming.choose(self._history, source, initial, request)
         if chosen is None:
@@ -142,9 +143,8 @@ class Checkpointer:
     def save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Return once the state is copied; the write goes on behind. A second save at a step replaces the first."""
         self._refuse_if_closed()
-        step, epoch = whole_number("step", step, least=0), _checked_epoch(epoch)
         team = self._crew.gather_round()
-        self._save(team, step, epoch, self._weigh(team, metrics, step)[0])
+        self._save(team, step, epoch, team.ask_leader("reporting metrics", lambda: as_numbers(metrics)))
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Save if `every` is due, a `Best` rule would keep it, or a signal asks, and say whether it did.
@@ -163,7 +163,7 @@ class Checkpointer:
             self._cadence.step = max(step - 1, 0)  # the script counts afresh, after starting from another run
         numbers, is_best = ({}, False) if metrics is None else self._weigh(team, metrics, step)
         if asked or is_best or self._cadence.steps_are_up(step):
-            self._save(team, step, _checked_epoch(epoch), numbers)
+            self._save(team, step, epoch, numbers)
             return True
         if numbers:
             self._report(team, step, _epoch_of_loader(self._state) if epoch is None else _checked_epoch(epoch), numbers)
@@ -212,7 +212,8 @@ class Checkpointer:
             return self._cadence.time_is_up() or bool(self._listener.received)
         granted = self._crew.votes.poll(self._wishes)
         if granted and granted[0]:
-            self.wait()
+            with team.together("waiting for a write"):
+                self.wait()
         return granted is not None and granted[1] > 0
 
     def _wishes(self) -> list[bool]:
@@ -222,17 +223,18 @@ class Checkpointer:
         started = time.perf_counter()
         with self._listener.saving():
             self._crew.votes.cancel()
-            self.wait()
             with team.together("saving"):
-                self._check_may_save(team, step)
+                self.wait()
+                step, epoch = whole_number("step", step, least=0), _checked_epoch(epoch)
                 entries = self._entries()
+                self._check_may_save(team, step, entries)
                 captured = capture(entries, self._gradients, self._per_rank_names(entries))
-                if team.size == 1 and any(entry.sharded for entry in captured.values()) and len(ranks_of()) > 1:
-                    raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
             self._joined = True
             received = self._agree_on(team, step)
-            contents = Contents(self._crew.sharing.share_of(captured), self._layouts, self._crew.writers)
-            copied = self._buffer is not None and self._buffer.take(contents.files)
+            share = self._crew.sharing.share_of(captured, live.kept_equal(entries) if team.size > 1 else ())
+            with team.together("copying the state"):
+                contents = Contents(share, self._layouts, self._crew.writers)
+                copied = self._buffer is not None and self._buffer.take(contents.files)
             manifest = self._next_manifest(team, step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
             blocked = time.perf_counter() - started if copied else None
             self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
@@ -290,7 +292,7 @@ class Checkpointer:
             self._buffer = None
             self._listener.close()
             if not self._background.abandoned:
-                self._crew.close()
+                self._crew.close(failing=error is not None)
 
     def _entries(self) -> dict[str, Any]:
         entries = live.entries_of(self._state)
@@ -348,10 +350,12 @@ class Checkpointer:
             if unknown := [name for name in getattr(rule, "entries", None) or () if name not in {*self._state, RNG}]:
                 raise UsageError(f"{rule} names {listed(unknown)}, but the state's entries are {listed(entries, 20)}.")
 
-    def _check_may_save(self, team: Team, step: int) -> None:
+    def _check_may_save(self, team: Team, step: int, entries: Mapping[str, Any]) -> None:
         directory = self._history.store.location()
         if self._refusal:
             raise UsageError(f"Cannot save to {directory}: {self._refusal}. Call resume() again, until it succeeds.")
+        if team.size == 1 < len(ranks_of()) and is_sharded(entries):
+            raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
         if team.leads and not self._joined:
             listing = self._history.look()
             if listing.committed or listing.unreadable:

@@ -34,7 +34,9 @@ class Crew:
             self._settled = True
         return self.team
 
-    def close(self) -> None:
+    def close(self, *, failing: bool) -> None:
+        if failing:
+            self.votes.abandon()
         self.team.close()
         self.writers.close()
 

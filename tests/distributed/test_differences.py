@@ -1,0 +1,58 @@
+"""State that looks replicated and is not."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import torchkeep as tk
+from tests.ranks import on_ranks
+from tests.runs import contents
+from tests.sameness import assert_same
+
+
+def tables():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"table": nn.Embedding(1000, 16), "expert": nn.Linear(2, 2)})
+    notes = {"t": torch.full((3,), float(dist.get_rank() > 0))}
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "notes": notes}
+
+
+def save_and_resume_local_updates(run):
+    rank, state = dist.get_rank(), tables()
+    loss = state["model"]["table"](torch.tensor([5 + rank])).sum()
+    (loss + state["model"]["expert"].bias.sum() if rank == 0 else loss).backward()
+    state["optimizer"].step()
+    declared = {**state, "notes": tk.per_rank(state["notes"])} if rank == 0 else state
+    with pytest.warns(tk.TorchkeepWarning, match="differ between the ranks"), tk.Checkpointer(run, declared) as ckpt:
+        ckpt.save(1)
+    fresh = tables()
+    fresh["notes"].clear()
+    with tk.Checkpointer(run, fresh) as ckpt:
+        ckpt.resume()
+    assert_same(contents(fresh), contents(state))
+    return len(fresh["optimizer"].state)
+
+
+def test_each_rank_gets_back_its_own_rows_and_no_other_rank_s_optimizer_state(run):
+    assert on_ranks(3, save_and_resume_local_updates, run) == [2, 1, 1]
+
+
+def leave_while_a_vote_is_open(run, sign):
+    try:
+        with tk.Checkpointer(run, {"notes": {}}) as ckpt:
+            ckpt.resume()
+            if dist.get_rank() == 0:
+                ckpt.maybe_save(1)
+                raise KeyError
+            while not sign.exists():
+                time.sleep(0.01)
+    except KeyError:
+        sign.touch()
+    return sign.exists()
+
+
+def test_an_exception_leaves_without_waiting_for_the_others(run, tmp_path):
+    assert on_ranks(2, leave_while_a_vote_is_open, run, tmp_path / "left", limit=30) == [True, True]
