@@ -56,3 +56,41 @@ def leave_while_a_vote_is_open(run, sign):
 
 def test_an_exception_leaves_without_waiting_for_the_others(run, tmp_path):
     assert on_ranks(2, leave_while_a_vote_is_open, run, tmp_path / "left", limit=30) == [True, True]
+
+
+class Backwards(nn.Module):
+    """Its layers are declared in another order than they run in, and fill several buckets."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(33, 33) for _ in range(6))
+
+    def forward(self, x):
+        for index in (3, 0, 5, 1, 4, 2):
+            x = self.layers[index](x).tanh()
+        return x
+
+
+def train_in_ddp(run, stop, as_view):
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(Backwards(), bucket_cap_mb=0.01, gradient_as_bucket_view=as_view)
+    optimizer = torch.optim.Adam(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    with tk.Checkpointer(run, {"model": model, "optimizer": optimizer}, every=1) as ckpt:
+        for step in range(ckpt.resume().step + 1, stop + 1):
+            optimizer.zero_grad()
+            model(torch.randn(8, 33)).square().mean().backward()
+            optimizer.step()
+            ckpt.maybe_save(step)
+    return contents(optimizer)
+
+
+def broken_and_unbroken(folder, as_view):
+    for stop in (2, 3):
+        train_in_ddp(folder / "broken", stop, as_view)
+    assert_same(train_in_ddp(folder / "broken", 5, as_view), train_in_ddp(folder / "unbroken", 5, as_view))
+
+
+@pytest.mark.parametrize("as_view", [False, True])
+def test_ddp_sums_in_the_same_order_after_a_resume_on_more_than_two_ranks(tmp_path, as_view):
+    on_ranks(3, broken_and_unbroken, tmp_path, as_view)

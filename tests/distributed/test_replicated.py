@@ -296,12 +296,11 @@ def resume_at_any_size(run):
     return messages, contents(list(state["model"].parameters())), contents(state["optimizer"]), draws()
 
 
-def test_more_ranks_get_the_same_weights_one_warning_and_different_random_streams(run):
+def test_more_ranks_get_the_same_weights_warnings_and_different_random_streams(run):
     saved = on_ranks(2, resume_at_any_size, run)
     resumed = on_ranks(3, resume_at_any_size, run)
     for messages, *state, _ in resumed:
-        assert len(messages) == 1, messages
-        assert "not exact" in messages[0]
+        assert [("ranks was 2" in said, "loader" in said) for said in messages] == [(True, False), (False, True)]
         assert_same(tuple(state), saved[0][1:3])
     assert len({result[-1] for result in resumed}) == 3
 

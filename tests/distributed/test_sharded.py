@@ -98,9 +98,7 @@ def build(layout):
     elif layout in ("fsdp", "hsdp"):
         shard(model, grid() if layout == "hsdp" else line())
     elif layout in ("ddp", "zero"):
-        # By default DDP reorders its buckets after a process's first step. On more than two ranks that changes the
-        # order of the sums, so the first step after any restart differs in its last bit. This option keeps the order.
-        model = DistributedDataParallel(model, find_unused_parameters=True)
+        model = DistributedDataParallel(model)
     if layout == "zero":
         optimizer = ZeroRedundancyOptimizer(groups(model), torch.optim.AdamW, lr=0.01)
     else:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchkeep.names.wrappers import name_cleaner, name_restorer
+from torchkeep.state import buckets
 from torchkeep.state.live import module_of
 from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
 from torchkeep.state.selections import Subset, named_state
@@ -31,6 +32,8 @@ def take(value: nn.Module | Subset, path: str) -> tuple[dict[str, Any], dict[str
     details: dict[str, Any] = {
         "versions": {clean(name): dict(v) for name, v in versions.items() if v != _FIRST_VERSION}
     }
+    if order := buckets.order_of(_ddp_of(value)):
+        details["buckets"] = order
     if isinstance(value, Subset):
         value.warn_of_trainable_base(path)
         stored = value.select(state)
@@ -46,6 +49,8 @@ def plan(restore: "Restore", saved: Saved, live: nn.Module | Subset, path: str) 
         if part.names <= stored.keys() and part.base(named_state(module), stored) != saved.details["base"]:
             part.forget_base()  # the right base may be loaded before the next try
             restore.report.mismatched[path] = "it was saved on another base model; load the same base before resuming"
+    if "buckets" in saved.details and (ddp := _ddp_of(live)) is not None:
+        restore.bucket_orders.append((ddp, saved.details["buckets"]))
     versions = saved.details.get("versions")
     plan_weights(
         restore, module, stored, versions, f"{path}.", lambda name: part is None or name in part.names or name in stored
@@ -116,6 +121,10 @@ def plan_weights(
         # The tensors filled in place are given as themselves, which torch does not copy again.
         state = {**{name: current[name] for name in (*missing, *misfits) if name in current}, **given}
         restore.then("module", prefix[:-1], lambda: _load(module, {own_name(n): v for n, v in state.items()}, metadata))
+
+
+def _ddp_of(value: nn.Module | Subset) -> Any:
+    return buckets.ddp_of(value.wrapped if isinstance(value, Subset) else value)
 
 
 def _load(module: nn.Module, state: dict[str, Any], metadata: Mapping[str, Any]) -> None:

@@ -55,6 +55,7 @@ class Restore:
         """For each optimizer: how many groups were saved, and which of them each live group takes after."""
         self.matched_by: dict[str, str] = {}
         """For an optimizer whose state had no names, what stood in for them."""
+        self.bucket_orders: list[tuple[Any, list[str]]] = []
         self.advice: dict[str, set[str]] = {}
         """Notes for the report, each of use only if one of these names ends up unexpected."""
         self._casts: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}

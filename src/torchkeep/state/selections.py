@@ -57,7 +57,8 @@ def per_rank(obj: object) -> PerRank:
 
 class Subset:
     def __init__(self, module: nn.Module, names: frozenset[str]) -> None:
-        self.module, self.names = module, names
+        self.wrapped, self.names = module, names
+        self.module = module = unwrap(module)
         self._warned = False
         self._fingerprints: dict[str, str] = {}
         clean = name_cleaner(module)
@@ -106,19 +107,19 @@ def subset(model: nn.Module, *patterns: str) -> Subset:
     """
     if not isinstance(model, nn.Module) or not all(isinstance(pattern, str) for pattern in patterns):
         raise UsageError('subset() takes a module and patterns, as in subset(model, "head", "*.lora_*").')
-    model = unwrap(model)
+    wrapped, model = model, unwrap(model)
     every = named_state(model)
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in every):
             raise UsageError(f"No name in the model matches {pattern!r}. It has {listed(every)}.")
     if patterns:
-        return Subset(model, frozenset(name for name in every if matches(name, patterns)))
+        return Subset(wrapped, frozenset(name for name in every if matches(name, patterns)))
     clean = name_cleaner(model)
     frozen = [clean(name) for name, value in model.named_parameters(remove_duplicate=False) if not value.requires_grad]
     names = frozenset(every).difference(frozen)
     if not names:
         raise UsageError("The model has no trainable parameter and no buffer. Call subset() after adding the adapter.")
-    return Subset(model, names)
+    return Subset(wrapped, names)
 
 
 def named_state(module: nn.Module) -> dict[str, Any]:

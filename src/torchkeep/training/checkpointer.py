@@ -18,7 +18,7 @@ from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
 from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.names.patterns import as_names, listed
-from torchkeep.state import live
+from torchkeep.state import buckets, live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.loader import ResumableLoader
@@ -129,6 +129,9 @@ class Checkpointer:
             self._continue_from(team, None, 0)
             return Resumed()
         self._warn_of_changes(chosen)
+        for ddp, order in chosen.restore.bucket_orders:
+            if ddp.process_group.size() <= team.size:
+                buckets.impose(ddp, order)
         self._refusal = f"the state is partly loaded, since resuming from {chosen.path} failed"
         with team.together("loading a checkpoint"):
             chosen.restore.apply()
