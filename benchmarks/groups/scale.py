@@ -108,7 +108,7 @@ def shard(entry, rank, ranks):
             shards[spec.name] = spec.shape, (first, *[0] * len(rest))
             spec = spec._replace(shape=(min(each, rows - first), *rest))
         specs.append(spec)
-    return replace(entry, specs=specs, shards=shards, sharded=True)
+    return replace(entry, specs=specs, shards=shards)
 
 
 class RankZero:
