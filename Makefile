@@ -6,15 +6,15 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test quick lint bench always
+.PHONY: demo test quick lint bench s3-server always
 
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
 
-test: lint
+test: lint s3-server
 	$(BIN)/pytest -n 2 $(ARGS)
 
-quick: lint
+quick: lint s3-server
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
@@ -23,8 +23,15 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+bench: $(VENV)/.dev s3-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Without it, the S3 tests and benchmark use moto's imitation.
+s3-server: | $(BIN)/python
+	@if [ -x $(VENV)/s3/bin/weed ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		echo "Installing SeaweedFS" && micromamba create -q -y -p $(abspath $(VENV))/s3 -c conda-forge seaweedfs; \
+	else echo "No micromamba to install SeaweedFS with: moto's server stands in for S3."; fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
