@@ -297,7 +297,9 @@ def _stages(directory, names, fresh):
     state = stage(names)
     if fresh:
         train_stages(state)
-        save_once(directory, state)
+        with collected_warnings() as said:
+            save_once(directory, state)
+        assert ["differ between the ranks" in message for message in said] == [True] * (names == "from zero")
     else:
         assert resume(directory, state) == []
     saved = gathered(state)
