@@ -23,7 +23,7 @@ def test_the_public_names_are_these_and_all_resolve():
         *ERRORS,
         *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
         *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
-        *("count_parameters", "load_weights", "prepare_model", "per_rank"),
+        *("count_parameters", "load_weights", "prepare_model", "per_rank", "sync"),
         *("Best", "Every", "Preempted", "Run"),
     }
     for name in tk.__all__:

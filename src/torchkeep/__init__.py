@@ -18,6 +18,7 @@ from torchkeep.errors import (
 if TYPE_CHECKING:
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Best, Every, Last
+    from torchkeep.catalog.syncing import sync
     from torchkeep.checkpoint.reading import read
     from torchkeep.checkpoint.weights import load_weights
     from torchkeep.checkpoint.writing import save
@@ -60,6 +61,7 @@ __all__ = [
     "resumable",
     "save",
     "subset",
+    "sync",
 ]
 
 # Imported on first use: torch takes seconds to import, and listing a run does not need it.
@@ -84,6 +86,7 @@ _HOMES = {
     "resumable": "state.loader",
     "save": "checkpoint.writing",
     "subset": "state.selections",
+    "sync": "catalog.syncing",
 }
 
 if not TYPE_CHECKING:

@@ -44,6 +44,10 @@ class StorageError(TorchkeepError, OSError):
     """The storage refused a read or a write, or another job is using it."""
 
 
+class RivalError(StorageError):
+    """Another job is writing to the run, which saving elsewhere would not mend."""
+
+
 class UnsupportedError(TorchkeepError, TypeError):
     """A value cannot be stored, or a file is of a kind that this release cannot read."""
 

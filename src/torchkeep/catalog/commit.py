@@ -3,6 +3,7 @@
 import re
 import secrets
 
+from torchkeep.errors import UsageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.manifest import Manifest, check_sizes
 from torchkeep.storage.local import UNPUBLISHED
@@ -44,6 +45,17 @@ def clear_leftovers(store: Store, folder: str) -> None:
             store.delete(join(folder, name))
     if folder:
         store.delete_folder(folder)
+
+
+def make_room(store: Store) -> None:
+    """For a checkpoint at the store's root."""
+    if store.is_file() or not all(name in store.sizes() and is_leftover(store, "", name) for name in store.names()):
+        raise UsageError(
+            f"{store.location()} already exists, and a checkpoint never changes. Choose a new path or delete that one; "
+            "to keep only the latest of a series, use a Checkpointer with keep=[Last(1)]."
+        )
+    store.make_folder()
+    clear_leftovers(store, "")
 
 
 def is_leftover(store: Store, folder: str, name: str) -> bool:

@@ -2,15 +2,14 @@
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Integral
 from typing import Any, TypeGuard
 
 from torchkeep.catalog.commit import FOLDER
 from torchkeep.catalog.retention import Best, Rule, remembered
-from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.manifest.verifying import pieces_of, verified
@@ -34,6 +33,7 @@ class CheckpointInfo:
     """False if retention has kept only some of its entries."""
     abandoned: bool = field(repr=False)
     """Left behind by a rewind."""
+    _store: Store = field(repr=False, compare=False)
 
 
 Source = int | PathLike | CheckpointInfo
@@ -52,8 +52,17 @@ class Committed:
         return self.store.location(self.folder)
 
     @property
-    def order(self) -> tuple[int, int, int, str]:
-        return self.manifest.step, self.manifest.sequence, self.manifest.revision, self.folder
+    def order(self) -> tuple[int, int, int]:
+        return self.manifest.step, self.manifest.sequence, self.manifest.revision
+
+    @property
+    def identity(self) -> tuple[str, int, int]:
+        """The same for a checkpoint and its copies."""
+        return self.manifest.writer, self.manifest.sequence, self.manifest.revision
+
+    def exists(self) -> bool:
+        """False once a live run has pruned it."""
+        return self.store.is_file(join(self.folder, MANIFEST))
 
     def check_sizes(self) -> None:
         check_sizes(self.store, self.folder, self.manifest)
@@ -61,7 +70,7 @@ class Committed:
     def has_its_files(self) -> bool:
         try:
             self.check_sizes()
-        except DamagedError:
+        except (DamagedError, StorageError):
             return False
         return True
 
@@ -83,6 +92,7 @@ class Committed:
             tuple(said.entries),
             said.complete,
             abandoned,
+            self.store.at(self.folder) if self.folder else self.store,
         )
 
 
@@ -96,7 +106,7 @@ class Listing:
     leftovers: set[str]
     """Folders with no manifest."""
 
-    @cached_property
+    @property
     def head(self) -> Committed | None:
         """The last commit. If checkpoints of other runs were copied in, that of the run that committed last."""
         last: dict[str, Committed] = {}
@@ -104,12 +114,21 @@ class Listing:
             last[found.manifest.run] = found
         return max(last.values(), key=lambda found: found.manifest.created, default=None)
 
-    @cached_property
+    @property
+    def by_age(self) -> list[Committed]:
+        return sorted(self.committed.values(), key=lambda found: found.order)
+
+    @property
     def line(self) -> list[Committed]:
         """The head and its ancestors, oldest first. The others are abandoned."""
         head = self.head
-        ancestors = (c for c in self.committed.values() if head and head.manifest.descends_from(c.manifest))
-        return sorted(ancestors, key=lambda found: found.order)
+        return [found for found in self.by_age if head and head.manifest.descends_from(found.manifest)]
+
+    def twins_of(self, other: Committed) -> list[Committed]:
+        return [found for found in self.committed.values() if found.identity == other.identity]
+
+    def has_copy_of(self, other: Committed) -> bool:
+        return any(twin.has_its_files() for twin in self.twins_of(other))
 
     def candidates(self, which: object, rules: Sequence[Rule] | None = None) -> list[Committed]:
         """What `resume(which)` tries, in order."""
@@ -120,8 +139,7 @@ class Listing:
         if isinstance(which, Integral) and not isinstance(which, bool) and int(which) >= 0:
             # A step that only an abandoned checkpoint has is the way to undo a rewind.
             on_line = [found for found in self.line if found.manifest.step == which]
-            anywhere = [found for found in self.committed.values() if found.manifest.step == which]
-            return sorted(on_line or anywhere, key=lambda found: found.order, reverse=True)
+            return (on_line or [found for found in self.by_age if found.manifest.step == which])[::-1]
         raise UsageError(f'Expected "last", "best", a step or a path, got {which!r:.80}.')
 
     def _best_first(self, rules: Sequence[Rule] | None) -> list[Committed]:
@@ -134,14 +152,28 @@ class Listing:
                 f'{self.head.store.location()} has no Best rule to say what "best" means. '
                 'Give its Checkpointer one, as in keep=[Best("val_loss", mode="min")], or name a step.'
             )
-        latest = {found.manifest.step: found for found in self.line}
-        return [latest[manifest.step] for manifest in rule._ranked(found.manifest for found in latest.values())]
+        at_step: dict[int, list[Committed]] = {}
+        for found in reversed(self.line):
+            at_step.setdefault(found.manifest.step, []).append(found)
+        ranked = [at_step[manifest.step] for manifest in rule._ranked(held[0].manifest for held in at_step.values())]
+        return [found for held in ranked for found in held if found.order[:2] == held[0].order[:2]]
+
+
+def joined(listings: Sequence[Listing]) -> Listing:
+    """Several places as one run. Of two copies of a checkpoint, that in the earlier place counts as the newer."""
+    if len(listings) == 1:
+        return listings[0]
+    whole = Listing({}, {}, set())
+    for place, listing in reversed(list(enumerate(listings))):
+        whole.committed.update({f"{place}/{folder}": found for folder, found in listing.committed.items()})
+        whole.unreadable.update({f"{place}/{folder}": error for folder, error in listing.unreadable.items()})
+    return whole
 
 
 def scan(store: Store, earlier: Listing | None = None) -> Listing:
     """A manifest never changes, so those in `earlier` are not read again."""
     listing = Listing({}, {}, set())
-    for folder in store.names():
+    for folder in sorted(store.names()):
         if earlier and folder in earlier.committed:
             listing.committed[folder] = earlier.committed[folder]
         elif FOLDER.fullmatch(folder):
@@ -163,12 +195,14 @@ def run_in(store: Store) -> Store:
     return store
 
 
-def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[CheckpointInfo]:
+def checkpoints(
+    directory: PathLike, *, abandoned: bool = False, storage_options: Mapping[str, Any] | None = None
+) -> list[CheckpointInfo]:
     """The run's checkpoints, oldest first; with `abandoned`, also those left behind by a rewind.
 
     Manifests and file sizes are checked and no tensor is read. A damaged checkpoint is left out with a warning.
     """
-    listing = scan(run_in(store_at(directory)))
+    listing = scan(run_in(store_at(directory, storage_options)))
     for error in listing.unreadable.values():
         _warn_left_out(error)
     on_line = set(listing.line)
@@ -179,10 +213,12 @@ def checkpoints(directory: PathLike, *, abandoned: bool = False) -> list[Checkpo
     return [found.info(abandoned=found not in on_line) for found in sorted(shown, key=lambda found: found.order)]
 
 
-def find(directory: PathLike, which: Source | None = None) -> CheckpointInfo | None:
+def find(
+    directory: PathLike, which: Source | None = None, *, storage_options: Mapping[str, Any] | None = None
+) -> CheckpointInfo | None:
     """The checkpoint that `resume(which)` would try first, or `None`. `which`: "last", "best", a step or a path."""
-    listing = scan(run_in(store_at(directory)))
-    candidates, unreadable = search(listing, which)
+    listing = scan(run_in(store_at(directory, storage_options)))
+    candidates, unreadable = search_at(store_of(which, storage_options)) if is_path(which) else search(listing, which)
     for error in unreadable.values():
         _warn_left_out(error)
     found = next(filter(_looks_whole, candidates), None)
@@ -195,16 +231,14 @@ def is_path(source: object) -> TypeGuard[PathLike | CheckpointInfo]:
     return isinstance(source, CheckpointInfo | os.PathLike | str) and source not in ("last", "best")
 
 
-def store_of(path: PathLike | CheckpointInfo) -> Store:
-    return store_at(path.path if isinstance(path, CheckpointInfo) else path)
+def store_of(path: PathLike | CheckpointInfo, options: Mapping[str, Any] | None = None) -> Store:
+    return path._store if isinstance(path, CheckpointInfo) else store_at(path, options)
 
 
 def search(
     listing: Listing, source: Source | None, rules: Sequence[Rule] | None = None
 ) -> tuple[list[Committed], dict[int, DamagedError]]:
     """What `resume(source)` tries, in order; and by step, what it might have wanted but for a damaged manifest."""
-    if is_path(source):
-        return search_at(store_of(source))
     steps = {int(folder.split("-")[1]): error for folder, error in listing.unreadable.items()}
     unreadable = {step: error for step, error in steps.items() if not isinstance(source, Integral) or step == source}
     return listing.candidates(source, rules), unreadable
@@ -226,7 +260,7 @@ def _looks_whole(found: Committed) -> bool:
     try:
         found.check_sizes()
     except DamagedError as error:
-        if MANIFEST in found.store.sizes(found.folder):  # otherwise a live run has just pruned it
+        if found.exists():
             _warn_left_out(error)
         return False
     return True

@@ -7,12 +7,22 @@ from collections import deque
 
 from torchkeep.errors import TorchkeepError
 from torchkeep.manifest.manifest import spelled
-from torchkeep.storage.store import Store
+from torchkeep.storage.local import UNPUBLISHED
+from torchkeep.storage.store import Store, read_bytes
 
 NAME = "metrics.jsonl"
 _SECONDS_HELD = 30
 
 log = logging.getLogger("torchkeep")
+
+
+def copy(source: Store, destination: Store) -> None:
+    """A log only grows, so the longer of two is the later."""
+    sizes = [store.open(NAME).size if store.is_file(NAME) else 0 for store in (source, destination)]
+    if sizes[0] > sizes[1]:
+        destination.make_folder()
+        destination.delete(NAME + UNPUBLISHED)
+        destination.publish(NAME, bytes(read_bytes(source.open(NAME))))
 
 
 class MetricsLog:
@@ -29,7 +39,8 @@ class MetricsLog:
     def is_due(self) -> bool:
         return time.monotonic() - self._flushed > _SECONDS_HELD
 
-    def flush(self) -> None:
+    def flush(self) -> bool:
+        """Returns whether there was anything to write."""
         self._flushed = time.monotonic()
         lines = []
         for step, epoch, when, metrics in [self._held.popleft() for _ in range(len(self._held))]:
@@ -41,3 +52,4 @@ class MetricsLog:
                 self._store.append_lines(NAME, "".join(lines).encode())
         except TorchkeepError as error:
             log.info("The log of metrics lacks %d lines: %s", len(lines), error)
+        return bool(lines)

@@ -1,17 +1,13 @@
 """Carrying out what retention decides."""
 
-import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from torchkeep.catalog import commit
 from torchkeep.catalog.copying import copy_checkpoint
 from torchkeep.catalog.listing import Committed, Listing
-from torchkeep.catalog.retention import Reason, Rule, entries_to_keep, reasons_to_keep
-from torchkeep.errors import DamagedError, StorageError
-
-log = logging.getLogger("torchkeep")
+from torchkeep.catalog.retention import Every, Reason, Rule, entries_to_keep, reasons_to_keep
 
 
 class Verdict(NamedTuple):
@@ -35,34 +31,37 @@ def judge(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdi
 
 def judge_sound(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdict]:
     """A damaged checkpoint must not take a good one's place, so it is neither counted nor deleted."""
-    verdicts = judge(line, rules)
-    if not any(verdict.changes for verdict in verdicts):
-        return verdicts
-    return judge([found for found in line if found.has_its_files()], rules)
+    checked: set[Committed] = set()
+    while True:
+        verdicts = judge(line, rules)
+        if not any(verdict.changes for verdict in verdicts):
+            return verdicts
+        # A milestone matters only to the checkpoint after it, which spares a look at each of a long run's.
+        deciding = {
+            verdict.found
+            for verdict, after in zip(verdicts, [*verdicts[1:], verdicts[-1]], strict=True)
+            if verdict.changes or after.changes or not all(isinstance(reason, Every) for reason in verdict.reasons)
+        }
+        damaged = {found for found in deciding - checked if not found.has_its_files()}
+        if not damaged:
+            return verdicts
+        checked |= deciding
+        line = [found for found in line if found not in damaged]
 
 
-def prune(listing: Listing, rules: Sequence[Rule] | None, damaged: set[str]) -> None:
-    """Delete or thin what the rules do not want whole, and keep `listing.committed` up to date."""
-    verdicts = judge_sound([found for found in listing.line if found.folder not in damaged], rules)
-    # Deleting comes first, since thinning needs room.
-    for found, _, entries in sorted((v for v in verdicts if v.changes), key=lambda verdict: bool(verdict.entries)):
-        if found.store.is_link(found.folder):  # it belongs to the directory that the link leads to
-            continue
-        try:
-            if entries:
-                thin = thin_out(found, entries)
-                listing.committed[thin.folder] = thin
-        except (DamagedError, StorageError) as error:
-            damaged.update([found.folder] if isinstance(error, DamagedError) else [])
-            log.warning("%s Step %d stays whole.", error, found.manifest.step)
-            continue
-        commit.delete(found.store, found.folder, found.manifest)
-        del listing.committed[found.folder]
+def changes(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdict]:
+    """What there is to do. Deleting comes first, since thinning needs room."""
+    return sorted((v for v in judge_sound(line, rules) if v.changes), key=lambda verdict: bool(verdict.entries))
 
 
-def thin_out(found: Committed, names: Collection[str]) -> Committed:
-    """Commit a copy with only these entries."""
-    whole = found.manifest
-    entries = {name: entry for name, entry in whole.entries.items() if name in names}
-    manifest = replace(whole, entries=entries, revision=whole.revision + 1, complete=False)
-    return copy_checkpoint(found, found.store, commit.new_folder_name(whole.step, set(found.store.names())), manifest)
+def carry_out(verdict: Verdict, listing: Listing) -> None:
+    """Delete a checkpoint, after committing a copy of the entries that stay. `listing`, its store's, is updated."""
+    found, whole = verdict.found, verdict.found.manifest
+    if found.store.is_link(found.folder):  # it belongs to the directory that the link leads to
+        return
+    if entries := {name: entry for name, entry in whole.entries.items() if name in verdict.entries}:
+        folder = commit.new_folder_name(whole.step, set(found.store.names()))
+        thin = replace(whole, entries=entries, revision=whole.revision + 1, complete=False)
+        listing.committed[folder] = copy_checkpoint(found, found.store, folder, thin)
+    del listing.committed[found.folder]
+    commit.delete(found.store, found.folder, whole)

@@ -1,6 +1,7 @@
 """Any checkpoint, ours or another tool's, as a saved tree whose tensors are not read yet."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +21,9 @@ class Opened:
     tree: Any
 
 
-def locate(source: PathLike | CheckpointInfo) -> Store:
-    """A URL is downloaded first."""
-    return store_of((isinstance(source, str) and downloads.localise(source)) or source)
+def locate(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None) -> Store:
+    """An http(s) or hf URL is downloaded first."""
+    return store_of((isinstance(source, str) and downloads.localise(source)) or source, options)
 
 
 def is_ours(store: Store) -> bool:
@@ -36,8 +37,8 @@ def is_ours(store: Store) -> bool:
     return bool(indexes) or names == [filenames.MANIFEST]
 
 
-def open_source(source: PathLike | CheckpointInfo) -> Opened:
-    store = locate(source)
+def open_source(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None) -> Opened:
+    store = locate(source, options)
     if not is_ours(store):
         return Opened(str(store.location()), opening.parse(store).tree)
     found = newest_at(store)

@@ -29,6 +29,7 @@ def load_weights(
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] | None = None,
     strict: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> LoadReport:
     """Load weights from any checkpoint, without running its code. Everything is checked before the model changes.
 
@@ -60,7 +61,7 @@ def load_weights(
 
     team = Team(shards.ranks_holding(fitting.own.values()))
     with team.together("loading weights"):
-        opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source)
+        opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source, storage_options)
         found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
         match = fitting.match(finding.choose(found, fitting.fit, opened.label, "part={}"))
         report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)

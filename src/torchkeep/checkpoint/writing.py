@@ -13,7 +13,7 @@ from torchkeep.catalog.history import History
 from torchkeep.distributed.merging import Written, merge_entry
 from torchkeep.distributed.sharing import Sharing
 from torchkeep.distributed.team import Team, Variants, ranks_of
-from torchkeep.errors import DamagedError, StorageError, UsageError
+from torchkeep.errors import DamagedError, StorageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import Header, Index
@@ -119,20 +119,22 @@ def _write_indexes(
     return entries
 
 
-def save(path: PathLike, state: Mapping[str, Any] | torch.nn.Module) -> None:
+def save(
+    path: PathLike, state: Mapping[str, Any] | torch.nn.Module, *, storage_options: Mapping[str, Any] | None = None
+) -> None:
     """Write one checkpoint, as a new directory at `path`, and return once it is durable.
 
     `state` is what a `Checkpointer` takes, where plain values are welcome too; or one module, or its `state_dict()`.
     If any of it is sharded, all ranks call this together.
     """
-    store = store_at(path)
+    store = store_at(path, storage_options)
     bare = isinstance(state, torch.nn.Module) or _is_state_dict(state)
     entries = {"model": state} if bare else live.entries_of(state)
     team = Team(ranks_of() if len(ranks_of()) > 1 and is_sharded(entries) else ())
     with team.together("saving"):
         captured = capture(entries, per_rank=() if bare else live.per_rank_names(state))
     contents = Contents(Sharing(team).share_of(captured), {}, team)
-    team.ask_leader("saving", lambda: _make_room(store))
+    team.ask_leader("saving", lambda: commit.make_room(store))
     try:
         manifest = contents.write(store, "", History(store).next_manifest(step=0, bare=bare))
         team.ask_leader("committing", lambda: commit.commit(store, "", manifest))
@@ -151,18 +153,6 @@ def is_sharded(entries: Mapping[str, Any]) -> bool:
         if any(map(shards.is_sharded, live.module_of(value).state_dict().values() if kind == "module" else [value])):
             return True
     return False
-
-
-def _make_room(store: Store) -> None:
-    if store.is_file() or not all(
-        name in store.sizes() and commit.is_leftover(store, "", name) for name in store.names()
-    ):
-        raise UsageError(
-            f"{store.location()} already exists, and a checkpoint never changes. Choose a new path or delete that one; "
-            "to keep only the latest of a series, use a Checkpointer with keep=[Last(1)]."
-        )
-    store.make_folder()
-    commit.clear_leftovers(store, "")
 
 
 def _is_state_dict(state: object) -> bool:

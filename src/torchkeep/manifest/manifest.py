@@ -6,12 +6,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
-from torchkeep.manifest import filenames, plain
+from torchkeep.manifest import filenames, limits, plain
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
 VERSION = 1
-LARGEST = 64 << 20
 _FEATURES: frozenset[str] = frozenset()
 _OPENING = b'{\n  "checksum": "'
 _CHECKED_FROM = len(_OPENING) + DIGITS + 1
@@ -68,6 +67,10 @@ class Manifest:
     def files(self) -> dict[str, int]:
         return {name: size for entry in self.entries.values() for name, size in entry.files.items()}
 
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
     def descends_from(self, other: "Manifest") -> bool:
         """Every checkpoint descends from itself."""
         return other.run == self.run and other.sequence <= self.lineage.get(other.writer, -1)
@@ -81,26 +84,29 @@ class Manifest:
         }
         fields["config"] = plain.to_json(self.config)
         body = f",{json.dumps(fields, indent=2, allow_nan=False)[1:]}\n".encode()
-        if len(body) > LARGEST:
-            raise UnsupportedError(f"The config and metrics take over {LARGEST >> 20} MiB. Move data to the state.")
-        return _OPENING + digest(body).encode() + b'"' + body
+        data = _OPENING + digest(body).encode() + b'"' + body
+        if excess := limits.MANIFEST.excess(data):
+            raise UnsupportedError(f"The config and metrics take {excess}. Move data to the state.")
+        return data
 
 
 def read_manifest(store: Store, folder: str) -> Manifest:
     reader = store.open(join(folder, filenames.MANIFEST))
     path = reader.location
-    if reader.size == 0 or reader.size > LARGEST + _CHECKED_FROM:
+    if reader.size == 0 or reader.size > limits.MANIFEST.size:
         raise DamagedError(f"{path} is damaged: it is {'far too large' if reader.size else 'empty'}.")
     data = read_bytes(reader)
     if data[:_CHECKED_FROM] != _OPENING + digest(data[_CHECKED_FROM:]).encode() + b'"':
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
+    if excess := limits.MANIFEST.excess(data):
+        raise DamagedError(f"{path} is damaged: it has {excess}, which is the limit.")
     try:
         fields = json.loads(data)
         _refuse_newer(path, expect(fields["version"], int), expect(fields["requires"], list))
         return _from_fields(fields)
     except UnsupportedError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: it is not a valid manifest ({error!r:.100}).") from error
 
 

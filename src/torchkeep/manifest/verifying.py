@@ -8,7 +8,7 @@ from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import Index, read_index
 from torchkeep.manifest.manifest import Entry
 from torchkeep.storage import pages
-from torchkeep.storage.store import Store, join
+from torchkeep.storage.store import Reader, Store, join
 
 _WINDOW = 32 << 20
 
@@ -37,10 +37,10 @@ def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]
     return files
 
 
-def verified(store: Store, path: str, pieces: list[Piece]) -> Iterator[memoryview]:
+def verified(store: Store, path: str, pieces: list[Piece], opened: Reader | None = None) -> Iterator[memoryview]:
     """A file's bytes, a window at a time. Each lasts until the next."""
     try:
-        reader = store.open(path)
+        reader = opened or store.open(path)
     except NotFoundError:
         raise DamagedError(f"{store.location(path)} is damaged: it is missing.") from None
     size = sum(piece.size for piece in pieces)

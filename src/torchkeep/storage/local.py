@@ -2,12 +2,14 @@
 
 import errno
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torchkeep.errors import StorageError
+from torchkeep.errors import RivalError, StorageError
 from torchkeep.storage.local_files import BINARY, LocalReader, LocalWriter, explained, sync
 
 if sys.platform != "win32":
@@ -26,6 +28,18 @@ class LocalStore:
 
     def at(self, path: str) -> "LocalStore":
         return LocalStore(self._root.parent if path == ".." else self._root / path)
+
+    def impatient(self) -> "LocalStore":
+        return self
+
+    def probe(self) -> None:
+        with explained("write to", self._root):
+            nearest = next(step for step in (self._root, *self._root.parents) if os.path.lexists(step))
+            if nearest != self._root or not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                os.rmdir(tempfile.mkdtemp(prefix=".torchkeep-", dir=nearest))
+            usage = shutil.disk_usage(nearest)
+            if usage.total and not usage.free:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def names(self, folder: str = "") -> list[str]:
         with explained("list", self._root / folder):
@@ -120,7 +134,7 @@ class LocalStore:
                     fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError as error:
                     if descriptor is not None and error.errno in (errno.EAGAIN, errno.EACCES):
-                        raise StorageError(
+                        raise RivalError(
                             f"Another job is writing to {self._root}. Stop one of the two, "
                             "or give each its own directory."
                         ) from None
@@ -134,9 +148,11 @@ class LocalStore:
         """A link to a disk that is not mounted must not look like a run that has not started."""
         for step in (self._root, *self._root.parents):
             if step.is_symlink() and not step.exists():
-                raise StorageError(
+                error = StorageError(
                     f"{step} is a link to {os.readlink(step)}, which does not exist. Mount or create it first."
                 )
+                error.errno = errno.ENOENT
+                raise error
 
 
 def _sync_folder(path: Path) -> None:

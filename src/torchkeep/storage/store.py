@@ -38,6 +38,12 @@ class Store(Protocol):
     def at(self, path: str) -> "Store":
         """The store whose root is that file or folder; ".." is the folder above."""
 
+    def impatient(self) -> "Store":
+        """The same place, for a caller that would rather hear of a passing error than wait for retries."""
+
+    def probe(self) -> None:
+        """Raise if the place cannot be written. It leaves nothing behind."""
+
     def names(self, folder: str = "") -> list[str]:
         """What a folder holds; nothing if it does not exist."""
 

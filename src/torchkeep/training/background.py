@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from torchkeep.errors import TorchkeepWarning, warn
+from torchkeep.storage import exiting
 
 log = logging.getLogger("torchkeep")
 
@@ -19,7 +20,7 @@ class Background:
     def is_busy(self) -> bool:
         return not self._done.is_set()
 
-    def start(self, job: Callable[[], None], description: str) -> None:
+    def start(self, job: Callable[[], object], description: str) -> None:
         def run() -> None:
             try:
                 job()
@@ -31,22 +32,16 @@ class Background:
 
         def keep_process_alive() -> None:
             # Until the very end: a daemon that frees a tensor while the interpreter shuts down aborts the process.
-            while writer.is_alive() and not self.abandoned:
-                writer.join(0.2)
+            if not self.abandoned:
+                writer.join()
 
         done = threading.Event()
         writer = threading.Thread(target=run, name="torchkeep-save", daemon=True)
         try:
             self._done = done
-            writer.start()
+            exiting.start(writer, keep_process_alive)
         except RuntimeError:
             run()
-            return
-        try:
-            # The interpreter waits for this one before it exits, and it can be let go while the write is stuck.
-            threading.Thread(target=keep_process_alive, name="torchkeep-keeper", daemon=False).start()
-        except RuntimeError:
-            writer.join()
 
     def wait(self) -> None:
         # An event, because an interrupted `Thread.join` leaves the thread marked as finished.

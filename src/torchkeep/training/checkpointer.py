@@ -4,7 +4,6 @@ import logging
 import signal
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request
 from torchkeep.checkpoint.writing import Contents, Layouts, is_sharded
 from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
-from torchkeep.errors import Preempted, TorchkeepError, UsageError, warn
+from torchkeep.errors import Preempted, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.names.patterns import as_names, listed
 from torchkeep.state import buckets, live
@@ -53,10 +52,13 @@ class Checkpointer:
         every: The number of steps, or the time, between the saves of `maybe_save`.
         background: Whether `save` copies the state and writes behind training. Otherwise, and whenever memory is too
             short for the copy, it writes from the live tensors and returns when they are durable.
+        spare: A second directory, for the saves that `directory` cannot take.
+        mirror: A place, such as a bucket, to which checkpoints are uploaded behind training.
+        storage_options: For fsspec, wherever a place is a URL.
         config: A mapping, `Namespace`, dataclass or OmegaConf to store with each checkpoint.
         collective: Whether all ranks make each call together. `False` is for a script that saves on one rank alone.
         group: The ranks that share the run, if not all.
-        timeout: How long a rank waits for the others.
+        timeout: How long a rank waits for the others, and `close` for the mirror.
         signals: For each signal, whether it asks `maybe_save` to "save", or to save and "stop". `None` for none.
     """
 
@@ -68,13 +70,18 @@ class Checkpointer:
         keep: Rule | Iterable[Rule] | None = None,
         every: int | timedelta | None = None,
         background: bool = True,
+        spare: PathLike | None = None,
+        mirror: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         config: object = None,
         collective: bool = True,
         group: "ProcessGroup | None" = None,
         timeout: timedelta | float = TIMEOUT,
         signals: Signals = DEFAULT,
     ) -> None:
-        self._history = History(store_at(directory), as_rules(keep))
+        others = [None if place is None else store_at(place, storage_options) for place in (spare, mirror)]
+        self._history = History(store_at(directory, storage_options), as_rules(keep), *others)
+        self._storage_options = storage_options
         self._state = state
         self._cadence = Cadence(every)
         self._config, self._environment = as_plain(config), environment.describe()
@@ -83,8 +90,8 @@ class Checkpointer:
         self._background = Background()
         self._gradients = GradientWatch()
         self._scores = Scoreboard(self._history.rules)
-        self._persister = Persister(self._history, self._background)
         self._crew = Crew(collective, group, timeout)
+        self._persister = Persister(self._history, self._background, self._crew.timeout)
         self._joined = False
         self._refusal: str | None = None
         self._closed = False
@@ -95,6 +102,7 @@ class Checkpointer:
                 self._gradients.watch(value)
             elif live.kind_of(value) == "module":
                 shards.settle(live.module_of(value))
+        self._persister.warn_if_unwritable(local=True)
         self._listener = Listener(signals, self._background.is_busy, polls=every is not None)
 
     def resume(
@@ -124,7 +132,7 @@ class Checkpointer:
                 raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
             entries, without = self._entries(), as_names("without=", without)
         request = Request(entries, without, parts or {}, strict, self._gradients, team, self._crew.rank)
-        chosen = resuming.choose(self._history, source, initial, request)
+        chosen = resuming.choose(self._history, source, initial, request, self._storage_options)
         if chosen is None:
             self._continue_from(team, None, 0)
             return Resumed()
@@ -188,7 +196,7 @@ class Checkpointer:
         self._background.wait()
 
     def close(self) -> None:
-        """`wait`, restore the signal handlers, and give back the memory of the snapshot. Nothing more is saved."""
+        """`wait`, also for the mirror; restore the signal handlers, and free the snapshot. Nothing more is saved."""
         self._close(None)
 
     def __enter__(self) -> "Checkpointer":
@@ -278,11 +286,8 @@ class Checkpointer:
         was_open, self._closed = not self._closed, True
         self._gradients.close()
         try:
-            # A failed write has been logged, and must not hide the error that is on its way out.
-            with suppress(*(() if error is None else (TorchkeepError,))):
-                self._background.finish(interrupted=isinstance(error, KeyboardInterrupt))
-            if self._joined:
-                self._persister.log.flush()
+            if was_open:
+                self._persister.finish(error, has_reports=self._joined)
             received = set(self._listener.received)
             if self._listener.stop_signal(received) and loader_workers.caused(error):
                 warn(f"The signal killed the loader's workers in the middle of a step, which is not saved ({error}).")
@@ -312,6 +317,11 @@ class Checkpointer:
     def _continue_from(self, team: Team, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
         self._history.parent = manifest if team.broadcast(self._history.parent is not None) else None
+        with team.together("catching up with the mirror"):
+            if team.leads:
+                self._persister.warn_if_unwritable(local=False)
+                self._history.fetch_best()
+                self._persister.update_mirror()
         self._scores.continue_from(self._history.parent, [leader.manifest for leader in self._history.leaders()])
         self._cadence.restart(step)
         self._joined = True

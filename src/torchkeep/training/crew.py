@@ -20,7 +20,7 @@ class Crew:
             timeout = timedelta(seconds=float(timeout))
         if not isinstance(timeout, timedelta) or timeout <= timedelta(0):
             raise UsageError(f"timeout= is a timedelta or a number of seconds, above zero; not {timeout!r:.40}.")
-        self._collective, self._group, self._timeout = collective, group, timeout
+        self._collective, self._group, self.timeout = collective, group, timeout
         self._settled = False
         self._form()
 
@@ -42,7 +42,7 @@ class Crew:
 
     def _form(self) -> None:
         members = ranks_of(self._group) if self._collective else []
-        self.team, self.writers = Team(members, self._timeout), Team(members, self._timeout)
+        self.team, self.writers = Team(members, self.timeout), Team(members, self.timeout)
         # Ranks that resume on their own from what one of them saved must not all take its random state.
         self.rank = self.team.rank if self._collective or not is_distributed() else torch.distributed.get_rank()
         self.votes, self.sharing = Votes(self.team), Sharing(self.team)

@@ -1,7 +1,10 @@
 """Choosing the checkpoint to resume from, and falling back past damage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, run_in, search, search_at
@@ -11,7 +14,7 @@ from torchkeep.checkpoint.sources import is_ours, locate
 from torchkeep.checkpoint.stored import nothing_at
 from torchkeep.checkpoint.writing import not_shared
 from torchkeep.distributed.team import Team
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError, warn
 from torchkeep.foreign import progress
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names.patterns import listed
@@ -35,7 +38,11 @@ class Resumed:
 
 
 def choose(
-    history: History, source: Source | None, initial: PathLike | CheckpointInfo | None, request: Request
+    history: History,
+    source: Source | None,
+    initial: PathLike | CheckpointInfo | None,
+    request: Request,
+    options: Mapping[str, Any] | None,
 ) -> Prepared | None:
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
@@ -50,21 +57,23 @@ def choose(
         # They describe the first start. On a restart they would throw away the run's own progress.
         request = replace(request, without=(), parts={})
     if not is_path(source):
-        return _first_good(history, history.store, lambda: _search(history, source), request)
+        return _first_good(history, history.places, lambda: _search(history, source), request)
 
     with team.together("finding a checkpoint"):
-        store = locate(source)
+        store = locate(source, options)
     ours, inner = team.ask_leader("finding a checkpoint", lambda: _what_is_at(store))
     if not ours:
         return adopting.prepare(store.at(inner) if inner else store, request)
     with team.together("finding a checkpoint"):
         store = run_in(store)
-    return _first_good(history, store, lambda: _search_at(store), request)
+    return _first_good(history, [store], lambda: _search_at(store), request)
 
 
 def _look(history: History, source: Source | None, initial: object) -> bool:
     """Whether the run has no checkpoints, sound or not."""
-    listing = history.look()
+    history.look()
+    history.look_at_mirror()
+    listing = history.with_mirror
     if len({found.manifest.run for found in listing.committed.values()}) > 1 and not is_path(source):
         warn(
             f"{history.store.location()} holds checkpoints of more than one run, and the run that committed last is "
@@ -72,15 +81,16 @@ def _look(history: History, source: Source | None, initial: object) -> bool:
         )
     is_empty = not listing.committed and not listing.unreadable
     if is_empty and source is None and initial is None:
-        _warn_of_other_tools(history.store)
+        with suppress(StorageError):  # the spare may be standing in for it
+            _warn_of_other_tools(history.store)
     return is_empty
 
 
 def _search(history: History, source: Source | None) -> Found:
-    candidates, unreadable = search(history.listing, source, history.rules)
+    candidates, unreadable = search(history.with_mirror, source, history.rules)
     if candidates or unreadable:
         return candidates, unreadable
-    steps = listed(sorted({found.manifest.step for found in history.listing.line}, reverse=True), 10)
+    steps = listed(sorted({found.manifest.step for found in history.with_mirror.line}, reverse=True), 10)
     wanted = "with the metric that Best follows" if source == "best" else "to resume from"
     wanted = f"at step {source}" if isinstance(source, int) else wanted
     raise NotFoundError(
@@ -119,27 +129,37 @@ def _warn_of_other_tools(store: Store) -> None:
             return
 
 
-def _first_good(history: History, store: Store, search: Callable[[], Found], request: Request) -> Prepared:
+def _first_good(history: History, places: list[Store], search: Callable[[], Found], request: Request) -> Prepared:
     """The leader searches, since ranks may see different listings. Damage that any rank meets moves all on."""
     team = request.team
 
-    def list_candidates() -> tuple[list[str], list[str]]:
+    def address(found: Committed) -> tuple[int, str]:
+        return (places.index(found.store) if len(places) > 1 else 0), found.folder
+
+    def list_candidates() -> tuple[list[tuple[int, str]], list[str]]:
         candidates, unreadable = search()
-        return [found.folder for found in candidates], [str(error) for error in unreadable.values()]
+        return [*map(address, candidates)], [str(error) for error in unreadable.values()]
+
+    def fetch(folder: str) -> tuple[int, str]:
+        return address(history.fetch(_open(places[-1], folder, team)))
 
     # Only the text of an error is kept: its traceback would hold on to all that had been read.
-    folders, damage = team.ask_leader("finding a checkpoint", list_candidates)
-    for folder in folders:
+    addresses, damage = team.ask_leader("finding a checkpoint", list_candidates)
+    for place, folder in addresses:
+        mirrored = places[place] is history.mirror
         try:
+            if mirrored:
+                place, folder = team.ask_leader("fetching a checkpoint", partial(fetch, folder))
             with team.together("opening a checkpoint"):
-                found = _open(store, folder, team)
+                found = _open(places[place], folder, team)
             prepared = prepare(found, request)
         except DamagedError as error:
             damage.append(str(error))
-            history.damaged.add(folder)
+            history.damaged.add(str(places[place].location(folder)))
             continue
+        outcome = ", taken from the mirror" if mirrored else "; the damaged checkpoint is left in place"
         for fact in damage:
-            warn(f"{fact} Resuming from step {found.manifest.step}; the damaged checkpoint is left in place.")
+            warn(f"{fact} Resuming from step {found.manifest.step}{outcome}.")
         return prepared
     raise DamagedError(
         "\n".join(damage) + "\nNo good checkpoint is left to resume from. Bring one back from a copy, "
