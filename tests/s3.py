@@ -98,6 +98,7 @@ class SeaweedFS(Server):
         settings = ports | {
             "dir": ".",
             "ip": "127.0.0.1",
+            "master.dir": "master",
             "master.peers": "none",
             "master.telemetry": "false",
             "master.electionTimeout": "200ms",
@@ -110,8 +111,14 @@ class SeaweedFS(Server):
         }
         self._command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
         self._directory = directory
+        self._sockets = [  # it takes no option for where these go
+            Path(f"/tmp/seaweedfs-{part.partition('.')[0]}-grpc-{port}.sock") for part, port in ports.items()
+        ]
 
     def _launch(self):
+        # A master that finds its notes of an earlier life refuses writes for 15 s. It needs none of them.
+        shutil.rmtree(self._directory / "master", ignore_errors=True)
+        (self._directory / "master").mkdir()
         with open(self._directory / "server.log", "ab") as log:
             places = {"TMPDIR": str(self._directory)}
             return subprocess.Popen(self._command, cwd=self._directory, env=os.environ | places, stdout=log, stderr=log)
@@ -119,6 +126,8 @@ class SeaweedFS(Server):
     def _end(self, process):
         process.kill()
         process.wait()
+        for socket_file in self._sockets:
+            socket_file.unlink(missing_ok=True)
 
 
 class Moto(Server):

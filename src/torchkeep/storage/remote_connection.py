@@ -50,7 +50,7 @@ def system_class(scheme: str) -> Any:
     except ValueError:
         raise UnsupportedError(f"{scheme}:// is no kind of location that fsspec knows. Check the URL.") from None
     except ImportError as error:
-        step = f"Run: pip install 'torchkeep[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
+        step = f'Run: pip install "torchkeep[{_EXTRAS[scheme]}]"' if scheme in _EXTRAS else str(error)
         raise UnsupportedError(f"{scheme}:// needs a package that is not installed. {step}") from None
 
 
@@ -94,7 +94,7 @@ class Connection:
         if (system := _systems.get(key)) is not None:
             return system
         kind = system_class(self.scheme)
-        options = self._options | {"use_listings_cache": False, "skip_instance_cache": True}
+        options: dict[str, Any] = {**self._options, "use_listings_cache": False, "skip_instance_cache": True}
         if kind.async_impl:
             options["loop"] = _loop()
         # Retries of their own, one inside the other, would multiply ours.
@@ -177,6 +177,8 @@ def _loop() -> asyncio.AbstractEventLoop:
     if os.getpid() not in _loops:
         loop = asyncio.new_event_loop()
         loop.set_default_executor(_ExecutorToTheEnd(thread_name_prefix="torchkeep-network"))
+        # aiohttp would print a traceback for each broken connection, of which the caller hears anyway.
+        loop.set_exception_handler(lambda _, context: log.debug("%s", context["message"]))
         threading.Thread(target=loop.run_forever, name="torchkeep-network", daemon=True).start()
         if _loops.setdefault(os.getpid(), loop) is not loop:
             loop.call_soon_threadsafe(loop.stop)

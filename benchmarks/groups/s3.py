@@ -1,0 +1,76 @@
+"""A save to an S3 server on loopback until it is durable, and a resume from it in a process that has just started."""
+
+from functools import partial
+
+import fsspec
+import torch
+
+from benchmarks import workload
+from benchmarks.measure import back_free_memory, in_new_process, interleave, stopwatch
+from benchmarks.report import Table, Target, ratio
+from tests.s3 import serving
+from torchkeep import Checkpointer, checkpoints
+
+OURS = "torchkeep"
+TORCH = "torch through fsspec"
+
+
+def save_with_torchkeep(state, url, options):
+    with Checkpointer(url, state, storage_options=options) as ckpt:
+        ckpt.save(1)
+
+
+def resume_with_torchkeep(state, url, options):
+    with Checkpointer(url, state, storage_options=options) as ckpt:
+        ckpt.resume()
+
+
+def save_with_torch(state, url, options):
+    with fsspec.open(f"{url}/state.pt", "wb", **options) as file:
+        torch.save(workload.state_dicts(state), file)
+
+
+def resume_with_torch(state, url, options):
+    with fsspec.open(f"{url}/state.pt", "rb", **options) as file:
+        for name, saved in torch.load(file, weights_only=True).items():
+            state[name].load_state_dict(saved)
+
+
+def time_one(size, build, action, url, options):
+    state = build(size)
+    # Both contenders have imported the client and connected.
+    checkpoints(url, storage_options=options)
+    fsspec.filesystem("s3", **options).exists(url)
+    back_free_memory(4 * sum(parameter.nbytes for parameter in state["model"].parameters()))
+    elapsed = stopwatch()
+    action(state, url, options)
+    return elapsed(), workload.digest(state)
+
+
+def run(setup):
+    def contender(label, save, resume, directory):
+        # A server of its own, so that neither finds it busy with, or filled by, the other's data.
+        with serving(directory) as server:
+            names.add(server.name)
+            place = server.url("run"), server.options | {"client_kwargs": {"region_name": "us-east-1"}}
+            saving, saved = in_new_process(time_one, setup.size, workload.trained, save, *place)
+            setup.settle()
+            resuming, restored = in_new_process(time_one, setup.size, workload.fresh, resume, *place)
+        if restored != saved:
+            raise RuntimeError(f"{label} did not restore the state that was saved.")
+        return {("Save to", label): saving, ("Resume from", label): resuming}
+
+    names = set()
+    contenders = [
+        partial(contender, OURS, save_with_torchkeep, resume_with_torchkeep),
+        partial(contender, TORCH, save_with_torch, resume_with_torch),
+    ]
+    return [
+        Table(
+            f"{measure} S3 ({', '.join(names)} on loopback)",
+            "ms",
+            samples,
+            [Target(f"{measure} S3: torch / torchkeep", ratio(samples, TORCH, OURS), at_least=1)],
+        )
+        for measure, samples in interleave(setup, contenders).items()
+    ]
