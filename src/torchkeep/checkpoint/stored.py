@@ -35,6 +35,8 @@ def saved_entry(found: Committed, name: str, rank: int | None = None) -> Any:
         index = read_index(store, folder, entry)
         files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
         tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
+        if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry.files.values()):
+            raise ValueError("its tensors are larger than its files")
         return decode(index.value, tensors, rank)
     except NotFoundError:
         raise DamagedError(f"{path} is damaged: it is missing.") from None

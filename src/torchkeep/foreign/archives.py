@@ -13,6 +13,12 @@ from torchkeep.foreign.spans import BLOCK, Span, as_file, damaged, ends_early
 from torchkeep.storage.store import Reader, read_bytes
 
 ZIP_MAGIC = b"PK\x03\x04"
+MAX_INFLATION = 32
+"""How many times larger than the archive its pickle and code may be, past `FREE_INFLATION`."""
+FREE_INFLATION = 1 << 20
+_END_MAGIC = b"PK\x05\x06"
+_END = struct.Struct("<10xH10x")
+_UTF_8 = 0x800
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
 _INPUT = 64 << 10
@@ -36,10 +42,24 @@ def zip_members(reader: Reader) -> dict[str, Span]:
             f"{reader.location} is several zip files joined together, as a part of a torch.distributed.checkpoint "
             "is. If it is one, give the folder that holds it; otherwise get another copy of it."
         )
-    entries = [entry for entry in entries if not entry.filename.endswith("/")]
+    # The directory has no checksum. With a wrong length in it, one entry swallows the next.
+    if not entries or len(entries) < _promised_entries(reader):
+        raise damaged(reader.location, "its zip directory is broken")
+    entries = [entry for entry in entries if entry.file_size or not entry.filename.endswith("/")]
     if sum(entry.compress_size for entry in entries) > reader.size:
         raise damaged(reader.location, "its members claim more bytes than it has")
+    if len({entry.header_offset for entry in entries}) < len(entries):
+        raise damaged(reader.location, "two of its members lie in one place")
     return {entry.filename: _member(reader, entry) for entry in entries}
+
+
+def check_inflation(reader: Reader, size: int) -> None:
+    """For members that are parsed, which takes far more time and memory than their bytes."""
+    if size > FREE_INFLATION + MAX_INFLATION * reader.size:
+        raise UnsupportedError(
+            f"{reader.location} has a pickle that inflates to {size:,} bytes, which is past the limit for its "
+            "size. Zip it again without compression."
+        )
 
 
 def tar_members(reader: Reader) -> dict[str, Span]:
@@ -60,6 +80,16 @@ def tar_members(reader: Reader) -> dict[str, Span]:
         fact = "its tar headers are broken, so it is probably cut short or only half downloaded"
         raise damaged(reader.location, fact) from None
     return members
+
+
+def _promised_entries(reader: Reader) -> int:
+    """As a zip's last record counts them, or 0 where it leaves that to a zip64 record."""
+    size = min(reader.size, _END.size + 0xFFFF)
+    tail = read_bytes(reader, reader.size - _END.size, _END.size)
+    if not tail.startswith(_END_MAGIC):  # a comment follows it
+        tail = read_bytes(reader, reader.size - size, size)
+        tail = tail[tail.rfind(_END_MAGIC) :]
+    return _END.unpack_from(tail)[0] % 0xFFFF if len(tail) >= _END.size else 0
 
 
 def _member(reader: Reader, entry: zipfile.ZipInfo) -> Span:
@@ -91,7 +121,9 @@ class _Stored:
     def _data(self) -> Span:
         header = Span(self._reader, self._entry.header_offset, _LOCAL_HEADER.size)
         magic, name, extra = _LOCAL_HEADER.unpack(header.contents())
-        if magic != ZIP_MAGIC:
+        # No CRC covers a name, but each is stored twice.
+        listed = self._entry.orig_filename.encode("utf-8" if self._entry.flag_bits & _UTF_8 else "cp437")
+        if magic != ZIP_MAGIC or read_bytes(self._reader, self._entry.header_offset + header.size, name) != listed:
             raise damaged(self.location, f"{self._entry.filename} is not where its zip directory says")
         return Span(self._reader, self._entry.header_offset + header.size + name + extra, self.size)
 

@@ -33,19 +33,21 @@ def recognises(reader: Reader) -> bool:
 
 def parse(reader: Reader) -> Parsed:
     if read_bytes(reader, 0, len(_MAGIC)) == _MAGIC:
-        return _array(Span(reader, 0, reader.size), "its array")
-    arrays = {
-        name.removesuffix(".npy"): _array(member, name)
-        for name, member in archives.zip_members(reader).items()
-        if name.endswith(".npy")
-    }
+        return _array(Span(reader, 0, reader.size), "its array", reader)
+    arrays = {}
+    for name, member in archives.zip_members(reader).items():
+        if name.endswith(".npy"):
+            arrays[name.removesuffix(".npy")] = _array(member, name, reader)
+        else:  # reading checks its name, which may be an array's, damaged
+            read_bytes(member, 0, min(member.size, 1))
     classes = frozenset(name for array in arrays.values() for name in array.classes)
     return Parsed("npz", {name: array.tree for name, array in arrays.items()}, checksums=True, classes=classes)
 
 
-def _array(span: Span, name: str) -> Parsed:
+def _array(span: Span, name: str, file: Reader) -> Parsed:
     dtype, shape, fortran, start = _header(span, name)
     if dtype.hasobject:
+        archives.check_inflation(file, span.size)
         pickled = pickles.parse(InMemory(span.location, span.contents()[start:]))
         return Parsed("npy", pickled.tree, classes=pickled.classes)
     if start + prod(shape) * dtype.itemsize > span.size:

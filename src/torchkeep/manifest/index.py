@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torchkeep.errors import DamagedError
-from torchkeep.manifest import filenames
+from torchkeep.errors import DamagedError, UnsupportedError
+from torchkeep.manifest import filenames, limits
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.manifest import Entry, expect
 from torchkeep.storage.store import Store, join, read_bytes
@@ -51,14 +51,21 @@ class Index:
     def to_bytes(self, name: str) -> bytes:
         fields = {"block": self.block, "headers": self.headers, "value": self.value, "tensors": self.tensors}
         text = json.dumps(fields, separators=(",", ":"), allow_nan=False, check_circular=False)
-        return filenames.signature(name) + text[1:].encode()
+        data = filenames.signature(name) + text[1:].encode()
+        if excess := limits.INDEX.excess(data):
+            raise UnsupportedError(f"{name} would have {excess}. Split that entry, or keep long lists as tensors.")
+        return data
 
 
 def read_index(store: Store, folder: str, entry: Entry) -> Index:
     reader = store.open(join(folder, entry.index))
+    if reader.size > limits.INDEX.size:
+        raise DamagedError(f"{reader.location} is damaged: it is far too large.")
     data = read_bytes(reader)
     if digest(data) != entry.hash:
         raise DamagedError(f"{reader.location} is damaged: it does not match its hash.")
+    if excess := limits.INDEX.excess(data):
+        raise DamagedError(f"{reader.location} is damaged: it has {excess}, which is the limit.")
     try:
         return _from_fields(json.loads(data), entry)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

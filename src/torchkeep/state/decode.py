@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchkeep.manifest.manifest import expect
-from torchkeep.state import scalars
+from torchkeep.state import instances, scalars
 from torchkeep.tensors import raw, special
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
@@ -22,6 +22,9 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "slice": lambda items: slice(*items),
 }
 _DICTS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_FIELDS = {"items": list, "parts": list, "shape": list, "text": str, "bytes": str}
+_DEEPEST = 420
+"""In JSON. A state is at most 100 deep, and each of its levels takes up to three, with a few more around them."""
 
 
 def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int | None = None) -> Any:
@@ -30,24 +33,26 @@ def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int | None = Non
     JSON that torchkeep did not write raises one of Python's own errors.
     """
 
-    def inner(node: Any) -> Any:
-        if type(node) is list:
-            return [inner(item) for item in node]
-        if type(node) is not dict:
+    def inner(node: Any, depth: int) -> Any:
+        if type(node) not in (list, dict):
             return node
+        if (depth := depth + 1) > _DEEPEST:
+            raise ValueError(f"it is nested over {_DEEPEST} deep")
+        if isinstance(node, list):
+            return [inner(item, depth) for item in node]
         tag = node.get("$")
         if tag is None:
-            return {key: inner(item) for key, item in node.items()}
+            return {key: inner(item, depth) for key, item in node.items()}
         if tag == "tensor":
             return _described(tensors[node["name"]], node)
         if tag == "per_rank":
             values = node["values"]
             return inner(
-                next((v for v in values if v is not None), None) if rank is None else values[rank % len(values)]
+                next((v for v in values if v is not None), None) if rank is None else values[rank % len(values)], depth
             )
-        return _tagged(tag, {key: inner(item) for key, item in node.items() if key != "$"})
+        return _tagged(tag, {key: inner(item, depth) for key, item in node.items() if key != "$"})
 
-    return inner(value)
+    return inner(value, 0)
 
 
 def _described(tensor: LazyTensor, node: dict[str, Any]) -> LazyTensor:
@@ -61,6 +66,9 @@ def _described(tensor: LazyTensor, node: dict[str, Any]) -> LazyTensor:
 
 
 def _tagged(tag: str, node: dict[str, Any]) -> Any:
+    for field, item in node.items():
+        if field in _FIELDS:  # a range in place of a list would be spelled out, however long
+            expect(item, _FIELDS[field])
     if tag in scalars.BY_TAG:
         return scalars.BY_TAG[tag].read(node["text"])
     if tag in _SEQUENCES:
@@ -75,7 +83,10 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
         case "module" | "optimizer" | "generator" | "object":
             return Saved(tag, expect(node["class"], str), node["state"], expect(node.get("details", {}), dict))
         case "instance":
-            return Instance(expect(node["kind"], str), expect(node["class"], str), node["contents"])
+            instance = Instance(expect(node["kind"], str), expect(node["class"], str), node["contents"])
+            if not instances.is_possible(instance):
+                raise ValueError("an instance does not fit its kind")
+            return instance
         case "trainable":
             return Trainable(node["tensor"], node["parameter"], node["requires_grad"])
         case "special_tensor":
@@ -96,13 +107,17 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
 
 def _array(node: dict[str, Any]) -> Any:
     shape = tuple(node["shape"])
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise ValueError("an array has an impossible shape")
     if "items" in node:
         return Assembled(lambda *items: np.fromiter(items, object, len(items)).reshape(shape), node["items"])
     dtype = _dtype(node["dtype"])
     if "bytes" in node:
-        return np.ndarray(shape, dtype, bytearray(base64.b64decode(node["bytes"]))).copy()
-    if node["data"].nbytes != prod(shape) * dtype.itemsize:
+        array = np.ndarray(shape, dtype, bytearray(base64.b64decode(node["bytes"])))
+        return array.copy() if dtype.itemsize else array  # items of no size are copied one by one all the same
+    if not isinstance(node["data"], LazyTensor) or node["data"].nbytes != prod(shape) * dtype.itemsize:
         raise ValueError("an array does not fit its data")
+    np.broadcast_to(np.empty((), "u1"), shape)  # refuses a shape that NumPy cannot have, and allocates nothing
     return Array(dtype, shape, node["data"])
 
 

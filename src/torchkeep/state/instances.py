@@ -51,6 +51,15 @@ def contents(value: Any) -> Any:
     }
 
 
+def is_possible(saved: Instance) -> bool:
+    """Whether `contents` could have given this."""
+    if saved.kind == "enum":
+        return type(saved.contents) in (str, int)
+    if saved.kind == "omegaconf":
+        return type(saved.contents) in (dict, list, str, type(None))
+    return saved.kind in _IS_KIND and type(saved.contents) is dict
+
+
 def build(saved: Instance, content: Any, live: object) -> Any:
     if saved.kind == "omegaconf":
         return sys.modules["omegaconf"].OmegaConf.create(content) if "omegaconf" in sys.modules else content

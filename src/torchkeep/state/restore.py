@@ -182,15 +182,24 @@ class Restore:
                 continue
             if not isinstance(key, str | int):
                 key = self.value(key, None, path, in_place=False)
+                self._check_key(key, path)
             if not isinstance(item, str | int | float):
                 item = self.value(item, own.get(key), child(path, key), in_place=in_place, beside=beside)
             items.append((key, item))
+        if isinstance(saved, set | frozenset):
+            self._check_key(tuple(item for _, item in items), path)
         if not isinstance(saved, dict):
             return same_kind(saved, [None if item is _ABSENT else item for _, item in items])
         built = same_kind(saved, [(key, item) for key, item in items if item is not _ABSENT])
         if hasattr(saved, "_metadata"):  # a state dict's versions, which `load_state_dict` consults
             built._metadata = self.value(saved._metadata, None, path, in_place=False)
         return built
+
+    def _check_key(self, key: object, path: str) -> None:
+        try:
+            hash(key)
+        except TypeError as error:
+            raise DamagedError(f"{self.report.source} is damaged: {path} has an impossible key ({error}).") from error
 
     def _stateful(self, saved: Any, live: Any, path: str) -> Any:
         if self._reading:

@@ -1,5 +1,7 @@
 """Reading a tensor from its chunks, checking each block against its hash."""
 
+import secrets
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import prod
@@ -11,8 +13,10 @@ from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import Chunk, Header, TensorRecord
 from torchkeep.storage.store import Reader, Store, join, read_bytes
 from torchkeep.tensors import dtypes, raw
-from torchkeep.tensors.boxes import Box, boxes_of_range, split
+from torchkeep.tensors.boxes import Box, Shape, boxes_of_range, split
 from torchkeep.tensors.lazy import LazyTensor, Read, scratch
+
+_MAX_DIMENSIONS = 64
 
 
 class ChunkFile:
@@ -51,6 +55,12 @@ class ChunkedTensor(LazyTensor):
         self.dtype, self.shape = dtype, record.shape
         self._name, self._chunks, self._files, self._block = name, record.chunks, files, block
         self._check_claims()
+
+    def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
+        # Until they are opened, the sizes of its files are only the manifest's claim.
+        for file in {chunk.file for chunk in self._chunks}:
+            self._files[file].open()
+        return super().empty(device)
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
         item = self.dtype.itemsize
@@ -96,6 +106,8 @@ class ChunkedTensor(LazyTensor):
                 shared.of(into, box.offset).copy_(shared.of(values, part.offset))
 
     def _check_claims(self) -> None:
+        if len(self.shape) > _MAX_DIMENSIONS:
+            raise ValueError(f"{self._name} has over {_MAX_DIMENSIONS} dimensions")
         covered = 0
         for file, start, offset, shape, hashes in self._chunks:
             for first, size, limit in zip(offset, shape, self.shape, strict=True):
@@ -105,5 +117,28 @@ class ChunkedTensor(LazyTensor):
             if type(start) is not int or not 0 <= start <= self._files[file].size - size or type(hashes) is not str:
                 raise ValueError(f"{self._name} lies outside its file")
             covered += size
-        if not self._chunks or covered != self.nbytes or any(size >= 1 << 62 for size in self.shape):
+        if not self._chunks or covered != self.nbytes or not _are_apart(self._chunks, self.shape):
             raise ValueError(f"the chunks of {self._name} do not cover it")
+        # An empty tensor takes no memory, but its strides are still products of its sizes.
+        if not covered and prod(size or 1 for size in self.shape) >= 1 << 59:
+            raise ValueError(f"{self._name} has an impossible shape")
+
+
+def _are_apart(chunks: Sequence[Chunk], shape: Shape) -> bool:
+    """Whether chunks that have the tensor's volume between them do not overlap, which would leave a part unread."""
+    if len(chunks) == 1 or not shape:
+        return True
+    row, rest = 0, shape[1:]
+    for chunk in chunks:
+        if chunk.shape[0] and (chunk.offset[0] != row or chunk.shape[1:] != rest):
+            break
+        row += chunk.shape[0]
+    else:
+        return True
+    # With every edge moved to a random place, the volumes still add up only if the chunks fit together.
+    moved: dict[tuple[int, int], int] = defaultdict(partial(secrets.randbits, 62))
+
+    def volume(offset: Shape, sizes: Shape) -> int:
+        return prod(moved[d, at + size] - moved[d, at] for d, (at, size) in enumerate(zip(offset, sizes, strict=True)))
+
+    return sum(volume(chunk.offset, chunk.shape) for chunk in chunks) == volume(*Box.whole(shape))

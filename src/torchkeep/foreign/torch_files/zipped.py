@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from torchkeep.errors import UnsupportedError
-from torchkeep.foreign.archives import zip_members
+from torchkeep.foreign.archives import check_inflation, zip_members
 from torchkeep.foreign.parsed import Parsed
 from torchkeep.foreign.pickles.machine import run
 from torchkeep.foreign.pickles.walk import Later, to_tree
@@ -14,10 +14,6 @@ from torchkeep.foreign.torch_files import scripted
 from torchkeep.foreign.torch_files.legacy import nested_storages
 from torchkeep.foreign.torch_files.storages import Storage
 from torchkeep.storage.store import Reader
-
-MAX_INFLATION = 32
-"""How many times larger than the archive its pickle and code may be, past `FREE_INFLATION`."""
-FREE_INFLATION = 1 << 20
 
 
 def folder(members: Mapping[str, Span]) -> str | None:
@@ -36,11 +32,7 @@ def parse(reader: Reader) -> Parsed:
         )
     members = {name.removeprefix(prefix): span for name, span in everything.items() if name.startswith(prefix)}
     texts = sum(span.size for name, span in members.items() if name in ("data.pkl", "byteorder") or name[-3:] == ".py")
-    if texts > FREE_INFLATION + MAX_INFLATION * reader.size:
-        raise UnsupportedError(
-            f"{reader.location} has a pickle that inflates to {texts:,} bytes, which is past the limit for its "
-            "size. Zip it again without compression."
-        )
+    check_inflation(reader, texts)
     order = members["byteorder"].contents() if "byteorder" in members else b"little"
     if order not in (b"little", b"big"):
         raise damaged(reader.location, "its byte order is neither little nor big")
