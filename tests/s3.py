@@ -55,7 +55,7 @@ class Server:
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             region_name="us-east-1",
-            config=Config(retries={"total_max_attempts": 1}, read_timeout=10),
+            config=Config(retries={"total_max_attempts": 1}, read_timeout=30),
         )
 
     def start(self):
@@ -69,7 +69,8 @@ class Server:
             try:
                 if BUCKET not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
                     client.create_bucket(Bucket=BUCKET)
-                client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready" * 1000)
+                for _ in range(2):  # SeaweedFS lets the first write through, and then pauses
+                    client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready" * 1000)
                 client.get_object(Bucket=BUCKET, Key="ready")["Body"].read()
                 return
             except (BotoCoreError, ClientError):
@@ -82,52 +83,67 @@ class Server:
             self._end(self._running)
             self._running = None
 
+    def close(self):
+        self.stop()
+
 
 class SeaweedFS(Server):
+    """`stop` kills the process that speaks S3. The one that holds the disk stays, as it takes 15 s to warm up."""
+
     name, real = "SeaweedFS", True
 
     def __init__(self, program, directory):
-        parts = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-        ports = dict(zip(parts, free_ports(len(parts)), strict=True))
-        super().__init__(ports["s3.port"])
-        user = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-        reader = {"name": "reader", "credentials": [{"accessKey": "reader", "secretKey": SECRET}]}
-        (directory / "users.json").write_text(
-            json.dumps({"identities": [user, reader | {"actions": ["Read", "List"]}]})
-        )
-        settings = ports | {
+        parts = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
+        port, grpc, *others = free_ports(2 + len(parts))
+        super().__init__(port)
+        ports = dict(zip(parts, others, strict=True))
+        self._program, self._directory = program, directory
+        users = [
+            {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
+            for key, actions in ((KEY, ["Admin"]), ("reader", ["Read", "List"]))
+        ]
+        (directory / "users.json").write_text(json.dumps({"identities": users}))
+        self._settings = {
+            "ip.bind": "127.0.0.1",
+            "port": port,
+            "port.grpc": grpc,
+            "port.iceberg": 0,
+            "localSocket": "s3.sock",
+            "config": "users.json",
+            "filer": f"127.0.0.1:{ports['filer.port']}.{ports['filer.port.grpc']}",
+        }
+        # It takes no option for where these go.
+        self._sockets = [Path(f"/tmp/seaweedfs-{part.split('.')[0]}-grpc-{port}.sock") for part, port in ports.items()]
+        settings = {
             "dir": ".",
             "ip": "127.0.0.1",
-            "master.dir": "master",
             "master.peers": "none",
             "master.telemetry": "false",
             "master.electionTimeout": "200ms",
             "master.heartbeatInterval": "50ms",
-            "volume.max": 16,
+            "volume.max": 32,
+            "filer": "true",
             "filer.localSocket": "filer.sock",
-            "s3.localSocket": "s3.sock",
-            "s3.config": "users.json",
-            "s3.port.iceberg": 0,
         }
-        self._command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in settings.items())]
-        self._directory = directory
-        self._sockets = [  # it takes no option for where these go
-            Path(f"/tmp/seaweedfs-{part.partition('.')[0]}-grpc-{port}.sock") for part, port in ports.items()
-        ]
+        self._disk = self._weed("server", ports | settings)
+
+    def close(self):
+        super().close()
+        self._end(self._disk)
+        for socket_file in self._sockets:
+            socket_file.unlink(missing_ok=True)
 
     def _launch(self):
-        # A master that finds its notes of an earlier life refuses writes for 15 s. It needs none of them.
-        shutil.rmtree(self._directory / "master", ignore_errors=True)
-        (self._directory / "master").mkdir()
-        with open(self._directory / "server.log", "ab") as log:
-            places = {"TMPDIR": str(self._directory)}
-            return subprocess.Popen(self._command, cwd=self._directory, env=os.environ | places, stdout=log, stderr=log)
+        return self._weed("s3", self._settings)
 
     def _end(self, process):
         process.kill()
         process.wait()
-        for socket_file in self._sockets:
-            socket_file.unlink(missing_ok=True)
+
+    def _weed(self, part, settings):
+        command = [self._program, "-logtostderr", part, *(f"-{name}={value}" for name, value in settings.items())]
+        with open(self._directory / f"{part}.log", "ab") as log:
+            return subprocess.Popen(command, cwd=self._directory, stdout=log, stderr=log)
 
 
 class Moto(Server):
@@ -162,7 +178,7 @@ def serving(directory):
             server.start()
             yield server
         finally:
-            server.stop()
+            server.close()
 
 
 @pytest.fixture(scope="session")

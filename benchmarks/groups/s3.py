@@ -1,5 +1,6 @@
 """A save to an S3 server on loopback until it is durable, and a resume from it in a process that has just started."""
 
+import secrets
 from functools import partial
 
 import fsspec
@@ -49,28 +50,32 @@ def time_one(size, build, action, url, options):
 
 def run(setup):
     def contender(label, save, resume, directory):
-        # A server of its own, so that neither finds it busy with, or filled by, the other's data.
-        with serving(directory) as server:
-            names.add(server.name)
-            place = server.url("run"), server.options | {"client_kwargs": {"region_name": "us-east-1"}}
-            saving, saved = in_new_process(time_one, setup.size, workload.trained, save, *place)
-            setup.settle()
-            resuming, restored = in_new_process(time_one, setup.size, workload.fresh, resume, *place)
+        # A bucket of its own, because only deleting a bucket gives the server its disk space back.
+        bucket = f"bench-{secrets.token_hex(4)}"
+        system = fsspec.filesystem("s3", **server.options)
+        system.mkdir(bucket)
+        system.pipe_file(f"{bucket}/first", bytes(1 << 20))
+        place = f"s3://{bucket}/run", server.options
+        saving, saved = in_new_process(time_one, setup.size, workload.trained, save, *place)
+        setup.settle()
+        resuming, restored = in_new_process(time_one, setup.size, workload.fresh, resume, *place)
+        system.rm(bucket, recursive=True)
         if restored != saved:
             raise RuntimeError(f"{label} did not restore the state that was saved.")
         return {("Save to", label): saving, ("Resume from", label): resuming}
 
-    names = set()
     contenders = [
         partial(contender, OURS, save_with_torchkeep, resume_with_torchkeep),
         partial(contender, TORCH, save_with_torch, resume_with_torch),
     ]
+    with serving(setup.directory) as server:
+        measures = interleave(setup, contenders)
     return [
         Table(
-            f"{measure} S3 ({', '.join(names)} on loopback)",
+            f"{measure} S3 ({server.name} on loopback)",
             "ms",
             samples,
             [Target(f"{measure} S3: torch / torchkeep", ratio(samples, TORCH, OURS), at_least=1)],
         )
-        for measure, samples in interleave(setup, contenders).items()
+        for measure, samples in measures.items()
     ]
