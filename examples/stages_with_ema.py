@@ -2,6 +2,7 @@
 
 python examples/stages_with_ema.py runs/stage1
 python examples/stages_with_ema.py runs/stage2 --pretrained runs/stage1 --part ema
+python examples/stages_with_ema.py runs/stage3 --backup /scratch/backup/stage3
 torchrun --nproc-per-node 2 examples/stages_with_ema.py runs/two_ranks
 """
 
@@ -29,6 +30,7 @@ parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--pretrained", help="a whole model to start from, in any format")
 parser.add_argument("--part", help="the entry of --pretrained to take")
 parser.add_argument("--encoder", help="failing that, an encoder alone")
+parser.add_argument("--backup", help="a directory for the saves that the first cannot take")
 args = parser.parse_args()
 if dist.is_torchelastic_launched():
     dist.init_process_group()
@@ -39,7 +41,8 @@ dataset = TensorDataset(points, points.norm(dim=1, keepdim=True))
 sampler = DistributedSampler(dataset) if dist.is_initialized() else None
 loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
 model = build_model()
-if tk.find(args.directory) is None:  # a run with a checkpoint of its own resumes instead
+places = [args.directory, args.backup] if args.backup else [args.directory]
+if not any(map(tk.find, places)):  # a run with a checkpoint of its own resumes instead
     if args.pretrained:
         print(tk.load_weights(model, args.pretrained, part=args.part, strict=False))
     elif args.encoder:
@@ -53,7 +56,7 @@ ema.to(device)
 optimizer = torch.optim.AdamW([{"params": [value], "name": name} for name, value in model.named_parameters()])
 state = {"model": model, "optimizer": optimizer, "ema": ema, "averaging": averaging, "data": loader}
 
-with tk.Checkpointer(args.directory, state, keep=[tk.Last(8)], every=5) as ckpt:
+with tk.Checkpointer(args.directory, state, keep=[tk.Last(8)], every=5, spare=args.backup) as ckpt:
     step = ckpt.resume(strict=False).step  # the model may have gained or lost weights since
     batches = loader.forever()
     while step < args.steps:
@@ -70,8 +73,12 @@ with tk.Checkpointer(args.directory, state, keep=[tk.Last(8)], every=5) as ckpt:
         ckpt.maybe_save(step)
     ckpt.save(step)
 
-averaged = build_model()
-print(tk.load_weights(averaged, args.directory, part="ema"))
+if not dist.is_initialized() or dist.get_rank() == 0:
+    if args.backup and tk.find(args.backup):
+        # Given the directories above these two, it would bring back every stage at once.
+        print(f"{len(tk.sync(args.backup, args.directory))} checkpoints came back from {args.backup}")
+    averaged = build_model()
+    print(tk.load_weights(averaged, args.directory, part="ema"))
 
 if dist.is_initialized():
     dist.destroy_process_group()

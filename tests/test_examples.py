@@ -1,5 +1,6 @@
 """Each script in examples/ resumes exactly, and does what it says."""
 
+import errno
 import io
 import os
 import runpy
@@ -17,7 +18,9 @@ from torch import nn
 import torchkeep as tk
 from tests.processes import in_new_process
 from tests.ranks import LOOPBACK
+from tests.runs import collected_warnings
 from tests.sameness import assert_same
+from tests.storage.operations import watch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -82,6 +85,28 @@ def test_the_ema_loads_as_a_model_and_starts_the_next_stage(tmp_path):
     # A stage that has begun no longer needs what it started from.
     example("stages_with_ema", second, "--pretrained", tmp_path / "gone", "--steps", 5)
     assert steps(second) == [0, 5]
+
+
+def stage_on_a_disk_that_fills(run, backup):
+    """From step 10 until training is over, the run's directory has no room."""
+
+    def refuse(kind, path):
+        if kind == "create" and "step-0000001" in path and not any(backup.glob("step-00000012-*/manifest.json")):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    watch(run, refuse)
+    with collected_warnings() as messages:
+        output = _execute("stages_with_ema", [run, "--backup", backup, "--steps", 12], None)
+    return output, messages
+
+
+def test_what_a_stage_saved_to_its_backup_comes_back(run, tmp_path):
+    output, messages = in_new_process(stage_on_a_disk_that_fills, run, tmp_path / "backup")
+    assert str(tmp_path / "backup") in messages[0]
+    assert "2 checkpoints came back" in output
+    assert (steps(tmp_path / "backup"), steps(run)) == ([10, 12], [5, 10, 12])
+    example("stages_with_ema", tmp_path / "unbroken", "--steps", 12)
+    assert_same(training_state(run), training_state(tmp_path / "unbroken"))
 
 
 def test_a_stage_starts_from_an_encoder_alone(run, tmp_path):
