@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test quick lint bench s3-server always
+.PHONY: demo test quick lint bench fuzz torture s3-server always
 
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
@@ -25,6 +25,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev s3-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzzing $(ARGS)
+
+torture: $(VENV)/.dev
+	$(BIN)/python -m tests.torture $(ARGS)
 
 # Without it, the S3 tests and benchmark use moto's imitation.
 s3-server: | $(BIN)/python

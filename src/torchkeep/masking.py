@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(
     rf"|(api|access|auth|bearer|session|refresh|sas|bot|{_SERVICES})_?token)$|^token$"
 )
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^/\s]+(?=@)|(?<=Bearer )\S+"
+    r"(?<=://)([^/\s]*:\S*|[^/\s]+)(?=@)|(?<=Bearer )\S+"
     r"|(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{20,}|sk-(proj-|ant-(api\d+-)?)?\w{20,}[\w-]*|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16})"
 )
@@ -23,7 +23,7 @@ _ASSIGNED = re.compile(r"""(?<![\w.-])([\w.-]+)(=|["']\s*:\s*)(?=.)""")
 def is_secret(name: str) -> bool:
     """`name` may be a dotted path, or a flag."""
     words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
-    return _SECRET_NAME.search(words) is not None or name.endswith(".token")
+    return _SECRET_NAME.search(words) is not None or name.endswith((".token", "storage_options.key"))
 
 
 def masked(text: str) -> str:

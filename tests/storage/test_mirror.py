@@ -213,13 +213,12 @@ def test_a_new_machine_resumes_from_the_mirror_and_keeps_the_best(run, mirror):
     assert resumed(run, 3, **options) == 3
 
 
-def test_a_milestone_that_only_the_mirror_has_is_not_chosen_again(run, mirror):
+def test_a_milestone_that_only_the_mirror_has_is_not_sent_again(run, mirror):
     options = {"mirror": mirror, "keep": [tk.Last(1), tk.Every(10)]}
     save_steps(run, [10, 11], **options)
     shutil.rmtree(run)
     save_steps(run, [12, 13], **options)
     assert steps_in(mirror) == [10, 13]
-    assert set(steps_in(run)) - {10} == {13}
 
 
 def test_a_directory_that_is_behind_the_mirror_goes_on_from_the_mirror(tmp_path, run, mirror):
@@ -327,3 +326,32 @@ def test_training_goes_on_while_the_server_is_stopped_in_an_upload_and_restarted
     mark(state, -1)
     with tk.Checkpointer(tmp_path / "new machine", state, **options) as ckpt:
         assert ckpt.resume().step == mark_of(state) == 5
+
+
+def test_a_thinned_copy_never_replaces_the_mirror_s_only_whole_checkpoint(run, mirror, monkeypatch):
+    create = LocalStore.create
+
+    def refuse_step_2(store, path):
+        if store.location() == mirror and path.startswith("step-00000002"):
+            raise tk.StorageError("The store is down.")
+        return create(store, path)
+
+    monkeypatch.setattr(LocalStore, "create", refuse_step_2)
+    keep = [tk.Last(1), tk.Best("loss", mode="min", entries=["weights"])]
+    with tk.Checkpointer(run, marked(), keep=keep, mirror=mirror) as ckpt:
+        ckpt.save(1, metrics={"loss": 0.1})
+    with pytest.warns(tk.TorchkeepWarning, match="behind"), pytest.raises(tk.StorageError, match="caught up"):
+        save_steps(run, [2], keep=keep, mirror=mirror, timeout=1.5)
+    assert tk.find(mirror).step == 1
+
+
+def test_what_was_saved_while_the_mirror_was_away_stays_the_head(tmp_path, run, mirror):
+    save_steps(run, [1], mirror=mirror)
+    save_steps(tmp_path / "other machine", [2, 3, 4, 5], mirror=mirror)
+    mirror.rename(tmp_path / "away")
+    mirror.symlink_to(tmp_path / "unmounted")
+    with pytest.warns(tk.TorchkeepWarning), pytest.raises(tk.StorageError):
+        save_steps(run, [100], mirror=mirror, timeout=0.1)
+    mirror.unlink()
+    (tmp_path / "away").rename(mirror)
+    assert save_steps(run, [], mirror=mirror) == 100

@@ -68,6 +68,6 @@ def test_files_follow_the_umask(run, umask):
 @pytest.mark.parametrize("below", ["", "run"])
 def test_a_file_in_place_of_the_directory_is_a_clear_error(tmp_path, below):
     (tmp_path / "model.pt").write_text("mine")
-    with pytest.raises((tk.StorageError, tk.UsageError), match=r"model\.pt"):
+    with pytest.raises((tk.StorageError, tk.UsageError), match=r"model\.pt"), pytest.warns(tk.TorchkeepWarning):
         save_steps(tmp_path / "model.pt" / below, [1])
     assert (tmp_path / "model.pt").read_text() == "mine"

@@ -217,5 +217,7 @@ def test_without_any_one_sync_a_power_cut_breaks_a_promise(tmp_path):
         for place, problem in in_new_process(leave_out_each_sync, tmp_path, name):
             harms[place][problem.partition(":")[0] if problem else "none"] += 1
     print("", *(f"without {place}: {dict(counts)}" for place, counts in harms.items()), sep="\n")
-    assert [place for place, counts in harms.items() if set(counts) == {"none"}] == []
+    # These make up for a sync that failed, so only the scenarios with errors and kills need them.
+    repairs = ("mirroring._missing", "pruning.changes")
+    assert [place for place, counts in harms.items() if set(counts) == {"none"} and not place.startswith(repairs)] == []
     assert len(harms) > 5

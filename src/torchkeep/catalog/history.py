@@ -18,6 +18,9 @@ from torchkeep.errors import DamagedError, RivalError, StorageError, TorchkeepEr
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
 
+_LEAD = 1_000_000
+"""A place that could not be listed may hold later commits, and ours must still be the last when it is back."""
+
 log = logging.getLogger("torchkeep")
 
 
@@ -35,7 +38,10 @@ class History:
         self._seen = {place: Listing({}, {}, set()) for place in self.places}
         self.damaged: set[str] = set()
         """The paths of checkpoints that failed verification, which retention must neither count nor delete."""
+        self._unseen = 0
         self._read: set[Committed] = set()
+        self._durable: set[Committed] = set()
+        self._latest: tuple[Store, str] | None = None
         self.continue_from(None)
 
     @property
@@ -57,9 +63,15 @@ class History:
                     raise
                 self._seen[store] = Listing({}, {}, set())
                 gone += [error] if error.errno == errno.ENOENT else []
+        if len({head.manifest.run for store in self.stores if (head := self._seen[store].head)}) > 1:
+            raise UsageError(
+                f"The spare, {self.stores[1].location()}, holds another run than {self.store.location()}. "
+                "Give each run a spare of its own."
+            )
         for failure in gone:
             if not self.listing.committed:
                 raise failure
+            self._unseen = _LEAD
             warn(f"{failure} Any checkpoints that were there are left out.")
         return self.listing
 
@@ -72,6 +84,7 @@ class History:
         except StorageError as error:
             if not has_own:
                 raise
+            self._unseen = _LEAD
             warn(f"{error} Resuming from {self.store.location()} alone.")
             return
         there.committed.update({name: Committed(self.mirror, name, c.manifest) for name, c in there.committed.items()})
@@ -93,9 +106,14 @@ class History:
         if self.mirror is None or not self._seen[self.mirror].committed:
             return
         try:
-            for found in self._leaders(self.with_mirror):
-                if found.store is self.mirror:
-                    self.fetch(found)
+            tried = set()
+            while wanted := [c for c in self._leaders(self.with_mirror) if c.store is self.mirror and c not in tried]:
+                tried.add(wanted[0])
+                try:
+                    self.fetch(wanted[0])
+                except DamagedError as error:
+                    self.damaged.add(str(wanted[0].path))
+                    warn(f"{error} It no longer counts among the best, and is left in place.")
             metrics_log.copy(self.mirror, self.store)
         except TorchkeepError as error:
             warn(f"{error} Not all that the mirror holds is in {self.store.location()}.")
@@ -107,7 +125,7 @@ class History:
         self.parent = manifest if manifest and manifest.run == self._run else None
         # A writer's commits form one unbroken line, so each resume needs a new one.
         self._writer = secrets.token_hex(8)
-        self._sequence = max((found.manifest.sequence for found in known.committed.values()), default=0)
+        self._sequence = max((found.manifest.sequence for found in known.committed.values()), default=0) + self._unseen
 
     def next_manifest(self, **fields: Any) -> Manifest:
         self._sequence += 1
@@ -147,7 +165,7 @@ class History:
             commit.commit(store, folder, manifest)
         except DamagedError as error:
             raise StorageError(f"{error} Something deleted it during the save; is another job running?") from None
-        self.parent = manifest
+        self.parent, self._latest = manifest, (store, folder)
         self._look_for_rivals(None)
 
     def leaders(self) -> list[Committed]:
@@ -167,11 +185,14 @@ class History:
                 log.warning("%s It no longer counts among the best, and is left in place.", error)
             except StorageError:
                 break
-        line = self.listing.line
-        for verdict in pruning.changes(
-            [c for c in line if str(c.path) not in self.damaged] if self.damaged else line, self.rules
-        ):
+        line = [found for found in self.listing.line if not self.damaged or str(found.path) not in self.damaged]
+        self._durable = {c for c in line if c in self._durable or (c.store, c.folder) == self._latest}
+        # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
+        anchor = [found for found in line if found.store is self.store and found.manifest.complete][-1:]
+        for verdict in pruning.changes(line, self.rules, self._durable):
             found = verdict.found
+            if found in anchor:
+                continue
             try:
                 pruning.carry_out(verdict, self._seen[found.store])
             except TorchkeepError as error:

@@ -55,7 +55,9 @@ class Mirror:
         try:
             self._hurry.set()
             if not self._idle.wait(min(1, self._limit)):
-                log.warning("Waiting up to %g s for the mirror at %s.", self._limit, self._store.location())
+                log.warning(
+                    "Waiting up to %g s for the mirror at %s. Ctrl-C gives up.", self._limit, self._store.location()
+                )
                 shown = self._bytes_sent
                 with progress.bar("Mirroring", self._bytes_in_all - shown or None) as advance:
                     while not self._idle.wait(0.1) and time.monotonic() < deadline:
@@ -110,9 +112,9 @@ class Mirror:
         refuse_other_run(head, self._store, self._there)
         for folder in stale & self._there.leftovers:
             commit.clear_leftovers(self._store, folder)
+        missing = self._missing(line, head)
         if self._must_prune:
             self._prune(head)
-        missing = self._missing(line, head)
         self._bytes_in_all = self._bytes_sent + sum(verdict.found.manifest.size for verdict in missing)
         if not missing:
             metrics_log.copy(directory, self._store)
@@ -122,7 +124,9 @@ class Mirror:
         found = (lasting[0] if lasting and self._newest_went_last else missing[-1]).found
         self._newest_went_last = found is missing[-1].found
         try:
-            log.info("Mirrored %s", copy_into(found, self._store, self._there, self._advance).path)
+            copy = copy_into(found, self._store, self._there, self._advance)
+            log.info("Mirrored %s", copy.path)
+            self._sound.add(copy)
             self._must_prune = True
         except DamagedError as error:
             if found.exists() and _is_sound(found):
@@ -136,7 +140,11 @@ class Mirror:
         """Retention is judged over both places, since the mirror may hold older ones that this machine never had."""
         here = {found for found in line if str(found.path) not in self._damaged}
         there = self._line_there(head)
-        self._sound = {found for found in there if found in self._sound or found.has_its_files()}
+        self._sound &= set(there)
+        for found in there:
+            if found not in self._sound and found.has_its_files():
+                self._store.sync_folder(found.folder)  # its upload may have failed at the very last sync
+                self._sound.add(found)
         arrived = {found.identity for found in self._sound}
         both = sorted([*self._sound, *here], key=lambda found: found.order)
         wanted = [verdict for verdict in pruning.judge(both, self._rules) if verdict.reasons]
@@ -144,8 +152,10 @@ class Mirror:
 
     def _prune(self, head: Committed) -> None:
         """By what the mirror itself holds, so that its own newest good checkpoint always stays."""
-        for verdict in pruning.judge_sound(self._line_there(head), self._rules):
-            if not verdict.entries:
+        line = self._line_there(head)
+        resumable = [found for found in line if found.manifest.complete and found in self._sound][-1:]
+        for verdict in pruning.judge_sound(line, self._rules):
+            if not verdict.entries and verdict.found not in resumable:
                 del self._there.committed[verdict.found.folder]
                 commit.delete(self._store, verdict.found.folder, verdict.found.manifest)
         self._must_prune = False

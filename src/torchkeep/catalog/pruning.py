@@ -49,9 +49,14 @@ def judge_sound(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list
         line = [found for found in line if found not in damaged]
 
 
-def changes(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdict]:
-    """What there is to do. Deleting comes first, since thinning needs room."""
-    return sorted((v for v in judge_sound(line, rules) if v.changes), key=lambda verdict: bool(verdict.entries))
+def changes(line: Sequence[Committed], rules: Sequence[Rule] | None, durable: set[Committed]) -> list[Verdict]:
+    """What there is to do, once what stays has been added to `durable`. Deleting comes first: thinning needs room."""
+    verdicts = judge_sound(line, rules)
+    work = sorted((verdict for verdict in verdicts if verdict.changes), key=lambda verdict: bool(verdict.entries))
+    for found in {verdict.found for verdict in verdicts if work and not verdict.changes} - durable:
+        found.store.sync_folder(found.folder)  # its writer may have died between the manifest and the sync
+        durable.add(found)
+    return work
 
 
 def carry_out(verdict: Verdict, listing: Listing) -> None:

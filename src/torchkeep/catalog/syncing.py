@@ -1,6 +1,7 @@
 """Copying a run, or a tree of runs, to another place."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from torchkeep import progress
@@ -28,6 +29,8 @@ def sync(
     if _is_checkpoint(origin):
         return _sync_one(Committed(origin, "", read_manifest(origin, "")), target)
     runs = [(origin.at(path), target.at(path)) if path else (origin, target) for path in _runs_in(origin, "", 0)]
+    if _lies_in(target, origin) and not _lies_in(origin, target):
+        runs = [(run, copy) for run, copy in runs if not _lies_in(run, target)]
     if not runs:
         raise NotFoundError(f"There is no run at or under {origin.location()}. Check the path.")
     work = []
@@ -59,6 +62,10 @@ def refuse_other_run(ours: Committed | None, store: Store, there: Listing) -> No
             f"{store.location()} holds checkpoints of another run than {ours.store.location()}, and the two must not "
             "be mixed. Choose another place for the copy."
         )
+
+
+def _lies_in(inner: Store, outer: Store) -> bool:
+    return PurePath(inner.location()).is_relative_to(outer.location())
 
 
 def _is_checkpoint(store: Store) -> bool:

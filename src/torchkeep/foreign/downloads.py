@@ -15,6 +15,7 @@ from urllib.error import HTTPError
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
+from torchkeep import progress
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
 from torchkeep.foreign import files, hub, impostors
 from torchkeep.storage.local import LocalStore
@@ -139,24 +140,16 @@ def _receive(response: HTTPResponse, path: Path, shown: str) -> None:
 
 
 def _copy(response: HTTPResponse, path: Path, label: str) -> None:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
-
     expected, done = response.length, 0
-    console = Console(stderr=True)
-    columns = label, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
-    task = progress.add_task(label, total=expected)
     with explained("write", path):
         file = path.open("xb")
     try:
-        if console.file.isatty():
-            progress.start()
-        while block := response.read(_BLOCK):
-            with explained("write", path):
-                file.write(block)
-            done += len(block)
-            progress.update(task, completed=done)
+        with progress.bar(label, expected) as advance:
+            while block := response.read(_BLOCK):
+                with explained("write", path):
+                    file.write(block)
+                done += len(block)
+                advance(len(block))
         if expected is not None and done != expected:
             raise ConnectionError(f"the connection ended after {done:,} of {expected:,} bytes")
         with explained("write", path):
@@ -165,8 +158,6 @@ def _copy(response: HTTPResponse, path: Path, label: str) -> None:
     finally:
         with suppress(OSError):
             file.close()
-        if progress.live.is_started:
-            progress.stop()
 
 
 def _refuse_impostor(store: LocalStore, name: str, shown: str) -> None:

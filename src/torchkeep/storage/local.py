@@ -22,6 +22,7 @@ _NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, err
 class LocalStore:
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._is_anchored = False
 
     def location(self, path: str = "") -> Path:
         return self._root / path
@@ -107,9 +108,14 @@ class LocalStore:
     def make_folder(self, folder: str = "") -> None:
         path = self._root / folder
         with explained("create", path):
-            for missing in reversed([step for step in (path, *path.parents) if not step.is_dir()]):
-                missing.mkdir(exist_ok=True)
-                _sync_folder(missing.parent)
+            for step in reversed((path, *path.parents[:-1])):
+                is_new = not step.is_dir()
+                if is_new:
+                    step.mkdir(exist_ok=True)
+                # One that is there may have been made by a process that died before it could sync.
+                if is_new or not self._is_anchored or (folder and step == path):
+                    _sync_folder(step.parent)
+        self._is_anchored = True
 
     def sync_folder(self, folder: str) -> None:
         with explained("sync", self._root / folder):
@@ -163,7 +169,7 @@ def _sync_folder(path: Path) -> None:
     try:
         sync(descriptor)
     except OSError as error:
-        if error.errno not in _NOT_OFFERED:
+        if error.errno not in (*_NOT_OFFERED, errno.EROFS):
             raise
     finally:
         os.close(descriptor)

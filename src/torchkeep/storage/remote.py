@@ -23,11 +23,12 @@ _BUCKETS = (*S3, *_AZURE, "gs", "gcs")
 _FEW_SECONDS = 3.0
 # A password may hold "/" and "@"; digits and a slash after the colon are a port.
 _LOGIN = re.compile(r"([^/:@]*):(?!\d+/)([^@]*(?:@[^/@]*)*)@|[^/:@]*@")
+_BUCKET_LOGIN = re.compile(r"([^/:@]*):(.*)@")  # a bucket has no port
 
 
 def remote_store(scheme: str, rest: str, options: Mapping[str, Any]) -> "RemoteStore":
     """The store at `scheme://rest`."""
-    login = _LOGIN.match(rest)
+    login = (scheme in _BUCKETS and _BUCKET_LOGIN.match(rest)) or _LOGIN.match(rest)
     if login and scheme in _AZURE and login[2] is None:  # there, what precedes the "@" is a container
         login = None
     place, _, query = rest[login.end() if login else 0 :].partition("?")
