@@ -1,12 +1,11 @@
 """A state too big to copy is streamed, and so is durable when `save` returns."""
 
-import threading
-
 import pytest
 import torch
 
 import torchkeep as tk
 from torchkeep.tensors import memory
+from torchkeep.tensors.snapshot import SnapshotBuffer
 
 V1 = ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 V2 = ("0::/job/step", "", "memory.max", "memory.current", "inactive_file")
@@ -25,12 +24,12 @@ def test_the_limit_of_a_parent_cgroup_counts_less_its_file_cache(tmp_path, run, 
     (tmp_path / "membership").write_text(membership + "\n")
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    started = []
-    start = threading.Thread.start
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: (started.append(thread.name), start(thread)))
+    copies = []
+    copy = SnapshotBuffer.take
+    monkeypatch.setattr(SnapshotBuffer, "take", lambda *args: (copies.append(copy(*args)), copies[-1])[1])
 
     weights = torch.randn(1 << 20)
     with tk.Checkpointer(run, {"weights": weights}) as ckpt:
         ckpt.save(1)
-        assert ("torchkeep-save" not in started) == streams
+        assert copies == [not streams]
     assert torch.equal(tk.read(run)["weights"], weights)

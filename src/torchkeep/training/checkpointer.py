@@ -207,6 +207,11 @@ class Checkpointer:
     ) -> None:
         self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
+    def _join(self) -> None:
+        """Go on from the newest checkpoint without loading it, for a caller whose state is known to be that."""
+        newest = next(iter(self._history.look().candidates(None)))
+        self._continue_from(self._crew.gather_round(), newest.manifest, newest.manifest.step)
+
     def _weigh(self, team: Team, metrics: Mapping[str, Any] | None, step: int) -> tuple[dict[str, float], bool]:
         """The leader's metrics, and whether a `Best` rule would keep them."""
 

@@ -1,7 +1,7 @@
 """`resumable`: which epoch the loader is in, how far it has got, and the stored form of both."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
@@ -137,6 +137,19 @@ class ResumableLoader(Generic[Batch]):
         """Go on at the start of `epoch`: for a checkpoint that knows no more than that."""
         self._forget_passes()
         self._epoch, self._loaded, self._left = epoch, None, None
+
+    def _one_epoch(self) -> Generator[Batch, None, None]:
+        """For a framework that says where its epochs begin and end, so that nothing has to be guessed."""
+        current = self._open()
+        current.tentative, current.looped = False, True
+        try:
+            while True:
+                yield self._take(current)
+        except StopIteration:
+            return
+        finally:
+            if not sys.is_finalizing():
+                self._end(current, exhausted=False)
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._start_epoch(state["epoch"])

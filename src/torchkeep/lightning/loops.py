@@ -1,0 +1,189 @@
+"""Stopping and continuing Lightning's loops exactly.
+
+Its hooks come before a batch or an epoch is quite over, and its own restart guesses at the rest. So saves happen at two
+boundaries that have no hook, and a resumed loop is entered as if it had never stopped. All that leans on Lightning's
+private parts is here.
+"""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torchkeep.errors import warn
+from torchkeep.lightning.packages import package_of
+from torchkeep.state.loader import resumable
+from torchkeep.state.randomness import GlobalGenerators
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    earlier = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(earlier)
+
+
+class Feed:
+    """A training loader. It starts at its first batch and not at `iter`, which Lightning calls before a resume."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        vars(self).update(_loader=resumable(loader), _batches=None)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._end_epoch()
+        batches: Generator[Any, None, None] = self._loader._one_epoch()
+        vars(self)["_batches"] = batches
+        return batches
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("state_dict", "load_state_dict"):  # or Lightning would keep it too
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._loader, name, value)
+
+    def _end_epoch(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+
+
+class Loops:
+    """Calls `after_batch(validated)` and `after_epoch()`. As an entry of the state, it is the place in the data."""
+
+    def __init__(self, trainer: Any, patches: ExitStack) -> None:
+        self._trainer, self._patches = trainer, patches
+        self._fit, self._epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._mid_epoch = False
+        self._loaded: Mapping[str, Any] | None = None
+        process = trainer.strategy.process_dataloader
+        self._patch(
+            trainer.strategy, "process_dataloader", lambda dl: Feed(process(dl)) if trainer.training else process(dl)
+        )
+
+    def watch(self, after_batch: Callable[[bool], None], after_epoch: Callable[[], None]) -> None:
+        end_batch, end_epoch = self._epoch.on_advance_end, self._fit.on_advance_end
+        unreported = False
+
+        def on_batch_end(fetcher: Any) -> None:
+            nonlocal unreported
+            self._epoch.val_loop._has_run = False
+            end_batch(fetcher)
+            unreported |= self._epoch.val_loop._has_run
+            self._mid_epoch = not self._epoch._num_ready_batches_reached()
+            # Lightning clears gradients when it starts, so a save has to wait for the optimizer's step.
+            if self._mid_epoch and not self._epoch._should_accumulate():
+                validated, unreported = unreported, False
+                after_batch(validated)
+
+        def on_epoch_end() -> None:
+            nonlocal unreported
+            end_epoch()
+            # One that `max_steps` cut short was saved as unfinished, so that a longer run can go on with it.
+            if not (self._mid_epoch and self.is_finished()):
+                self._mid_epoch = unreported = False
+                for feed in self._feeds():
+                    feed._end_epoch()
+                after_epoch()
+
+        self._patch(self._epoch, "on_advance_end", on_batch_end)
+        self._patch(self._fit, "on_advance_end", on_epoch_end)
+
+    def is_finished(self) -> bool:
+        trainer = self._trainer
+        return (
+            0 <= trainer.max_steps <= trainer.global_step
+            or 0 <= trainer.max_epochs <= trainer.current_epoch
+            or (trainer.should_stop and self._fit._can_stop_early)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._fit._data_fetcher is None:
+            return {}
+        is_over = not self._mid_epoch and self._fit._should_reload_train_dl
+        return {
+            "mid_epoch": self._mid_epoch,
+            "loaders": [] if is_over else [feed._loader.state_dict() for feed in self._feeds()],
+            "loaded_in": self._fit._last_train_dl_reload_epoch,
+            # Lightning reads a batch ahead of a loader that has no length.
+            "ahead": list(getattr(self._fit._data_fetcher, "batches", ())) if self._mid_epoch else [],
+            "has_workers": [getattr(loader, "_iterator", None) is not None for loader in self._validation_loaders()],
+            "metrics": dict(self._trainer.callback_metrics),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loaded = state
+
+    def go_on(self) -> None:
+        """Call it after a resume. What could be disturbed before training starts is put in place only then."""
+        state, generators = self._loaded, GlobalGenerators().state_dict()
+        if not state:
+            return
+        for loop in (self._fit, self._epoch, *vars(self._epoch).values()):
+            if hasattr(loop, "on_iteration_done"):
+                loop.on_iteration_done()  # it forgets that it is restarting
+        self._patch(self._trainer, "_run_sanity_check", lambda: None)
+        self._trainer._logger_connector._callback_metrics.update(state["metrics"])
+
+        def start_epoch(original: Callable[[], None]) -> None:
+            self._restore_loaders(state)
+            GlobalGenerators().load_state_dict(generators)
+            if state["mid_epoch"]:
+                self._enter_mid_epoch(state["ahead"])
+            original()
+
+        self._once(self._fit, "on_advance_start", start_epoch)
+
+    def _restore_loaders(self, state: Mapping[str, Any]) -> None:
+        self._fit._last_train_dl_reload_epoch = state["loaded_in"]
+        feeds = self._feeds()
+        if len(state["loaders"]) not in (0, len(feeds)):
+            warn(
+                f"There were {len(state['loaders'])} training loaders and are {len(feeds)}, so the resume is not exact."
+            )
+        for feed, place in zip(feeds, state["loaders"], strict=False):
+            feed._loader.load_state_dict(place)
+        if any(state["has_workers"]):
+            # Starting persistent workers draws a seed, which the saved run had drawn already.
+            self._trainer.validating = True
+            self._epoch.val_loop.setup_data()
+            self._trainer.training = True
+            for loader, had in zip(self._validation_loaders(), state["has_workers"], strict=False):
+                if had:
+                    iter(loader)
+
+    def _enter_mid_epoch(self, ahead: list[Any]) -> None:
+        trainer, package = self._trainer, package_of(self._trainer)
+        self._fit._restart_stage = package.loops.fit_loop.RestartStage.RESTARTED_MID_EPOCH
+
+        def start_fetching(original: Callable[[Any], None], fetcher: Any) -> None:
+            with replaced(fetcher, "prefetch_batches", 0):
+                iter(fetcher)
+                original(fetcher)
+            fetcher.batches = list(ahead)
+            fetcher.fetched += len(ahead)
+            if trainer.progress_bar_callback is not None:
+                trainer.progress_bar_callback.on_train_epoch_start(trainer, trainer.lightning_module)
+
+        self._once(self._epoch, "reset", lambda original: None)
+        self._once(self._epoch, "on_run_start", start_fetching)
+
+    def _feeds(self) -> list[Feed]:
+        return [loader for loader in self._fit._combined_loader.flattened if isinstance(loader, Feed)]
+
+    def _validation_loaders(self) -> list[Any]:
+        return getattr(self._epoch.val_loop._combined_loader, "flattened", [])
+
+    def _patch(self, owner: Any, name: str, value: Any) -> None:
+        self._patches.enter_context(replaced(owner, name, value))
+
+    def _once(self, owner: Any, name: str, first: Callable[..., None]) -> None:
+        original, pending = getattr(owner, name), [first]
+        self._patch(owner, name, lambda *args: pending.pop()(original, *args) if pending else original(*args))
