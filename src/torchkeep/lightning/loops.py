@@ -9,6 +9,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torchmetrics import Metric
+
 from torchkeep.errors import warn
 from torchkeep.lightning.packages import package_of
 from torchkeep.state.loader import resumable
@@ -116,6 +120,9 @@ class Loops:
             "ahead": list(getattr(self._fit._data_fetcher, "batches", ())) if self._mid_epoch else [],
             "has_workers": [getattr(loader, "_iterator", None) is not None for loader in self._validation_loaders()],
             "metrics": dict(self._trainer.callback_metrics),
+            # What the epoch's averages have gathered so far, which a scheduler or a `Best` rule may go by.
+            "logged_sums": _sums_of({k: v for k, v in self._epoch._results.items() if v.is_tensor and v.meta.on_epoch}),
+            "module_sums": _sums_of(self._metrics()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -137,6 +144,7 @@ class Loops:
             GlobalGenerators().load_state_dict(generators)
             if state["mid_epoch"]:
                 self._enter_mid_epoch(state["ahead"])
+                self._restore_sums(state)
             original()
 
         self._once(self._fit, "on_advance_start", start_epoch)
@@ -175,6 +183,23 @@ class Loops:
         self._once(self._epoch, "reset", lambda original: None)
         self._once(self._epoch, "on_run_start", start_fetching)
 
+    def _restore_sums(self, state: Mapping[str, Any]) -> None:
+        for name, metric in self._metrics().items():
+            _put_sums(metric, state["module_sums"].get(name, {}))
+        results, epoch = self._epoch._results, self._trainer.current_epoch
+        update, pending = results.update_metrics, dict(state["logged_sums"])
+
+        # Lightning makes the metric behind a name only when that name is first logged.
+        def update_metrics(key: str, *args: Any) -> None:
+            if key in pending and self._trainer.current_epoch == epoch:
+                _put_sums(results[key], pending.pop(key))
+            update(key, *args)
+
+        self._patch(results, "update_metrics", update_metrics)
+
+    def _metrics(self) -> dict[str, Metric]:
+        return {name: m for name, m in self._trainer.lightning_module.named_modules() if isinstance(m, Metric)}
+
     def _feeds(self) -> list[Feed]:
         return [loader for loader in self._fit._combined_loader.flattened if isinstance(loader, Feed)]
 
@@ -187,3 +212,17 @@ class Loops:
     def _once(self, owner: Any, name: str, first: Callable[..., None]) -> None:
         original, pending = getattr(owner, name), [first]
         self._patch(owner, name, lambda *args: pending.pop()(original, *args) if pending else original(*args))
+
+
+def _sums_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, Any]]:
+    """A metric's `state_dict` leaves them out."""
+    return {
+        name: {part: getattr(metric, part) for part in (*metric._defaults, "_update_count")}
+        for name, metric in metrics.items()
+        if metric._update_count
+    }
+
+
+def _put_sums(metric: Metric, sums: Mapping[str, Any]) -> None:
+    for part, value in apply_to_collection(dict(sums), Tensor, lambda tensor: tensor.to(metric.device)).items():
+        setattr(metric, part, value)
