@@ -21,7 +21,7 @@ def test_every_group_reports_its_samples_and_targets(tmp_path):
     done = bench(tmp_path, "--rounds=2")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "bench.json").read_text())
-    assert set(results["groups"]) >= {"save", "resume", "memory", "weights", "sharded", "scale", "s3"}
+    assert set(results["groups"]) >= {"save", "resume", "memory", "weights", "sharded", "scale", "s3", "lightning"}
     assert results["hardware"]["cores"] >= 1
     assert "torch" in results["versions"]
     tables = [table for name, group in results["groups"].items() if name != "scale" for table in group]
