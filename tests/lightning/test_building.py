@@ -125,3 +125,10 @@ lightning:
     kept = {found.step: "optimizer" in tk.read(found) for found in tk.checkpoints(run / "checkpoints")}
     assert kept == {3: False, 6: False, 9: False, 10: True, 11: True}
     assert "peak_memory_mib" in (run / "csv" / "version_0" / "metrics.csv").read_text()
+
+
+@pytest.mark.parametrize(("text", "message"), [("", "must be a mapping"), ("model:\n\ttarget: a.B\n", "line 2")])
+def test_a_file_that_is_no_config_is_refused(run, tmp_path, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(tk.UsageError, match=message):
+        build_trainer(tmp_path / "config.yaml", run)

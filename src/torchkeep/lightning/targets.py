@@ -26,7 +26,7 @@ def read_config(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
         if is_file:
             with open(config, "rb") as file:
                 config = OmegaConf.load(file)
-        if not isinstance(config, Mapping):
+        if not isinstance(config, Mapping) or (is_file and not config):
             raise UsageError(f"{name} must be a mapping with sections such as model, data and lightning.")
         config = OmegaConf.create(config if isinstance(config, DictConfig) else dict(config), flags=_OPEN)
         for override in [overrides] if isinstance(overrides, str) else overrides:
