@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchkeep.lightning.building import fit
+from torchkeep.lightning import fit
 
 
 class Autoencoder(pl.LightningModule):

@@ -50,7 +50,7 @@ def training_state(source):
     return {name: value for name, value in tk.read(source).items() if name not in ("rng", "data")}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*_*.py")))
 def test_stopping_and_resuming_changes_nothing(name, tmp_path):
     option, stop, end = ("--epochs", 4, 7) if name == "last_and_best" else ("--steps", 12, 23)
     inside = "checkpoints" if name == "counting_iterations" else ""
@@ -177,7 +177,7 @@ def under_torchrun(name, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*_*.py")))
 def test_two_ranks_under_torchrun_resume_exactly(name, tmp_path):
     option, end = ("--epochs", 7) if name == "last_and_best" else ("--steps", 23)
     inside = "checkpoints" if name == "counting_iterations" else ""

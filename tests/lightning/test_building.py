@@ -9,8 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchkeep as tk
-from torchkeep.lightning import build_trainer
-from torchkeep.lightning.building import fit
+from torchkeep.lightning import build_trainer, fit
 
 
 class Parts:

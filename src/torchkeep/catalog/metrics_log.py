@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 
 from torchkeep.errors import TorchkeepError
 from torchkeep.manifest.manifest import spelled
@@ -14,6 +15,19 @@ NAME = "metrics.jsonl"
 _SECONDS_HELD = 30
 
 log = logging.getLogger("torchkeep")
+
+
+def read(store: Store) -> dict[int, dict[str, float]]:
+    """By step. Where the log goes back, as it does after a restart or a rewind, the later lines count."""
+    reports: dict[int, dict[str, float]] = {}
+    for line in read_bytes(store.open(NAME)).splitlines() if store.is_file(NAME) else ():
+        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+            report = json.loads(line)
+            step, metrics = int(report["step"]), {name: float(value) for name, value in report["metrics"].items()}
+            while reports and next(reversed(reports)) > step:
+                reports.popitem()
+            reports.setdefault(step, {}).update(metrics)
+    return reports
 
 
 def copy(source: Store, destination: Store) -> None:

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchkeep.lightning.building import build_trainer
+    from torchkeep.lightning.building import build_trainer, fit
     from torchkeep.lightning.checkpointing import KeepCheckpoint
     from torchkeep.lightning.files import export, load_from_checkpoint
     from torchkeep.lightning.images import ImageLogger
     from torchkeep.lightning.statistics import DeviceStats
 
-__all__ = ["DeviceStats", "ImageLogger", "KeepCheckpoint", "build_trainer", "export", "load_from_checkpoint"]
+__all__ = ["DeviceStats", "ImageLogger", "KeepCheckpoint", "build_trainer", "export", "fit", "load_from_checkpoint"]
 
 # Imported on first use, so that the callback does not need what the others do.
 _HOMES = {
@@ -19,6 +19,7 @@ _HOMES = {
     "KeepCheckpoint": "checkpointing",
     "build_trainer": "building",
     "export": "files",
+    "fit": "building",
     "load_from_checkpoint": "files",
 }
 

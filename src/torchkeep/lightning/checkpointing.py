@@ -17,7 +17,7 @@ import torch
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Committed, search_at
-from torchkeep.catalog.retention import Best, Last, Rule, as_rules, whole_number
+from torchkeep.catalog.retention import Best, Every, Last, Rule, as_rules, whole_number
 from torchkeep.checkpoint.sources import is_ours, open_source
 from torchkeep.checkpoint.stored import newest_at
 from torchkeep.checkpoint.weights import load_weights
@@ -220,7 +220,7 @@ class _Fit:
     def _after_batch(self, validated: bool) -> None:
         assert self.checkpointer is not None
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        if self._loops.is_finished():
+        if self._reaches_milestone(step) or self._loops.is_finished():
             self.checkpointer.save(step, epoch=epoch, metrics=self._new_metrics())
         else:
             reports = validated or self.checkpointer._cadence.steps_are_up(step)
@@ -230,8 +230,15 @@ class _Fit:
         assert self.checkpointer is not None
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
         is_due = self._callback._every is None and epoch % self._callback._every_n_epochs == 0
+        is_due |= self._reaches_milestone(step)
         save = self.checkpointer.save if is_due or self._loops.is_finished() else self.checkpointer.maybe_save
         save(step, epoch=epoch, metrics=self._new_metrics())
+
+    def _reaches_milestone(self, step: int) -> bool:
+        """Under Lightning the script has no call of its own in which to save for an `Every` rule."""
+        assert self.checkpointer is not None
+        saved = self.checkpointer._cadence.step
+        return any(isinstance(r, Every) and step // r.steps > saved // r.steps for r in self._callback._rules or ())
 
     def _new_metrics(self) -> dict[str, Any]:
         """Lightning keeps the last value of each for ever, but a validation loss belongs to the step it was made at."""
