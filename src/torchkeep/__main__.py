@@ -1,0 +1,3 @@
+from torchkeep.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `torchkeep` command. One file for each verb; none imports torch until it runs."""

@@ -1,0 +1,1 @@
+"""Work on checkpoints that needs no live model: convert, average, compare."""
