@@ -15,8 +15,8 @@ from torchkeep.storage.locate import PathLike
 from torchkeep.tensors import special
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.elements import as_bytes, as_numbers, dtype_name, pieces
-from torchkeep.tools.leaves import Contents, Leaves, contents, leaves, loaded, stored_in
-from torchkeep.tree import Array, Assembled, Live
+from torchkeep.tools.leaves import Contents, Leaves, contents, described, leaves, loaded, stored_in
+from torchkeep.tree import Live
 
 CONFIG = "(config)"
 
@@ -93,7 +93,7 @@ class _Comparison:
         found = []
         for name, leaf in a.items():
             if name not in b:
-                found.append(Difference(leaf.entry, name, "removed", f"only in A: {_described(leaf.value)}"))
+                found.append(Difference(leaf.entry, name, "removed", f"only in A: {described(leaf.value)}"))
                 continue
             key = id(leaf.value), id(b[name].value)
             if key not in self._known:
@@ -103,7 +103,7 @@ class _Comparison:
                 found.append(Difference(leaf.entry, name, *finding))
         for name, leaf in b.items():
             if name not in a:
-                found.append(Difference(leaf.entry, name, "added", f"only in B: {_described(leaf.value)}"))
+                found.append(Difference(leaf.entry, name, "added", f"only in B: {described(leaf.value)}"))
         return found
 
 
@@ -116,7 +116,7 @@ def _compare(a: Any, b: Any) -> _Finding | None:
     if not (isinstance(a, LazyTensor | torch.Tensor) and isinstance(b, LazyTensor | torch.Tensor)):
         return None if _same(a, b) else _Finding("value", _change_of(a, b))
     if tuple(a.shape) != tuple(b.shape):
-        return _Finding("shape", f"{_described(a)} -> {_described(b)}")
+        return _Finding("shape", f"{described(a)} -> {described(b)}")
     if a.dtype != b.dtype:
         return _Finding("dtype", f"{dtype_name(a.dtype)} -> {dtype_name(b.dtype)}")
     a, b = loaded(a), loaded(b)
@@ -180,16 +180,5 @@ def _change_of(a: Any, b: Any) -> str:
     if type(a) is type(b) and isinstance(a, list | tuple | deque) and len(a) == len(b) > 4:
         places = [(at, x, y) for at, (x, y) in enumerate(zip(a, b, strict=True)) if not _same(x, y)]
         at, x, y = places[0]
-        return f"{len(places):,} of {len(a):,} differ, first [{at}]: {_described(x)} -> {_described(y)}"
-    return f"{_described(a)} -> {_described(b)}"
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, LazyTensor | torch.Tensor | Array):
-        return f"{dtype_name(value.dtype)} {tuple(value.shape)}"
-    if isinstance(value, Assembled | Live):
-        return "a value made of tensors" if isinstance(value, Assembled) else "not stored"
-    if isinstance(value, int) and value.bit_length() > 256:
-        return f"an integer of {value.bit_length():,} bits"
-    text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
+        return f"{len(places):,} of {len(a):,} differ, first [{at}]: {described(x)} -> {described(y)}"
+    return f"{described(a)} -> {described(b)}"

@@ -22,7 +22,8 @@ from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
 from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Array, Assembled, Instance, Saved, Trainable, nodes
+from torchkeep.tools.elements import dtype_name
+from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable, nodes
 
 _MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 _SCALARS = (bool, int, float, str, type(None))
@@ -113,6 +114,18 @@ def loaded(value: Any) -> Any:
     return value
 
 
+def described(value: Any) -> str:
+    """A leaf's value in a few words, with nothing read."""
+    if isinstance(value, LazyTensor | torch.Tensor | Array):
+        return f"{dtype_name(value.dtype)} {tuple(value.shape)}"
+    if isinstance(value, Assembled | Live):
+        return "a value made of tensors" if isinstance(value, Assembled) else "not stored"
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length():,} bits"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
 def _loaded_part(part: Any) -> Any:
     return type(part)(map(_loaded_part, part)) if type(part) in (list, tuple) else loaded(part)
 
@@ -128,21 +141,22 @@ def _inside(node: Any) -> Iterator[tuple[str | None, Any, bool]]:
         yield "(class)", node.class_name, False
         if node.args:
             yield "(args)", node.args, False
-        for key, item in node.fields.items():
+        for at, (key, item) in enumerate(node.fields.items()):
             # A pickled module's tensors get the names that its state dict would give them.
             if key not in _MODULE_GROUPS or not isinstance(item, dict):
-                yield _spelled(key), item, False
+                yield _spelled(key, at), item, False
             elif item:
                 yield None, item, False
     elif isinstance(node, Mapping):
-        yield from ((_spelled(key), item, False) for key, item in node.items())
+        yield from ((_spelled(key, at), item, False) for at, (key, item) in enumerate(node.items()))
     elif isinstance(node, list | tuple | deque) and not all(isinstance(item, _SCALARS) for item in node):
         yield from ((str(index), item, False) for index, item in enumerate(node))
 
 
-def _spelled(key: object) -> str:
-    if isinstance(key, Record):
-        return f"{key.class_name}{key.args!r}"
+def _spelled(key: object, position: int) -> str:
+    """A key with no spelling of its own, such as a parameter in a pickled optimizer, goes by its position."""
+    if any(isinstance(part, LazyTensor | torch.Tensor | Trainable | Record | Instance) for part in nodes(key)):
+        return f"({position})"
     return key.decode(errors="replace") if isinstance(key, bytes) else str(key)
 
 
