@@ -25,7 +25,7 @@ from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.tensors import shards
 from torchkeep.tensors.snapshot import SnapshotBuffer
-from torchkeep.training import environment, loader_workers, resuming
+from torchkeep.training import environment, loader_workers, resuming, trial
 from torchkeep.training.background import Background
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.config import as_plain, changes
@@ -84,6 +84,9 @@ class Checkpointer:
         self._storage_options = storage_options
         self._state = state
         self._cadence = Cadence(every)
+        self._trial = trial.begin(self._history, state, every)
+        if self._trial:
+            self._history, self._cadence = self._trial.history, self._trial.cadence
         self._config, self._environment = as_plain(config), environment.describe()
         self._buffer = SnapshotBuffer() if background else None
         self._layouts: Layouts = {}
@@ -260,6 +263,8 @@ class Checkpointer:
         if received := received if team.size > 1 else set(self._listener.received):
             self._answer(received)
         self._scores.warn_of_absent(closing=False)
+        if self._trial:
+            self._trial.after_save(step, self.wait)
 
     def _agree_on(self, team: Team, step: int) -> set[int]:
         """Returns the signals that have reached any rank."""

@@ -1,0 +1,134 @@
+"""`torchkeep check` runs real scripts: it passes the exact ones, and says what is wrong with the others."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.cli.commands import torchkeep
+
+ROOT = Path(__file__).parents[2]
+
+# It is not seeded and never ends. Its second argument is the fault to plant.
+SCRIPT = """
+import itertools, sys
+from datetime import timedelta
+import numpy as np, torch, torchkeep as tk
+
+directory, fault, *elsewhere = sys.argv[1:]
+points = torch.linspace(-1, 1, 160).view(40, 4)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+loader = torch.utils.data.DataLoader(points, 4, shuffle=True)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+if fault != "loader":
+    loader = state["data"] = tk.resumable(loader)
+state.pop(fault, None)
+noise = np.random.default_rng(None if fault == "noise" else 0)
+places = dict(zip(["spare", "mirror"], elsewhere))
+first = tk.Checkpointer(directory + "/first", state, keep=[tk.Last(1)], every=timedelta(hours=1), **places)
+second = tk.Checkpointer(directory + "/second", {"noise": noise if fault != "noise" else {}}, every=7)
+with first, second:
+    step = first.resume().step
+    second.resume()
+    for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+        optimizer.zero_grad()
+        (model(batch) - noise.random()).square().mean().backward()
+        optimizer.step()
+        scheduler.step()
+        step += 1
+        first.maybe_save(step)
+        second.maybe_save(step)
+"""
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    yield
+    assert not list((tmp_path / "scratch").glob("torchkeep-check-*"))
+
+
+def check(*words, json=True):
+    return torchkeep("check", *["--json"] * json, "--", sys.executable, *words)
+
+
+@pytest.mark.slow
+def test_an_endless_unseeded_script_with_two_runs_is_exact_and_its_spare_and_mirror_are_left_alone(tmp_path):
+    outcome = check("-c", SCRIPT, "{dir}", "none", tmp_path / "spare", tmp_path / "mirror")
+    assert outcome.status == 0, outcome
+    assert outcome.json == {
+        "verdict": "exact",
+        "runs": [
+            {"run": "first", "resumed_from": 7, "compared": [14, 21], "differences": []},
+            {"run": "second", "resumed_from": 7, "compared": [14], "differences": []},
+        ],
+        "causes": [],
+        "notes": [],
+    }
+    assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("loader", "is not wrapped"), ("scheduler", "(CosineAnnealingLR) is not in"), ("optimizer", "(SGD) is not in")],
+)
+def test_an_omission_is_found_and_named(fault, cause):
+    outcome = check("-c", SCRIPT, "{dir}", fault, json=False)
+    assert outcome.status == 1, outcome
+    assert outcome.out.startswith("Lost state")
+    assert "model differs at step 14" in outcome.out
+    (named,) = [line for line in outcome.out.splitlines() if line.startswith("Likely cause")]
+    assert cause in named
+
+
+@pytest.mark.slow
+def test_training_that_varies_is_told_from_lost_state():
+    outcome = check("-c", SCRIPT, "{dir}", "noise")
+    assert (outcome.status, outcome.json["verdict"]) == (1, "not deterministic")
+    assert "model" in {each["entry"] for each in outcome.json["runs"][0]["differences"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["demo/train.py", "{dir}", "--batches=4", "--every=3"],
+        ["examples/autoencoder.py", "{dir}", "lightning.trainer.devices=1", "lightning.trainer.max_time=00:01:00:00"],
+    ],
+    ids=["demo", "lightning"],
+)
+def test_the_demo_and_the_lightning_example_are_exact(words):
+    outcome = check(ROOT / words[0], *words[1:], json=False)
+    assert outcome.status == 0, outcome
+    assert outcome.out.startswith("Exact")
+    assert "Note" not in outcome.out
+
+
+@pytest.mark.slow
+def test_a_script_that_saves_outside_the_scratch_directory_is_refused(tmp_path):
+    script = "import sys, torchkeep as tk; tk.Checkpointer(sys.argv[1], {'count': {'n': 1}}).save(1)"
+    outcome = check("-c", script, tmp_path / "real", "{dir}")
+    assert outcome.status == 2
+    assert "must leave alone" in outcome.err
+    assert not (tmp_path / "real").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([sys.executable, "-c", "pass"], "has no {dir}"),
+        (["no-such-program; true", "{dir}"], "Cannot start no-such-program; true"),
+        ([sys.executable, "-c", "pass", "{dir}"], "saved no checkpoint"),
+        ([sys.executable, "-c", "exit('out of cheese')", "{dir}"], "status 1. Its output ended:\n  out of cheese"),
+    ],
+)
+def test_a_command_that_cannot_be_checked_gets_one_message(words, message):
+    outcome = torchkeep("check", "--", *words)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err
