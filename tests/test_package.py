@@ -24,7 +24,7 @@ def test_the_public_names_are_these_and_all_resolve():
         *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
         *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
         *("count_parameters", "load_weights", "prepare_model", "per_rank", "sync"),
-        *("Best", "Every", "Preempted", "Run"),
+        *("Best", "Every", "Preempted", "Run", "average", "convert"),
     }
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name

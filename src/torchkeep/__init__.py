@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torchkeep.record import Record
     from torchkeep.state.loader import resumable
     from torchkeep.state.selections import attributes, per_rank, subset
+    from torchkeep.tools.averaging import average
+    from torchkeep.tools.converting import convert
     from torchkeep.training.checkpointer import Checkpointer
     from torchkeep.training.models import count_parameters, prepare_model
     from torchkeep.training.resuming import Resumed
@@ -51,7 +53,9 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "attributes",
+    "average",
     "checkpoints",
+    "convert",
     "count_parameters",
     "find",
     "load_weights",
@@ -76,7 +80,9 @@ _HOMES = {
     "Resumed": "training.resuming",
     "Run": "training.run",
     "attributes": "state.selections",
+    "average": "tools.averaging",
     "checkpoints": "catalog.listing",
+    "convert": "tools.converting",
     "count_parameters": "training.models",
     "find": "catalog.listing",
     "load_weights": "checkpoint.weights",

@@ -1,0 +1,136 @@
+"""Where converted or averaged weights go, and in which format."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchkeep import progress
+from torchkeep.catalog import commit
+from torchkeep.catalog.history import History
+from torchkeep.checkpoint.sources import is_ours
+from torchkeep.checkpoint.stored import newest_at
+from torchkeep.errors import NotFoundError, UsageError, warn
+from torchkeep.foreign import shards
+from torchkeep.foreign.documents import parse_json
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.store import Store
+from torchkeep.storage.whole import new_file, new_folder
+from torchkeep.tensors import dtypes
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tools import weight_files
+from torchkeep.tools.rewriting import rewrite
+from torchkeep.tree import Saved
+
+Config = PathLike | Mapping[str, Any] | None
+
+_FORMATS = ("safetensors", "pt", "hf", "torchkeep")
+_SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
+_UNWRITTEN = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    format: str
+    force: bool
+    shard_size: int
+    config: Mapping[str, Any] | None
+
+    def write_weights(self, values: dict[str, Any], dtype: torch.dtype | None) -> None:
+        if self.format == "torchkeep":
+            self.write_checkpoint({"model": Saved("module", "", values)}, _size(values), step=0, bare=True)
+            return
+        new = new_folder if self.format == "hf" else new_file
+        with new(self.path, force=self.force) as draft, progress.bar(self.path.name, _size(values)) as advance:
+            if self.format == "pt":
+                weight_files.write_pt(draft, values, advance)
+            elif self.format == "safetensors":
+                weight_files.write_safetensors(draft, values, advance)
+            else:
+                weight_files.write_hugging_face(draft, values, self.shard_size, advance)
+                self._write_config(draft, dtype)
+
+    def write_checkpoint(self, entries: Mapping[str, Any], size: int | None, **fields: Any) -> None:
+        with new_folder(self.path, force=self.force) as draft, progress.bar(self.path.name, size) as advance:
+            store = store_at(draft)
+            commit.commit(store, "", rewrite(entries, store, "", History(store).next_manifest(**fields), advance))
+
+    def _write_config(self, folder: Path, dtype: torch.dtype | None) -> None:
+        if self.config is None:
+            warn(f"{self.path} gets no config.json, which transformers needs. Give one with --config, or config=.")
+            return
+        # transformers loads weights in the dtype that the config names.
+        changed = {key: dtypes.NAMES[dtype] for key in ("dtype", "torch_dtype") if dtype and key in self.config}
+        (folder / "config.json").write_text(json.dumps({**self.config, **changed}, indent=2) + "\n")
+
+
+def plan(
+    destination: PathLike,
+    sources: list[Store],
+    to: str | None,
+    config: Config,
+    shard_size: int | str | None,
+    force: bool,
+    options: Mapping[str, Any] | None,
+) -> Destination:
+    path = checked_path(destination, sources, force)
+    for_hf = config is not None or shard_size is not None
+    if to is None and path.suffix.lower() in _UNWRITTEN:
+        raise UsageError(f"Cannot write {path.suffix} files. Name it .safetensors or .pt, or give a folder's name.")
+    to = to or _SUFFIXES.get(path.suffix.lower()) or ("hf" if for_hf else "torchkeep")
+    if to not in _FORMATS:
+        raise UsageError(f"The format is one of {', '.join(_FORMATS)}, not {to!r:.40}.")
+    if for_hf and to != "hf":
+        raise UsageError(f"A config and a shard size are for a Hugging Face folder, and {path} is to be {to}.")
+    found = _config(config, sources[-1], options) if to == "hf" else None
+    return Destination(path, to, force, _bytes("5GB" if shard_size is None else shard_size), found)
+
+
+def checked_path(destination: PathLike, sources: Iterable[Store], force: bool) -> Path:
+    """Even by force, neither a source nor a folder of other things is replaced."""
+    store = store_at(destination)
+    path = store.location()
+    if not isinstance(path, Path):
+        raise UsageError(f"{path} is not a local path. Write it locally, then upload it or use `torchkeep sync`.")
+    if not path.exists():
+        return path
+    if not force:
+        raise UsageError(f"{path} already exists. Choose a new path, or replace it with --force (force=True).")
+    for source in (source.location() for source in sources):
+        if isinstance(source, Path) and source.resolve().is_relative_to(path.resolve()):
+            raise UsageError(f"Replacing {path} would delete the source, {source}. Choose another path.")
+    if path.is_dir() and store.names() and not is_ours(store) and not shards.choose(store.sizes()):
+        raise UsageError(f"{path} is a folder that is no checkpoint, so it is not replaced. Choose another path.")
+    return path
+
+
+def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if isinstance(given, Mapping):
+        return given
+    if given is None and is_ours(source):
+        saved = newest_at(source).manifest.config
+        return saved if isinstance(saved, dict) and "model_type" in saved else None
+    if given is None:
+        folder = source.at("..") if source.is_file() else source
+        return parse_json(folder.open("config.json")) if folder.is_file("config.json") else None
+    store = store_at(given, options)
+    if not store.is_file() and not store.is_file("config.json"):
+        raise NotFoundError(f"There is no config.json at {store.location()}. Check the path.")
+    return parse_json(store.open("" if store.is_file() else "config.json"))
+
+
+def _bytes(size: int | str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", str(size).lower())
+    if not found or not (count := int(float(found[1]) * _UNITS[found[2]])):
+        raise UsageError(f"A shard size is a number of bytes, or such as 500MB or 2GB, not {size!r:.40}.")
+    return count
+
+
+def _size(values: Mapping[str, Any]) -> int:
+    return sum(value.nbytes for value in values.values() if isinstance(value, LazyTensor))
