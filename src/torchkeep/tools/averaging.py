@@ -124,8 +124,12 @@ def _mean(tensors: tuple[LazyTensor, ...], dtype: torch.dtype) -> torch.Tensor:
     wide = torch.complex128 if dtype.is_complex else torch.float64
     total = torch.zeros(tensors[0].shape, dtype=wide)
     for tensor in tensors:
-        # In pieces, since widening a whole tensor would take as much memory again as the sum.
-        for sums, piece in zip(total.view(-1).split(_CHUNK), tensor.load().reshape(-1).split(_CHUNK), strict=True):
-            sums.add_(piece.to(wide))
-        del piece
+        _add(total.view(-1), computed.load_next(tensor).reshape(-1))
     return total.div_(len(tensors)).to(dtype)
+
+
+def _add(total: torch.Tensor, values: torch.Tensor) -> None:
+    """In pieces, since widening a whole tensor would take as much memory again as the sum."""
+    wide = torch.empty(min(_CHUNK, len(values)), dtype=total.dtype)
+    for sums, piece in zip(total.split(_CHUNK), values.split(_CHUNK), strict=True):
+        sums.add_(wide[: len(piece)].copy_(piece))

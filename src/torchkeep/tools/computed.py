@@ -1,5 +1,7 @@
 """Tensors that are worked out only when a writer gets to them."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +15,8 @@ from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor, Read
 
 _SHORT = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
+_LARGE = 128 << 10
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Computed(LazyTensor):
@@ -30,6 +34,13 @@ class Computed(LazyTensor):
                 into.copy_(box.of(tensor))
 
         return [(self.nbytes, step)]
+
+
+def load_next(tensor: LazyTensor) -> torch.Tensor:
+    """One of a long series. glibc often fails to reuse the aligned memory of those before, so that is given back."""
+    if _trim and tensor.nbytes >= _LARGE:
+        _trim(0)
+    return tensor.load()
 
 
 def settled(value: Any, label: str) -> Any:

@@ -16,7 +16,7 @@ from torchkeep.state.capture import _Encoder
 from torchkeep.storage.store import Store
 from torchkeep.tensors.layout import Spec
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.computed import settled
+from torchkeep.tools.computed import load_next, settled
 from torchkeep.tree import Array, Assembled, Captured, Instance, Live, Saved, Trainable
 
 
@@ -40,7 +40,7 @@ class _OnDemand(dict[str, Any]):
         return len(self.lazy) + super().__len__()
 
     def __missing__(self, name: str) -> torch.Tensor:
-        tensor = self.lazy[name].load()
+        tensor = load_next(self.lazy[name])
         self._advance(tensor.nbytes)
         return tensor
 

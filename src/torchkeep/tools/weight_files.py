@@ -18,7 +18,7 @@ from torchkeep.record import Record
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.layout import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.computed import settled
+from torchkeep.tools.computed import load_next, settled
 
 _STORAGES = {
     **{torch.float64: "Double", torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"},
@@ -110,7 +110,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _copy(lazy: LazyTensor, file: IO[bytes], advance: Advance) -> None:
-    tensor = lazy.load().resolve_conj().resolve_neg().contiguous()
+    tensor = load_next(lazy).resolve_conj().resolve_neg().contiguous()
     if tensor.nbytes:
         file.write(raw.bytes_of(tensor))
     advance(tensor.nbytes)
