@@ -27,6 +27,7 @@ from torchkeep.lightning.loops import Loops, replaced
 from torchkeep.lightning.packages import Checkpoint, package_of
 from torchkeep.state.selections import per_rank
 from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.training import trial
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.checkpointer import Checkpointer
 from torchkeep.training.signals import DEFAULT
@@ -60,6 +61,8 @@ class KeepCheckpoint(Checkpoint):
         self._directory = local if isinstance(local, os.PathLike) else directory
         self.dirpath = str(local)
         self._rules = as_rules(keep) and tuple(map(_with_hparams, as_rules(keep) or ()))
+        if os.environ.get(trial.VARIABLE):  # `torchkeep check` must not find the real run through these
+            options |= {"spare": None, "mirror": None}
         self._every, self._options = every, options
         self._every_n_epochs = whole_number("every_n_epochs", every_n_epochs, least=1)
         self._newest: str | None = None
