@@ -12,11 +12,14 @@ import torch
 from torchkeep import progress
 from torchkeep.catalog import commit
 from torchkeep.catalog.history import History
+from torchkeep.catalog.listing import run_in
 from torchkeep.checkpoint.sources import is_ours
 from torchkeep.checkpoint.stored import newest_at
 from torchkeep.errors import NotFoundError, UsageError, warn
 from torchkeep.foreign import shards
 from torchkeep.foreign.documents import parse_json
+from torchkeep.manifest import filenames
+from torchkeep.names.patterns import listed
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.storage.whole import new_file, new_folder
@@ -31,6 +34,7 @@ Config = PathLike | Mapping[str, Any] | None
 _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
 _UNWRITTEN = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
+_BESIDE_CHECKPOINTS = (".lock", "metrics.jsonl")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
@@ -92,8 +96,8 @@ def plan(
     return Destination(path, to, force, _bytes("5GB" if shard_size is None else shard_size), found)
 
 
-def checked_path(destination: PathLike, sources: Iterable[Store], force: bool) -> Path:
-    """Even by force, neither a source nor a folder of other things is replaced."""
+def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *, for_run: bool = False) -> Path:
+    """Even by force, no source, no part of a run and no unrelated file is lost. Only a run replaces a run."""
     store = store_at(destination)
     path = store.location()
     if not isinstance(path, Path):
@@ -102,12 +106,39 @@ def checked_path(destination: PathLike, sources: Iterable[Store], force: bool) -
         return path
     if not force:
         raise UsageError(f"{path} already exists. Choose a new path, or replace it with --force (force=True).")
-    for source in (source.location() for source in sources):
-        if isinstance(source, Path) and source.resolve().is_relative_to(path.resolve()):
-            raise UsageError(f"Replacing {path} would delete the source, {source}. Choose another path.")
-    if path.is_dir() and store.names() and not is_ours(store) and not shards.choose(store.sizes()):
+    real = path.resolve()
+    for source in sources:
+        if not isinstance(place := source.location(), Path):
+            continue
+        if place.resolve().is_relative_to(real):
+            raise UsageError(f"Replacing {path} would delete the source, {place}. Choose another path.")
+        if real.is_relative_to(place.resolve()) and not _is_run(source) and not is_ours(store):
+            raise UsageError(f"{path} is inside the source, {place}, so it is not replaced. Choose another path.")
+    if commit.FOLDER.fullmatch(real.name) or commit.FOLDER.fullmatch(real.parent.name):
+        raise UsageError(f"{path} is part of a run, so it is not replaced. Choose another path.")
+    if not path.is_dir() or not store.names():
+        return path
+    if _is_run(store) and not for_run:
+        raise UsageError(f"{path} is a run, and all its checkpoints would be lost. Choose another path.")
+    if not is_ours(store) and not shards.choose(store.sizes()):
         raise UsageError(f"{path} is a folder that is no checkpoint, so it is not replaced. Choose another path.")
+    if others := _unrelated(store):
+        raise UsageError(f"Replacing {path} would also delete {listed(others)}. Move that, or choose another path.")
     return path
+
+
+def _is_run(store: Store) -> bool:
+    return not store.is_file() and any(map(commit.FOLDER.fullmatch, run_in(store).names()))
+
+
+def _unrelated(folder: Store) -> list[str]:
+    """What a folder holds beside its checkpoints, such as a tokenizer or a script."""
+    names = sorted(folder.names())
+    if _is_run(folder):
+        return [name for name in names if not commit.FOLDER.fullmatch(name) and name not in _BESIDE_CHECKPOINTS]
+    if is_ours(folder):
+        return [name for name in names if not name.endswith((".safetensors", filenames.INDEX, filenames.MANIFEST))]
+    return [name for name in names if name != "config.json" and not shards.choose([name])]
 
 
 def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

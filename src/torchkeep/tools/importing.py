@@ -47,7 +47,7 @@ class Original:
 def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> list[Original]:
     """The originals are only read. One that cannot be read is skipped, and the rest are imported."""
     source = _series_in(locate(directory, None))
-    path = checked_path(run, [source], force)
+    path = checked_path(run, [source], force, for_run=True)
     originals = [_survey(source, name) for name in progress.others_checkpoints(source)]
     _place(originals)
     with new_folder(path, force=force) as draft:
