@@ -32,7 +32,7 @@ def sync(
     if _lies_in(target, origin) and not _lies_in(origin, target):
         runs = [(run, copy) for run, copy in runs if not _lies_in(run, target)]
     if not runs:
-        raise NotFoundError(f"There is no run at or under {origin.location()}. Check the path.")
+        raise NotFoundError(f"There is no run at or under {origin.location()}. Only torchkeep's own are copied.")
     work = []
     damage: list[str] = []
     for run, copy in runs:
