@@ -76,5 +76,18 @@ def warm(directory):
                 pass
 
 
+def read_piece(path, start):
+    """Into memory that stays in the cache, so that only the read is timed."""
+    piece = bytearray(1 << 20)
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        for _ in range(PIECE // len(piece)):
+            file.readinto(piece)
+
+
+def size_of(directory):
+    return sum(path.stat().st_size for path in _files(directory))
+
+
 def _files(directory):
     return [path for path in directory.rglob("*") if path.is_file()]

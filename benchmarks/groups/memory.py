@@ -4,12 +4,13 @@ import ctypes
 import gc
 import re
 import sys
+import warnings
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import workload
+from benchmarks import peers, workload
 from benchmarks.measure import in_new_process, interleave
 from benchmarks.report import Table, Target
 from torchkeep import Checkpointer
@@ -33,10 +34,6 @@ def watch_peak():
     return lambda: status_bytes("VmHWM") - before
 
 
-def held_bytes(state):
-    return sum(tensor.nbytes for tensor in workload.tensors(state))
-
-
 def extra_to_save(size, directory, background, saves):
     state = workload.trained(size)
     rise = watch_peak()
@@ -48,12 +45,25 @@ def extra_to_save(size, directory, background, saves):
 
 def extra_to_resume(size, directory):
     state = workload.fresh(size)
-    before = held_bytes(state)
+    before = workload.held_bytes(state)
     rise = watch_peak()
-    with Checkpointer(directory, state) as ckpt:
+    with Checkpointer(directory, state, background=False) as ckpt:  # the buffer for saves is counted apart
         ckpt.resume("last")
     # The optimizer's moments come into being here, and are part of the state.
-    return rise() - (held_bytes(state) - before)
+    return rise() - (workload.held_bytes(state) - before)
+
+
+def extra_for_peer(size, label, directory):
+    warnings.simplefilter("ignore")
+    state = workload.trained(size)
+    rise = watch_peak()
+    with peers.SAVERS[label](state, directory) as save:
+        save(1)()
+    return rise()
+
+
+def save_with_peer(size, label, directory):
+    return {("extra", label): in_new_process(extra_for_peer, size, label, directory) / MIB}
 
 
 def save_in_background(size, directory):
@@ -75,6 +85,7 @@ def run(setup):
     # Memory varies far less than time does, and each sample has to build the state again.
     setup = replace(setup, rounds=min(setup.rounds, 2))
     contenders = [partial(save_in_background, setup.size), partial(stream_then_resume, setup.size)]
+    contenders += [partial(save_with_peer, setup.size, label) for label in ("torch.save + fsync", "dcp.async_save")]
     samples = interleave(setup, contenders)["extra"]
     state_mib = workload.state_bytes(setup.size) / MIB
     targets = [

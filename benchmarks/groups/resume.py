@@ -1,16 +1,21 @@
-"""How long a process that has just started takes to get its state back, with the files in the page cache."""
+"""How long a process that has just started takes to get its state back, with a warm page cache and a cold one."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 
-from benchmarks import disk, workload
+from benchmarks import disk, peers, workload
 from benchmarks.measure import back_free_memory, in_new_process, interleave, stopwatch
 from benchmarks.report import Table, Target, ratio
 from torchkeep import Checkpointer
 
 OURS = "torchkeep, verified"
 TORCH = "torch.load + load_state_dict"
+RAW = "floor: raw read"
 
 
 def with_torchkeep(state, source):
@@ -18,42 +23,80 @@ def with_torchkeep(state, source):
         ckpt.resume()
 
 
-def with_torch_load(state, source):
-    for name, saved in torch.load(source / "state.pt", weights_only=True).items():
+def with_torch_load(state, source, *, mmap=False):
+    for name, saved in torch.load(source / "1", weights_only=True, mmap=mmap).items():
         state[name].load_state_dict(saved)
+    if mmap:  # the optimizer's state is still in the file, and its first step would read and copy it
+        for tensor in workload.tensors(state):
+            tensor.add_(0)
 
 
-def write_sources(size, ours, theirs):
+def with_safetensors(state, source):
+    saved = safetensors.torch.load_file(source / "1")
+    for name, parameter in state["model"].named_parameters():
+        parameter.detach().copy_(saved[name])
+        state["optimizer"].state[parameter] = {key: saved[f"{name}/{key}"].clone() for key in workload.MOMENTS}
+
+
+def with_dcp(state, source):
+    warnings.simplefilter("ignore")
+    for parameter in state["model"].parameters():
+        moments = {key: torch.empty_like(parameter) for key in workload.MOMENTS}
+        state["optimizer"].state[parameter] = moments | {"step": torch.empty(())}
+    dcp.load(workload.state_dicts(state), checkpoint_id=source / "1")
+
+
+def with_raw_read(state, source):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(partial(disk.read_piece, source / "1"), range(0, (source / "1").stat().st_size, disk.PIECE)))
+
+
+LOADERS = {
+    OURS: (peers.OURS, with_torchkeep),
+    TORCH: ("torch.save + fsync", with_torch_load),
+    "torch.load with mmap": ("torch.save + fsync", partial(with_torch_load, mmap=True)),
+    "safetensors": ("safetensors + fsync", with_safetensors),
+    "dcp.load": ("dcp.save", with_dcp),
+    RAW: ("torch.save + fsync", with_raw_read),
+}
+
+
+def write_sources(size, directory):
+    warnings.simplefilter("ignore")
     state = workload.trained(size)
-    with Checkpointer(ours, state) as ckpt:
-        ckpt.save(1)
-    theirs.mkdir()
-    torch.save(workload.state_dicts(state), theirs / "state.pt")
-    disk.sync(theirs / "state.pt")
+    for saver in {saver for saver, _ in LOADERS.values()}:
+        (directory / saver).mkdir()
+        with peers.SAVERS[saver](state, directory / saver) as save:
+            save(1)()
     return workload.digest(state)
 
 
-def time_restore(size, restore, source):
+def time_restore(size, label, source):
     state = workload.fresh(size)
-    disk.warm(source)
-    back_free_memory(4 * sum(parameter.nbytes for parameter in state["model"].parameters()))
+    back_free_memory(4 * workload.held_bytes(state))
     elapsed = stopwatch()
-    restore(state, source)
+    LOADERS[label][1](state, source)
     return elapsed(), workload.digest(state)
 
 
 def run(setup):
-    ours, theirs = setup.directory / "ours", setup.directory / "theirs"
-    saved = in_new_process(write_sources, setup.size, ours, theirs)
-    disk.evict(setup.directory)
+    saved = in_new_process(write_sources, setup.size, setup.directory)
 
-    def contender(label, restore, source, directory):
-        milliseconds, restored = in_new_process(time_restore, setup.size, restore, source)
-        if restored != saved:
-            raise RuntimeError(f"{label} did not restore the state that was saved.")
-        return {("resume", label): milliseconds}
+    def contender(label, directory):
+        source, found = setup.directory / LOADERS[label][0], {}
+        disk.evict(setup.directory)
+        for cache in ("cold", "warm"):
+            if cache == "warm":
+                disk.warm(source)
+            found[cache, label], restored = in_new_process(time_restore, setup.size, label, source)
+            if restored != saved and label != RAW:
+                raise RuntimeError(f"{label} did not restore the state that was saved.")
+        return found
 
-    contenders = [partial(contender, OURS, with_torchkeep, ours), partial(contender, TORCH, with_torch_load, theirs)]
-    samples = interleave(setup, contenders)["resume"]
-    target = Target("Resume: torch.load / torchkeep", ratio(samples, TORCH, OURS), at_least=1.5)
-    return [Table("Resume, warm cache", "ms", samples, [target])]
+    samples = interleave(setup, [partial(contender, label) for label in LOADERS])
+    warm = Target("Warm resume: torch.load / torchkeep", ratio(samples["warm"], TORCH, OURS), at_least=2)
+    cold = Target("Cold resume: torchkeep / raw read", ratio(samples["cold"], OURS, RAW), at_most=1.2)
+    return [
+        Table("Resume, warm cache", "ms", samples["warm"], [warm]),
+        Table("Resume, cold cache", "ms", samples["cold"], [cold]),
+    ]

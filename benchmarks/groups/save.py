@@ -1,110 +1,112 @@
-"""How long a save blocks training, and how long until it would survive a power cut."""
+"""What a checkpoint costs a model that really trains: time lost, time blocked, time until durable, bytes."""
 
+import shutil
+import threading
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
-import torch
-import torch.distributed.checkpoint as dcp
-
-from benchmarks import disk, workload
-from benchmarks.measure import interleave, stopwatch
+from benchmarks import disk, peers, workload
+from benchmarks.measure import back_free_memory, interleave, stopwatch
+from benchmarks.peers import FLOOR, NO_SYNC, OURS
 from benchmarks.report import Table, Target, ratio
-from torchkeep import Checkpointer
 
-COPY = "copy into a reused buffer"
-RAW = "copy + raw write + fsync"
-DCP = "dcp.async_save"
+FIRST = "torchkeep, first save"
 
 
-class Floor:
-    """The least that any background save does: one copy into memory it already has, then one write."""
-
-    def __init__(self, state):
-        self.tensors = workload.tensors(state)
-        # Each tensor starts on a cache line, where copying is quickest.
-        lengths = [-(-tensor.nbytes // 64) * 64 for tensor in self.tensors]
-        self.buffer = disk.aligned_buffer(sum(lengths))
-        slots = torch.frombuffer(self.buffer, dtype=torch.uint8)[: sum(lengths)].zero_().split(lengths)
-        self.copies = [
-            slot[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            for slot, tensor in zip(slots, self.tensors, strict=True)
-        ]
-
-    def copy(self, directory):
-        elapsed = stopwatch()
-        for copy, tensor in zip(self.copies, self.tensors, strict=True):
-            copy.copy_(tensor)
-        return {("blocked", COPY): elapsed()}
-
-    def copy_and_write(self, directory, *, direct, threads):
-        elapsed = stopwatch()
-        self.copy(directory)
-        disk.write(directory / "raw", self.buffer, direct=direct, threads=threads)
-        return {("durable", f"{RAW} ({'direct' if direct else 'buffered'}, {threads} at a time)"): elapsed()}
-
-
-def with_torchkeep(setup, state, directory):
-    # The first save is charged for the constructor too, so that no cost can hide there.
+def timed(step):
     elapsed = stopwatch()
-    with Checkpointer(directory, state) as ckpt:
-        ckpt.save(1)
-        first = elapsed()
-        ckpt.wait()
-        setup.settle()
-
-        elapsed = stopwatch()
-        ckpt.save(2)
-        blocked = elapsed()
-        ckpt.wait()
-        return {
-            ("durable", "torchkeep"): elapsed(),
-            ("blocked", "torchkeep"): blocked,
-            ("blocked", "torchkeep, opening and first save"): first,
-        }
+    step()
+    return elapsed()
 
 
-def with_torch_save(state, directory):
+def while_training(state, step, label, save, place, counter, directory):
+    """Time lost is the time blocked, plus how much longer steps take until the checkpoint is durable.
+
+    Their usual length comes from steps just before and just after, since a shared machine's speed drifts.
+    """
+    back_free_memory(workload.held_bytes(state) // 2)
+    usual = [timed(step) for _ in range(2)]
     elapsed = stopwatch()
-    torch.save(workload.state_dicts(state), directory / "state.pt")
-    blocked = elapsed()
-    disk.sync(directory / "state.pt")
-    return {("blocked", "torch.save"): blocked, ("durable", "torch.save + fsync"): elapsed()}
+    finish = save(next(counter))
+    blocked, durable = elapsed(), []
+    watcher = threading.Thread(target=lambda: (finish(), durable.append(elapsed())))
+    watcher.start()
+    during = [timed(step)]
+    while watcher.is_alive():
+        during.append(timed(step))
+    written = disk.size_of(place)
+    for path in place.iterdir():
+        if path.name[0].isdigit() or path.name.startswith("step-"):
+            shutil.move(path, directory)
+    usual += [timed(step)]
+    lost = blocked + sum(during) - len(during) * median(usual)
+    found = {"lost": lost, "blocked": blocked, "written": written / 1e6}
+    return {
+        (measure, label): value
+        for measure, value in (found | ({} if NO_SYNC in label else {"durable": durable[0]})).items()
+    }
 
 
-def with_dcp(state, directory):
+def first_save(state, step, directory):
+    """As in a script: the Checkpointer is made, training runs for a few steps, and then comes a save."""
+    back_free_memory(workload.held_bytes(state))
     elapsed = stopwatch()
-    written = dcp.async_save(workload.state_dicts(state), checkpoint_id=directory)
-    blocked = elapsed()
-    written.result()
-    return {("blocked", DCP): blocked, ("durable", DCP): elapsed()}
+    with peers.torchkeep(state, directory) as save:
+        opening = elapsed()
+        for _ in range(3):
+            step()
+        return {("blocked", FIRST): opening + timed(partial(save, 1))}
 
 
 def run(setup):
-    warnings.filterwarnings("ignore", message="torch.distributed is")
+    warnings.simplefilter("ignore")
     state = workload.trained(setup.size)
-    floor = Floor(state)
-    # Which raw write is quickest depends on the disk, so each way competes and the best median is the floor.
-    ways = [(False, 1), (True, 1), (True, 4)] if disk.takes_direct_io(setup.directory) else [(False, 1), (False, 4)]
-    samples = interleave(
-        setup,
-        [
-            partial(with_torchkeep, setup, state),
-            partial(with_torch_save, state),
-            partial(with_dcp, state),
-            floor.copy,
-            *(partial(floor.copy_and_write, direct=direct, threads=threads) for direct, threads in ways),
-        ],
-    )
-    blocked, durable = samples["blocked"], samples["durable"]
-    best_raw = min((name for name in durable if name.startswith(RAW)), key=lambda name: median(durable[name]))
-    blocked_targets = [
-        Target("Blocked: torchkeep / copy", ratio(blocked, "torchkeep", COPY), at_most=1.3),
-        Target("Blocked: torch.save / torchkeep", ratio(blocked, "torch.save", "torchkeep"), at_least=7),
-        Target(f"Blocked: {DCP} / torchkeep", ratio(blocked, DCP, "torchkeep"), at_least=4),
-    ]
-    durable_target = Target(f"Durable: torchkeep / best {RAW}", ratio(durable, "torchkeep", best_raw), at_most=1.2)
+    step = partial(workload.train_step, state)
+    step()
+    with ExitStack() as stack:
+        stack.enter_context(peers.group_of_one())
+        contenders = [partial(first_save, state, step)]
+        for number, (label, saver) in enumerate(peers.SAVERS.items()):
+            place = setup.directory / f"saver-{number}"
+            place.mkdir()
+            save, counter = stack.enter_context(saver(state, place)), iter(range(1, 1 << 30))
+            if label == OURS or "stager" in label or "process" in label:  # they keep buffers, which are now warm
+                save(next(counter))()
+                for path in place.iterdir():
+                    if path.is_dir():
+                        shutil.rmtree(path)
+            contenders.append(partial(while_training, state, step, label, save, place, counter))
+        samples = interleave(setup, contenders)
+
+    lost, blocked, durable = samples["lost"], samples["blocked"], samples["durable"]
+    rivals = [label for label in durable if label not in (OURS, FLOOR)]
+    best = min(rivals, key=lambda label: median(lost[label]))
     return [
-        Table("Time blocked", "ms", blocked, blocked_targets),
-        Table("Time until durable", "ms", durable, [durable_target]),
+        Table(
+            "Training time lost",
+            "ms",
+            lost,
+            [
+                Target(f"Lost: best peer that syncs ({best}) / torchkeep", ratio(lost, best, OURS), at_least=2),
+                Target("Lost: torchkeep / floor", ratio(lost, OURS, FLOOR), at_most=1.2),
+            ],
+        ),
+        Table(
+            "Time blocked",
+            "ms",
+            blocked,
+            [
+                Target("Blocked: torchkeep / copy", ratio(blocked, OURS, FLOOR), at_most=1.15),
+                Target("Blocked: first save / copy", ratio(blocked, FIRST, FLOOR), at_most=2),
+            ],
+        ),
+        Table(
+            "Time until durable",
+            "ms",
+            durable,
+            [Target("Durable: torchkeep / floor", ratio(durable, OURS, FLOOR), at_most=1.1)],
+        ),
+        Table("Bytes written", "MB", samples["written"], []),
     ]

@@ -19,11 +19,11 @@ _CHILD_OF = {
 
 def _wrapped_child(module: object) -> str | None:
     kind: type = type(module)
-    return _wrapped_child_of(kind)
+    return wrapped_child_of(kind)
 
 
 @cache
-def _wrapped_child_of(kind: type) -> str | None:
+def wrapped_child_of(kind: type) -> str | None:
     found = (_CHILD_OF.get((base.__module__.partition(".")[0], base.__name__)) for base in kind.__mro__)
     return next(filter(None, found), None)
 

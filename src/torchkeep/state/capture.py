@@ -43,6 +43,7 @@ class _Encoder:
         self._entry, self._names, self._entries, self._gradients = entry, names, entries, gradients
         self._captured = Captured()
         self._stored: dict[Hashable, dict[str, Any]] = {}
+        self._first_at: dict[int, torch.Tensor] = {}
         self._inside: list[int] = []
         # In a scheduler or a parameter group, a function is part of the set-up, which the script runs again.
         self._code_is_rebuilt = False
@@ -142,7 +143,8 @@ class _Encoder:
                 "state": self._encode(generators.get_state(value), path),
             }
         if kind == "module":
-            state, details, weights = modules.take(value, path)
+            outline = self._names.outline(value)
+            (state, details), weights = modules.take(value, outline, path), outline.parameters
             encoded = {name: self._in_module(item, f"{path}.{name}", name in weights) for name, item in state.items()}
             name = class_name(type(live.module_of(value)))
             return {"$": kind, "class": name, "state": encoded, "details": self._encode(details, path)}
@@ -167,7 +169,7 @@ class _Encoder:
         return encoded
 
     def _tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
-        if type(tensor) is not torch.Tensor:
+        if type(tensor) is not torch.Tensor and type(tensor) is not nn.Parameter:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
             if shards.is_sharded(tensor):
@@ -182,7 +184,11 @@ class _Encoder:
             if apart is None:
                 self._refuse(path, "tensors of its kind cannot be stored", "Convert it to a dense tensor.")
             return {"$": "special_tensor", "kind": apart[0], "parts": self._encode(apart[1], path)}
-        key = raw.identity(tensor)
+        # Most tensors are alone at their address, and that is far quicker to find out than their identity.
+        address = tensor.data_ptr()
+        first = self._first_at.setdefault(address, tensor) if address else None
+        alike = first is tensor or (first is not None and raw.identity(first) == raw.identity(tensor))
+        key = address if alike else raw.identity(tensor)
         if key not in self._stored:
             self._stored[key] = self._store(tensor, path, weight)
         return self._stored[key]
@@ -215,7 +221,7 @@ class _Encoder:
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
             if tensor.permute(order).is_contiguous():
                 reference["order"] = order
-        if tensor.numel() and not tensor.data_ptr():
+        if not tensor.data_ptr() and tensor.numel():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
         tensors[name] = tensor
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))

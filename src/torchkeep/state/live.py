@@ -14,8 +14,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep.errors import UnsupportedError, UsageError
-from torchkeep.names.wrappers import name_cleaner, unwrap
+from torchkeep.names.wrappers import unwrap
 from torchkeep.state import generators, instances
+from torchkeep.state.outline import Outline
 from torchkeep.state.selections import Attributes, PerRank, Subset
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
@@ -109,6 +110,26 @@ def holds_state(value: object) -> bool:
     )
 
 
+def expected_size(entries: Mapping[str, Any]) -> int:
+    """About how many bytes this rank holds of the state, once its optimizers have taken a step."""
+    sizes: dict[object, int] = {}
+    for _, value in walk(entries):
+        kind = kind_of(value)
+        if kind == "optimizer":
+            for group in value.param_groups:
+                moments = 2 if "betas" in group else int(bool(group.get("momentum"))) + ("alpha" in group)
+                sizes |= {(id(value), id(p)): moments * _size(p) for p in group["params"] if p.requires_grad}
+        elif isinstance(value, Subset):
+            sizes |= {id(p): _size(p) for name, p in Outline(value.module).parameters.items() if name in value.names}
+        elif kind in ("module", None):
+            sizes |= {id(t): _size(t) for t in ((*value.parameters(), *value.buffers()) if kind else (value,))}
+    return sum(sizes.values())
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return shards.local(tensor).nbytes if raw.can_fill(tensor) else 0
+
+
 def kept_equal(entries: Mapping[str, Any]) -> set[int]:
     """The addresses of the tensors that DDP keeps the same on all ranks: parameters, and their optimizers' state."""
     held = [value for _, value in walk(entries)]
@@ -130,6 +151,13 @@ class ParameterNames:
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self._entries = entries
+        self._outlines: dict[int, Outline] = {}
+
+    def outline(self, value: nn.Module | Subset) -> Outline:
+        module = module_of(value)
+        if id(module) not in self._outlines:
+            self._outlines[id(module)] = Outline(module)
+        return self._outlines[id(module)]
 
     def of(self, parameter: torch.Tensor) -> list[str]:
         """All its names, the one to save it under first. None, if only the optimizer holds it."""
@@ -158,11 +186,8 @@ class ParameterNames:
             if isinstance(value, torch.Tensor):
                 yield path, value
             elif kind_of(value) == "module":
-                module = module_of(value)
-                shards.settle(module)
-                clean = name_cleaner(module)
-                for name, parameter in module.named_parameters(remove_duplicate=False):
-                    yield f"{path}.{clean(name)}", parameter
+                for name, parameter in self.outline(value).parameters.items():
+                    yield f"{path}.{name}", parameter
 
 
 def module_of(value: nn.Module | Subset) -> nn.Module:

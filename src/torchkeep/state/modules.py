@@ -9,6 +9,7 @@ from torch import nn
 from torchkeep.names.wrappers import name_cleaner, name_restorer
 from torchkeep.state import buckets
 from torchkeep.state.live import module_of
+from torchkeep.state.outline import FIRST_VERSION, Outline
 from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
 from torchkeep.state.selections import Subset, named_state
 from torchkeep.tensors import raw, shards
@@ -18,27 +19,18 @@ from torchkeep.tree import Live, Saved
 if TYPE_CHECKING:
     from torchkeep.state.restore import Restore
 
-_FIRST_VERSION = {"version": 1}
 
-
-def take(value: nn.Module | Subset, path: str) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
-    """The state, what else a restore needs, and the names of the parameters."""
-    module = module_of(value)
-    shards.settle(module)
-    clean = name_cleaner(module)
-    own = module.state_dict()
-    state = {clean(name): item for name, item in own.items()}
-    versions = getattr(own, "_metadata", {})
-    details: dict[str, Any] = {
-        "versions": {clean(name): dict(v) for name, v in versions.items() if v != _FIRST_VERSION}
-    }
+def take(value: nn.Module | Subset, outline: Outline, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state, and what else a restore needs."""
+    state, versions = outline.state()
+    details: dict[str, Any] = {"versions": versions}
     if order := buckets.order_of(_ddp_of(value)):
         details["buckets"] = order
     if isinstance(value, Subset):
-        value.warn_of_trainable_base(path)
+        value.warn_of_trainable_base(outline.parameters, path)
         stored = value.select(state)
         state, details["base"] = stored, value.base(state, stored)
-    return state, details, {clean(name) for name, _ in module.named_parameters(remove_duplicate=False)}
+    return state, details
 
 
 def plan(restore: "Restore", saved: Saved, live: nn.Module | Subset, path: str) -> None:
@@ -74,7 +66,7 @@ def plan_weights(
     missing = [name for name in current if name not in stored]
     metadata: dict[str, Any] = dict(getattr(own, "_metadata", {}))
     if versions is not None:
-        metadata = {name: versions.get(clean(name), _FIRST_VERSION) for name in metadata}
+        metadata = {name: versions.get(clean(name), FIRST_VERSION) for name in metadata}
     else:  # only a module whose names have changed need be taken for an old one
         metadata |= {own_name(name).rpartition(".")[0]: {} for name in missing if wanted(name)}
 

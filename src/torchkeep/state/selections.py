@@ -89,10 +89,10 @@ class Subset:
     def forget_base(self) -> None:
         self._fingerprints.clear()
 
-    def warn_of_trainable_base(self, path: str) -> None:
+    def warn_of_trainable_base(self, parameters: Mapping[str, nn.Parameter], path: str) -> None:
         if self._warned:
             return
-        if left_out := [name for name in _trainable(self.module) if name not in self.names]:
+        if left_out := [name for name, value in parameters.items() if value.requires_grad and name not in self.names]:
             self._warned = True
             warn(
                 f"{path} leaves out parameters that are trainable: {listed(left_out)}. If they change, the run cannot "
@@ -125,8 +125,3 @@ def subset(model: nn.Module, *patterns: str) -> Subset:
 def named_state(module: nn.Module) -> dict[str, Any]:
     clean = name_cleaner(module)
     return {clean(name): value for name, value in module.state_dict().items()}
-
-
-def _trainable(module: nn.Module) -> list[str]:
-    clean = name_cleaner(module)
-    return [clean(name) for name, value in module.named_parameters() if value.requires_grad]

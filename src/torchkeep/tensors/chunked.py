@@ -96,7 +96,7 @@ class ChunkedTensor(LazyTensor):
     def _read_and_copy(
         self, reader: Reader, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None
     ) -> None:
-        buffer = scratch(stop - start)
+        buffer = scratch(stop - start, into)
         self._read(reader, chunk, start, buffer)
         if into is None:
             return

@@ -55,8 +55,12 @@ def run_reads(reads: Iterable[Read]) -> None:
     vars(_threads_own).clear()
 
 
-def scratch(size: int) -> memoryview:
-    """Memory for this thread's current read."""
+def scratch(size: int, into: torch.Tensor | None = None) -> memoryview:
+    """Memory for this thread's current read. For a CUDA tensor it is pinned, so the threads' make up a small ring."""
+    if into is not None and into.is_cuda:
+        if len(getattr(_threads_own, "pinned", b"")) < size:
+            _threads_own.pinned = torch.empty(size, dtype=torch.uint8, device=raw.CPU, pin_memory=True).numpy().data
+        return _threads_own.pinned[:size]
     if len(getattr(_threads_own, "scratch", b"")) < size:
         _threads_own.scratch = memoryview(bytearray(size))
     return _threads_own.scratch[:size]

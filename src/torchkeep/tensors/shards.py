@@ -49,13 +49,17 @@ def ranks_holding(tensors: Iterable[Any]) -> list[int]:
 
 
 def settle(model: nn.Module) -> None:
+    for module in model.modules() if "torch.distributed.fsdp" in sys.modules else ():
+        settle_one(module)
+
+
+def settle_one(module: Any) -> None:
     """After a forward pass alone, FSDP2 has left gathered copies in the place of the optimizer's parameters."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    for module in model.modules() if fsdp else ():
-        if isinstance(module, fsdp.FSDPModule):  # type: ignore[union-attr]
-            module.reshard()
-        elif isinstance(module, fsdp.FullyShardedDataParallel):  # type: ignore[union-attr]
-            raise UnsupportedError(
-                "The model is wrapped in FullyShardedDataParallel (FSDP1), which torchkeep does not support. Use "
-                "torch.distributed.fsdp.fully_shard (FSDP2); resume(initial=...) takes the checkpoints that you have."
-            )
+    fsdp = sys.modules["torch.distributed.fsdp"]
+    if isinstance(module, fsdp.FSDPModule):
+        module.reshard()
+    elif isinstance(module, fsdp.FullyShardedDataParallel):
+        raise UnsupportedError(
+            "The model is wrapped in FullyShardedDataParallel (FSDP1), which torchkeep does not support. Use "
+            "torch.distributed.fsdp.fully_shard (FSDP2); resume(initial=...) takes the checkpoints that you have."
+        )

@@ -1,29 +1,39 @@
 """The one copy that training waits for: into a reused buffer, laid out as the finished files."""
 
+import ctypes
 import os
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 
 import torch
 
-from torchkeep.storage import pages
+from torchkeep.storage import exiting, pages
 from torchkeep.tensors import memory, raw
+from torchkeep.tensors.copying import Pin, copy_all
 from torchkeep.tensors.layout import FileLayout
 from torchkeep.tensors.writing import DataFile
 
 # Training's own use of memory rises and falls, so the buffer never takes all that is left.
 _SHARE_OF_MEMORY = 0.75
+_WORTH_PREPARING = 16 << 20
+_TOUCHED_AT_ONCE = 8 << 20
 
 
 class SnapshotBuffer:
     def __init__(self) -> None:
         self._memory = memoryview(b"")
         self._touched = 0
+        self._pin: Pin | None = None
+        self._toucher: threading.Thread | None = None
+        self._resting = threading.Event()
         # For each file name, views that stay valid while the file keeps its layout and its place.
         self._views: dict[str, tuple[FileLayout, int, list[torch.Tensor]]] = {}
 
     def take(self, files: Sequence[DataFile]) -> bool:
         """Give each file its image, or return False if memory is too short."""
+        self.rest()
         if not self._reserve(sum(pages.round_up(file.layout.size) for file in files)):
             return False
         targets: list[torch.Tensor] = []
@@ -43,11 +53,43 @@ class SnapshotBuffer:
                 sources += [file.tensors[slot.spec.name] for slot in layout.slots]
                 file.tensors = {}
                 start += pages.round_up(layout.size)
-            if targets:
-                torch._foreach_copy_(targets, sources)
+            copy_all(targets, sources, pinned=self._pin_for(sources))
         return True
 
+    def prepare(self, size: int) -> None:
+        """Fault in memory for a state of about this size, behind training, so that the first save need not."""
+        self.rest()
+        # It is a guess, and training has yet to take its own memory, so it leaves plenty.
+        if _WORTH_PREPARING <= size <= _share_of_memory() / 3 and size > self._touched and self._allocate(size):
+            self._resting = threading.Event()
+            self._toucher = threading.Thread(target=self._touch, args=(size,), name="torchkeep-buffer", daemon=True)
+            with suppress(RuntimeError):
+                exiting.start(self._toucher, self.rest)
+
+    def rest(self) -> None:
+        """Stop preparing."""
+        self._resting.set()
+        if self._toucher is not None and self._toucher.is_alive():
+            self._toucher.join()
+
+    def _touch(self, size: int) -> None:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        while self._touched < size and not self._resting.is_set():
+            count = min(_TOUCHED_AT_ONCE, size - self._touched)
+            ctypes.memset(start + self._touched, 0, count)
+            self._touched += count
+
+    def _pin_for(self, sources: Sequence[torch.Tensor]) -> bool:
+        if not torch.cuda.is_initialized() or not any(source.is_cuda for source in sources):
+            return False
+        if self._pin is None or len(self._pin.memory) < self._touched:
+            self._pin = None  # ranges may not overlap
+            self._pin = Pin(self._memory[: pages.round_up(self._touched)])
+        return self._pin.holds
+
     def release(self) -> None:
+        self.rest()
+        self._pin = None
         self._memory, self._touched, self._views = memoryview(b""), 0, {}
 
     def _reserve(self, size: int) -> bool:
@@ -55,18 +97,25 @@ class SnapshotBuffer:
             return True
         if size > len(self._memory):
             self.release()
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        if size - self._touched > memory.available() * _SHARE_OF_MEMORY / neighbours:
+        if size - self._touched > _share_of_memory() or not self._allocate(size):
             self.release()
             return False
-        if not self._memory:
-            try:
-                # Untouched pages are free, and spare a state that grows from faulting in a new buffer at each save.
-                self._memory = pages.allocate(size + size // 4)
-            except (OSError, MemoryError):
-                return False
         self._touched = size
         return True
+
+    def _allocate(self, size: int) -> bool:
+        if size > len(self._memory):
+            self.release()
+            try:
+                # Untouched pages are free, and spare a state that grows from faulting in a new buffer at each save.
+                self._memory = pages.allocate(pages.round_up(size + size // 4))
+            except (OSError, MemoryError):
+                return False
+        return True
+
+
+def _share_of_memory() -> float:
+    return memory.available() * _SHARE_OF_MEMORY / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _prepare(layout: FileLayout, image: memoryview) -> list[torch.Tensor]:

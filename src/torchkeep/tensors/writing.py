@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -42,10 +43,17 @@ class DataFile:
         return [lambda: _write(store, path, image), lambda: self._examine_image(image)]
 
     def _examine_image(self, image: memoryview) -> None:
-        for slot in self.layout.slots:
-            data = image[slot.start : slot.start + slot.size]
-            blocks = (data[start : start + BLOCK] for start in range(0, slot.size, BLOCK))
-            self.hashes[slot.spec.name] = "".join([self._examine(slot, block) for block in blocks])
+        for (is_small, watched, dtype), alike in groupby(self.layout.slots, _kind_of):
+            slots = list(alike)
+            if is_small:  # neighbours are screened together, since a call costs more than their bytes do
+                run = image[slots[0].start : slots[-1].start + slots[-1].size]
+                self.finite = self.finite and (not watched or _is_finite(run, dtype))
+                self.hashes |= {spec.name: digest(image[start : start + size]) for spec, start, size in slots}
+                continue
+            for slot in slots:
+                data = image[slot.start : slot.start + slot.size]
+                blocks = (data[start : start + BLOCK] for start in range(0, slot.size, BLOCK))
+                self.hashes[slot.spec.name] = "".join([self._examine(slot, block) for block in blocks])
 
     def _stream(self, store: Store, path: str) -> None:
         with store.create(path) as writer, raw.untracked():
@@ -62,6 +70,10 @@ class DataFile:
         if slot.spec.watched and self.finite:
             self.finite = _is_finite(block, slot.spec.dtype)
         return digest(block)
+
+
+def _kind_of(slot: Slot) -> tuple[bool, bool, torch.dtype]:
+    return 0 < slot.size < 1 << 16, slot.spec.watched, slot.spec.dtype
 
 
 def blocks_of(tensor: torch.Tensor, scratch: memoryview) -> Iterator[memoryview]:

@@ -3,6 +3,7 @@
 import logging
 import signal
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -25,13 +26,13 @@ from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.tensors import shards
 from torchkeep.tensors.snapshot import SnapshotBuffer
-from torchkeep.training import environment, loader_workers, resuming, trial
+from torchkeep.training import collector, environment, loader_workers, resuming, trial
 from torchkeep.training.background import Background
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.config import as_plain, changes
 from torchkeep.training.crew import Crew
 from torchkeep.training.metrics import Scoreboard, as_numbers
-from torchkeep.training.persisting import Persister
+from torchkeep.training.persisting import Persister, Timing
 from torchkeep.training.resuming import Resumed
 from torchkeep.training.signals import DEFAULT, Listener, Signals
 
@@ -95,6 +96,7 @@ class Checkpointer:
         self._scores = Scoreboard(self._history.rules)
         self._crew = Crew(collective, group, timeout)
         self._persister = Persister(self._history, self._background, self._crew.timeout)
+        self._timings: deque[Timing] = deque(maxlen=1000)
         self._joined = False
         self._refusal: str | None = None
         self._closed = False
@@ -106,6 +108,7 @@ class Checkpointer:
             elif live.kind_of(value) == "module":
                 shards.settle(live.module_of(value))
         self._persister.warn_if_unwritable(local=True)
+        self._prepare_buffer()
         self._listener = Listener(signals, self._background.is_busy, polls=every is not None)
 
     def resume(
@@ -135,7 +138,10 @@ class Checkpointer:
                 raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
             entries, without = self._entries(), as_names("without=", without)
         request = Request(entries, without, parts or {}, strict, self._gradients, team, self._crew.rank)
-        chosen = resuming.choose(self._history, source, initial, request, self._storage_options)
+        if self._buffer is not None:
+            self._buffer.rest()
+        with collector.paused():
+            chosen = resuming.choose(self._history, source, initial, request, self._storage_options)
         if chosen is None:
             self._continue_from(team, None, 0)
             return Resumed()
@@ -144,7 +150,7 @@ class Checkpointer:
             if ddp.process_group.size() <= team.size:
                 buckets.impose(ddp, order)
         self._refusal = f"the state is partly loaded, since resuming from {chosen.path} failed"
-        with team.together("loading a checkpoint"):
+        with team.together("loading a checkpoint"), collector.paused():
             chosen.restore.apply()
         self._refusal = None
         self._continue_from(team, chosen.manifest, chosen.step)
@@ -194,6 +200,11 @@ class Checkpointer:
             extremes = head.manifest.extremes
         return extremes.get(metric, {}).get(mode)
 
+    @property
+    def timings(self) -> list[Timing]:
+        """For each of this process's last thousand saves: `step`, seconds `blocked` and until `durable`, and `size`."""
+        return list(self._timings)
+
     def wait(self) -> None:
         """Return when everything saved is durable. Raises what the write in the background hit."""
         self._background.wait()
@@ -240,7 +251,7 @@ class Checkpointer:
 
     def _save(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         started = time.perf_counter()
-        with self._listener.saving():
+        with self._listener.saving(), collector.paused():
             self._crew.votes.cancel()
             with team.together("saving"):
                 self.wait()
@@ -255,10 +266,13 @@ class Checkpointer:
                 contents = Contents(share, self._layouts, self._crew.writers)
                 copied = self._buffer is not None and self._buffer.take(contents.files)
             manifest = self._next_manifest(team, step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
-            blocked = time.perf_counter() - started if copied else None
-            self._background.start(lambda: self._write(contents, manifest, started, blocked), f"Saving step {step}")
+            del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
+            timing = Timing(step, time.perf_counter() - started if copied else None)
+            self._timings.append(timing)
+            self._background.start(lambda: self._write(contents, manifest, started, timing), f"Saving step {step}")
             if not copied:
                 self._background.finish()
+            timing.blocked = time.perf_counter() - started
             self._cadence.restart(step)
         if received := received if team.size > 1 else set(self._listener.received):
             self._answer(received)
@@ -276,9 +290,9 @@ class Checkpointer:
             raise UsageError(f"The ranks are saving different steps, from {-lowest} to {highest}. Give all the same.")
         return {number for number, flag in zip(numbers, flags, strict=True) if flag}
 
-    def _write(self, contents: Contents, manifest: Manifest, started: float, blocked: float | None) -> None:
+    def _write(self, contents: Contents, manifest: Manifest, started: float, timing: Timing) -> None:
         try:
-            self._persister.persist(self._crew.writers, contents, manifest, started, blocked)
+            self._persister.persist(self._crew.writers, contents, manifest, started, timing)
         finally:
             self._scores.leaders = [leader.manifest for leader in self._history.leaders()]
 
@@ -307,7 +321,8 @@ class Checkpointer:
             if was_open and self._listener.has_saved and error is None:
                 self._scores.warn_of_absent(closing=True)
         finally:
-            self._buffer = None
+            if self._buffer is not None:
+                self._buffer.release()
             self._listener.close()
             if not self._background.abandoned:
                 self._crew.close(failing=error is not None)
@@ -335,6 +350,13 @@ class Checkpointer:
         self._scores.continue_from(self._history.parent, [leader.manifest for leader in self._history.leaders()])
         self._cadence.restart(step)
         self._joined = True
+        self._prepare_buffer()
+
+    def _prepare_buffer(self) -> None:
+        if self._buffer is not None:
+            entries, ranks = self._entries(), self._crew.team.size
+            size = live.expected_size(entries)
+            self._buffer.prepare(size // ranks if ranks > 1 and live.kept_equal(entries) else size)
 
     def _next_manifest(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         if metrics:

@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +18,19 @@ from torchkeep.storage.store import Store
 from torchkeep.training.background import Background
 
 log = logging.getLogger("torchkeep")
+
+
+@dataclass
+class Timing:
+    """One save. Times are seconds from the call."""
+
+    step: int
+    blocked: float | None = None
+    """Until training went on."""
+    durable: float | None = None
+    """`None` while the write is in flight, or if it failed."""
+    size: int | None = None
+    """In bytes."""
 
 
 class Persister:
@@ -40,12 +53,10 @@ class Persister:
             except StorageError as error:
                 warn(f"{error} Saving to {store.location()} will fail until that is mended.")
 
-    def persist(
-        self, team: Team, contents: Contents, manifest: Manifest, started: float, blocked: float | None
-    ) -> None:
+    def persist(self, team: Team, contents: Contents, manifest: Manifest, started: float, timing: Timing) -> None:
         directory, *spares = self._history.stores
         try:
-            self._persist_in(directory, team, contents, manifest, started, blocked)
+            self._persist_in(directory, team, contents, manifest, started, timing)
         except StorageError as error:
             # Once it is committed, a failure to prune is no reason to write it again.
             is_saved = self._history.parent is not None and self._history.parent.descends_from(manifest)
@@ -53,7 +64,7 @@ class Persister:
                 raise
             try:
                 # The first attempt may have left a manifest that is not durable, and this one must replace it.
-                self._persist_in(spares[0], team, contents, replace(manifest, revision=1), started, blocked)
+                self._persist_in(spares[0], team, contents, replace(manifest, revision=1), started, timing)
             except StorageError as second:
                 raise StorageError(f"{error} The spare failed too. {second}") from second
             self._background.warn(f"{error} Step {manifest.step} went to the spare, {spares[0].location()}.")
@@ -86,7 +97,7 @@ class Persister:
             raise failure
 
     def _persist_in(
-        self, store: Store, team: Team, contents: Contents, manifest: Manifest, started: float, blocked: float | None
+        self, store: Store, team: Team, contents: Contents, manifest: Manifest, started: float, timing: Timing
     ) -> None:
         history = self._history
         with ExitStack() as stack:
@@ -94,19 +105,21 @@ class Persister:
                 "starting a write", lambda: stack.enter_context(history.adding(store, manifest.step))
             )
             manifest = contents.write(store, folder, manifest)
-            team.ask_leader("committing", lambda: self._commit(store, folder, manifest, started, blocked))
+            timing.size = team.ask_leader("committing", lambda: self._commit(store, folder, manifest))
+            timing.durable = time.perf_counter() - started
+            if team.leads:
+                log.info(
+                    "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
+                    *(store.location(folder), manifest.size / 1e6, timing.blocked or timing.durable, timing.durable),
+                )
             history.parent = manifest
             team.ask_leader("pruning", lambda: self._tidy(store, folder, manifest))
 
-    def _commit(self, store: Store, folder: str, manifest: Manifest, started: float, blocked: float | None) -> None:
+    def _commit(self, store: Store, folder: str, manifest: Manifest) -> int:
         if self._background.abandoned:  # the live tensors may have changed since
             raise StorageError("It was abandoned.")
         self._history.commit(store, folder, manifest)
-        durable = time.perf_counter() - started
-        log.info(
-            "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
-            *(store.location(folder), manifest.size / 1e6, blocked or durable, durable),
-        )
+        return manifest.size
 
     def _tidy(self, store: Store, folder: str, manifest: Manifest) -> None:
         self.log.flush()
