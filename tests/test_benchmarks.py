@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import chart
 from benchmarks.report import Target
 
 ROOT = Path(__file__).parent.parent
@@ -18,27 +19,28 @@ def bench(directory, *arguments):
 
 @pytest.mark.slow
 def test_every_group_reports_its_samples_and_targets(tmp_path):
-    done = bench(tmp_path, "--rounds=2")
+    done = bench(tmp_path, "--rounds=1")
     assert done.returncode == 0, done.stderr
     results = json.loads((tmp_path / "bench.json").read_text())
     assert set(results["groups"]) >= {"save", "resume", "memory", "weights", "sharded", "scale", "s3", "lightning"}
     assert results["hardware"]["cores"] >= 1
     assert "torch" in results["versions"]
     tables = [table for name, group in results["groups"].items() if name != "scale" for table in group]
-    assert len(tables) >= 3
+    assert sum(len(table["targets"]) for table in tables) >= 20
     for table in tables:
-        assert {len(row["samples"]) for row in table["rows"]} == {2}
-        assert table["targets"]
+        assert {len(row["samples"]) for row in table["rows"]} == {1}
         for entry in table["rows"] + table["targets"]:
             assert f"| {entry['name']} |" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]
+    chart.draw(results, tmp_path / "chart.svg")
+    assert "dcp.async_save" in (tmp_path / "chart.svg").read_text()
 
 
 @pytest.mark.slow
 def test_a_group_runs_alone(tmp_path):
-    done = bench(tmp_path, "save", "--rounds=1")
+    done = bench(tmp_path, "weights", "--rounds=1")
     assert done.returncode == 0, done.stderr
-    assert list(json.loads((tmp_path / "bench.json").read_text())["groups"]) == ["save"]
+    assert list(json.loads((tmp_path / "bench.json").read_text())["groups"]) == ["weights"]
 
 
 @pytest.mark.slow

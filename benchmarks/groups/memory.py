@@ -83,7 +83,7 @@ def run(setup):
         print("  skipped: peak memory is read from Linux's /proc", file=sys.stderr)
         return []
     # Memory varies far less than time does, and each sample has to build the state again.
-    setup = replace(setup, rounds=min(setup.rounds, 2))
+    setup = replace(setup, rounds=1 + setup.rounds // 4)
     contenders = [partial(save_in_background, setup.size), partial(stream_then_resume, setup.size)]
     contenders += [partial(save_with_peer, setup.size, label) for label in ("torch.save + fsync", "dcp.async_save")]
     samples = interleave(setup, contenders)["extra"]
