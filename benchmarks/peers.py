@@ -4,6 +4,7 @@ A saver is a context manager of `(state, directory)` that gives `save(step)`. Th
 with a function that returns once the checkpoint is as durable as this saver makes it.
 """
 
+import ctypes
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -44,8 +45,14 @@ class Floor:
         ]
 
     def copy(self):
-        for copy, tensor in zip(self.copies, self.tensors, strict=True):
-            copy.copy_(tensor)
+        """On as many threads as torch has. `memmove` is quicker than `Tensor.copy_`."""
+        moves = [
+            (copy.data_ptr() + at, tensor.data_ptr() + at, min(2 * disk.PIECE, tensor.nbytes - at))
+            for copy, tensor in zip(self.copies, self.tensors, strict=True)
+            for at in range(0, tensor.nbytes, 2 * disk.PIECE)
+        ]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(ctypes.memmove, *zip(*moves, strict=True)))
 
 
 @contextmanager

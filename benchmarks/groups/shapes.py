@@ -20,14 +20,17 @@ def many(tensors):
 
 
 def later_save(state, directory, saves=2, **options):
-    """The median timings of the saves after the first, in ms and bytes."""
+    """Of the saves after the first, the ms blocked and until pruning is over, and the bytes; and the first's ms."""
+    blocked, finished = [], []
     with tk.Checkpointer(directory, state, **options) as ckpt:
         start = ckpt.resume().step
         for step in range(start + 1, start + saves + 1):
+            elapsed = stopwatch()
             ckpt.save(step)
+            blocked.append(elapsed())
             ckpt.wait()
-    later = ckpt.timings[1:]
-    return median(t.blocked for t in later) * 1000, median(t.durable for t in later) * 1000, later[-1].size
+            finished.append(elapsed())
+    return median(blocked[1:]), median(finished[1:]), ckpt.timings[-1].size, blocked[0]
 
 
 def load_many(tensors, source):
@@ -44,11 +47,12 @@ def small_tensors(setup, count):
     models = {tensors: many(tensors) for tensors in (count // 10, count)}
 
     def ours(tensors, directory):
-        blocked, durable, _ = later_save({"model": models[tensors]}, directory)
+        blocked, durable, _, first = later_save({"model": models[tensors]}, directory)
         found = {("growth", f"{tensors:,} tensors"): durable}
         if tensors == count:
             found |= {
                 ("blocked", "torchkeep"): blocked,
+                ("blocked", "torchkeep, first save"): first,
                 ("resume", "torchkeep"): in_new_process(load_many, count, directory),
             }
         return found
@@ -98,7 +102,7 @@ def lora(setup):
     optimizer.zero_grad()
 
     def contender(label, entry, saves, directory):
-        blocked, _, written = later_save({"model": entry, "optimizer": optimizer}, directory, saves)
+        blocked, _, written, _ = later_save({"model": entry, "optimizer": optimizer}, directory, saves)
         return {("blocked", label): blocked, ("written", label): written / 1e6}
 
     samples = interleave(setup, [partial(contender, ADAPTER, tk.subset(model), 6), partial(contender, WHOLE, model, 2)])
@@ -136,7 +140,7 @@ def longer_history(setup, count):
                 ckpt.save(10 * (step + 1))
 
     def contender(length, directory):
-        blocked, durable, _ = later_save(state, setup.directory / str(length), 6, keep=keep)
+        blocked, durable, *_ = later_save(state, setup.directory / str(length), 6, keep=keep)
         return {("growth", f"{length:,} checkpoints"): durable, ("blocked", f"{length:,} checkpoints"): blocked}
 
     samples = interleave(setup, [partial(contender, length) for length in (count // 10, count)])
@@ -149,8 +153,8 @@ def longer_history(setup, count):
 
 
 def tenfold(what, samples, large, small):
-    target = Target(f"Ten times the {what}: time until durable", ratio(samples, large, small), at_most=11)
-    return Table(f"Ten times the {what}, time until durable", "ms", samples, [target])
+    target = Target(f"Ten times the {what}: time of a whole save", ratio(samples, large, small), at_most=11)
+    return Table(f"Ten times the {what}, time of a whole save", "ms", samples, [target])
 
 
 def run(setup):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from torchkeep import collector
 from torchkeep.catalog import commit
 from torchkeep.catalog.history import History
 from torchkeep.distributed.merging import Written, merge_entry
@@ -54,11 +53,6 @@ class Contents:
         team = self._team
         with team.together("writing a checkpoint"):
             self._write_data(store, folder)
-        with collector.paused():
-            return self._index(store, folder, manifest)
-
-    def _index(self, store: Store, folder: str, manifest: Manifest) -> Manifest:
-        team = self._team
         values = team.distinct({name: entry.value for name, entry in self._entries.items()})
         reports = team.gather(
             {

@@ -1,7 +1,7 @@
 """Names without what wrappers add. A wrapper is known by its class, so a real child called "module" stays."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 
 from torch import nn
 
@@ -22,7 +22,7 @@ def _wrapped_child(module: object) -> str | None:
     return wrapped_child_of(kind)
 
 
-@cache
+@lru_cache(maxsize=64)  # a parametrised module has a class of its own, which keeps it alive
 def wrapped_child_of(kind: type) -> str | None:
     found = (_CHILD_OF.get((base.__module__.partition(".")[0], base.__name__)) for base in kind.__mro__)
     return next(filter(None, found), None)

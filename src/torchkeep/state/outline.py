@@ -1,6 +1,5 @@
 """One pass over a model, in place of the several that torch's own methods would make for a save."""
 
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -9,7 +8,7 @@ from torchkeep.names.wrappers import name_cleaner, wrapped_child_of
 from torchkeep.tensors import shards
 
 FIRST_VERSION = {"version": 1}
-_SAVE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_SAVE_METHODS = {name: getattr(nn.Module, name) for name in ("state_dict", "_save_to_state_dict", "get_extra_state")}
 
 
 class Outline:
@@ -21,6 +20,7 @@ class Outline:
         self._state: dict[str, Any] = {}
         self._versions: dict[str, Any] = {}
         self._is_plain = True
+        self._traits: dict[type, tuple[str | None, bool, bool]] = {}
         self._visit(root, "")
 
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -36,11 +36,13 @@ class Outline:
 
     def _visit(self, module: nn.Module, prefix: str) -> None:
         kind: type = type(module)
-        wrapped, is_plain, is_fsdp = _traits(kind)
+        wrapped, is_plain, is_fsdp = self._traits.get(kind) or self._traits.setdefault(kind, _traits(kind))
         if is_fsdp:
             shards.settle_one(module)
         own = module.__dict__
-        if not is_plain or own["_state_dict_hooks"] or own.get("_state_dict_pre_hooks") or "state_dict" in own:
+        if not is_plain or own["_state_dict_hooks"] or own.get("_state_dict_pre_hooks"):
+            self._is_plain = False
+        if "state_dict" in own or "_save_to_state_dict" in own:
             self._is_plain = False
         if module._version != 1:
             self._versions[prefix[:-1]] = {"version": module._version}
@@ -55,9 +57,8 @@ class Outline:
                 self._visit(child, prefix if name == wrapped else f"{prefix}{name}.")
 
 
-@cache
 def _traits(kind: type) -> tuple[str | None, bool, bool]:
-    is_plain = all(getattr(kind, method) is getattr(nn.Module, method) for method in _SAVE_METHODS)
+    is_plain = all(getattr(kind, name) is method for name, method in _SAVE_METHODS.items())
     return (
         wrapped_child_of(kind),
         is_plain,

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -30,12 +31,17 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *
             pair = queued if pinned and source.is_cuda else others
             pair[0].append(target)
             pair[1].append(source)
-    if queued[0]:
-        torch._foreach_copy_(*queued, non_blocking=True)
-    if others[0]:
-        torch._foreach_copy_(*others)
-    run_all(moves, min(torch.get_num_threads(), _MOST_THREADS))
-    raw.synchronize(source.device for source in queued[1])
+    # Another stream may still be updating the state, or copying into a part of it on the host.
+    devices = {source.device for source in (*queued[1], *others[1]) if not source.is_cpu}
+    raw.synchronize(devices)
+    try:
+        if queued[0]:
+            torch._foreach_copy_(*queued, non_blocking=True)
+        if others[0]:
+            torch._foreach_copy_(*others)
+        run_all(moves, min(torch.get_num_threads(), _MOST_THREADS))
+    finally:
+        raw.synchronize(devices)
 
 
 class Pin:
@@ -45,6 +51,9 @@ class Pin:
         self.memory, self._runtime = memory, torch.cuda.cudart()
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self.holds = int(self._runtime.cudaHostRegister(self._address, len(memory), 1)) == 0  # 1: for every device
+        if not self.holds:
+            with suppress(RuntimeError):  # CUDA keeps the error for the next kernel, which must not be training's
+                torch.ones(1, device="cuda")
 
     def __del__(self) -> None:
         if getattr(self, "holds", False):

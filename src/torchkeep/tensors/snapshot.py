@@ -84,7 +84,8 @@ class SnapshotBuffer:
             return False
         if self._pin is None or len(self._pin.memory) < self._touched:
             self._pin = None  # ranges may not overlap
-            self._pin = Pin(self._memory[: pages.round_up(self._touched)])
+            # Pinning is slow, so a state that grows a little must not need it again.
+            self._pin = Pin(self._memory[: pages.round_up(self._touched + self._touched // 32)])
         return self._pin.holds
 
     def release(self) -> None:

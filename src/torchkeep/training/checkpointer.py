@@ -9,7 +9,6 @@ from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from torchkeep import collector
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
@@ -27,7 +26,7 @@ from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.tensors import shards
 from torchkeep.tensors.snapshot import SnapshotBuffer
-from torchkeep.training import environment, loader_workers, resuming, trial
+from torchkeep.training import collector, environment, loader_workers, resuming, trial
 from torchkeep.training.background import Background
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.config import as_plain, changes
