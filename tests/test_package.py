@@ -1,7 +1,12 @@
+import inspect
 import pickle
+import re
 import subprocess
 import sys
+from functools import reduce
+from importlib import import_module
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +34,46 @@ def test_the_public_names_are_these_and_all_resolve():
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name
     assert not hasattr(tk, "no_such_name")
+
+
+REFERENCE = (Path(__file__).parent.parent / "docs/api.md").read_text(encoding="utf-8")
+SIGNATURES = dict(re.findall(r"(?m)^\| `([\w.]+)(\(.*\))` \|", REFERENCE))
+RETURNED = {"Resumed", "CheckpointInfo", "LoadReport", "Record", "Preempted", "TorchkeepError", "TorchkeepWarning"}
+
+
+class Elided:
+    def __repr__(self):
+        return "…"
+
+
+def signature_of(thing):
+    def plain(parameter):
+        is_simple = parameter.default is parameter.empty or isinstance(parameter.default, int | str | tuple | None)
+        return parameter.replace(annotation=parameter.empty, default=parameter.default if is_simple else Elided())
+
+    parameters = [plain(p) for p in inspect.signature(thing).parameters.values() if p.name != "self"]
+    return str(inspect.Signature(parameters))
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_is_as_the_reference_promises(name):
+    if name.startswith("lightning."):
+        pytest.importorskip("lightning")
+        import_module("torchkeep.lightning")
+    assert signature_of(reduce(getattr, name.split("."), tk)) == SIGNATURES[name]
+
+
+def test_the_reference_has_every_public_name():
+    owners = ("Checkpointer", "Run")
+    methods = {
+        f"{owner}.{name}"
+        for owner in owners
+        for name, value in vars(getattr(tk, owner)).items()
+        if name[0] != "_" and callable(value)
+    }
+    lightning = {f"lightning.{name}" for name in import_module("torchkeep.lightning").__all__}
+    public = {*tk.__all__, *methods, *lightning, "lightning.KeepCheckpoint.resume_path"}
+    assert public - RETURNED - ERRORS.keys() == SIGNATURES.keys()
 
 
 @pytest.mark.parametrize(("name", "builtin"), ERRORS.items())

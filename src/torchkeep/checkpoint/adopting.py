@@ -43,7 +43,7 @@ def prepare(store: Store, request: Request) -> Prepared:
         origins, reordered = _plan_modules(restore, tree, wanted, request, "torch.save" in parsed.format)
         others = _recognise(tree, wanted, request, label)
         restore.entries(
-            {name: (_as_state(finding.lookup(tree, path)[0]), wanted[name]) for name, path in others.items()}
+            {name: (as_state(finding.lookup(tree, path)[0]), wanted[name]) for name, path in others.items()}
         )
         origins |= others
         file_name = re.split(r"[/\\]", label)[-1]
@@ -162,7 +162,7 @@ def _recognise(tree: Any, wanted: Mapping[str, Any], request: Request, label: st
     return {name: path for name, path in origins.items() if name in wanted}
 
 
-def _as_state(node: Any) -> Any:
+def as_state(node: Any) -> Any:
     """The `state_dict` of a scheduler that was pickled whole."""
     if not isinstance(node, Record):
         return node

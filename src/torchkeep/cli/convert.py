@@ -41,4 +41,4 @@ def command(
     if json:
         output.as_json({"path": str(path)})
     else:
-        output.say("Wrote ", path)
+        output.say("Wrote ", "the folder " if path.is_dir() else "", path)

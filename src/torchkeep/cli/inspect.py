@@ -39,6 +39,9 @@ def command(
     _show_facts(facts, found)
     output.say()
     headings = ["Name", "Shape", "Dtype", "Size>", *(["Min>", "Max>", "NaN>", "Inf>"] if stats else []), ""]
+    if manifest and not unfolded and (generators := [item for item in found if item.entry == "rng"]):
+        size = sum(item.own_size for item in generators)
+        found = [*(item for item in found if item.entry != "rng"), Item("rng", "rng", size=size, value="random state")]
     output.table(headings, (_row(line, stats, unfolded) for line in outline(found, fold=not unfolded)))
 
 

@@ -98,6 +98,8 @@ class Team:
             raise getattr(errors, kind, TorchkeepError)(where + message) from failure
 
     def ask_leader(self, doing: str, question: Callable[[], Value]) -> Value:
+        if self.size == 1:
+            return question()
         answer: Any = None
         with self.together(doing):
             answer = question() if self.leads else None

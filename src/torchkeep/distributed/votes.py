@@ -18,7 +18,7 @@ class Votes:
         self._cast = time.monotonic()
         self._open: Callable[[], list[int]] | None = None
 
-    def poll(self, wishes: Callable[[], list[bool]]) -> list[int] | None:
+    def poll(self, wishes: list[bool]) -> list[int] | None:
         """Each wish that any rank has, if this is a call at which there is one."""
         self._left -= 1
         if self._left > 0:
@@ -32,7 +32,7 @@ class Votes:
             self._apart = -shortest
             if any(granted):
                 return granted
-        self._open = self._team.start_maximum("calling maybe_save", [-proposal, *map(int, wishes())])
+        self._open = self._team.start_maximum("calling maybe_save", [-proposal, *map(int, wishes)])
         self._left, self._cast = self._apart, now
         return None
 

@@ -10,7 +10,7 @@ from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
 
 # `max_iter`, `max_steps` and their like are a run's length, not its position.
-_STEP_KEYS = (
+STEP_KEYS = (
     "global_step",
     "global_steps",
     "step",
@@ -23,7 +23,7 @@ _STEP_KEYS = (
     "train_step",
     "current_step",
 )
-_EPOCH_KEYS = {
+EPOCH_KEYS = {
     **dict.fromkeys(("epochs_completed", "completed_epochs", "next_epoch", "start_epoch"), 0),
     **dict.fromkeys(("epoch", "current_epoch", "cur_epoch", "last_epoch"), 1),
 }
@@ -33,7 +33,7 @@ _STEP = re.compile(r"(?:(?<![a-z])(?:steps?|iter(?:ation)?)[-_=]?|checkpoint-)(\
 # With fewer digits, the number may be an epoch's, or tell one of several models.
 _NUMBERED = re.compile(r"(?:model|checkpoint|ckpt|snapshot)[-_](\d{4,15}|\d+(?=k))(k)?\.[a-z.]+", re.IGNORECASE)
 _ROLLING = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.IGNORECASE)
-_COMPANION = re.compile(r"(?<![a-z])(ema|swa|optim(izer)?|sched(uler)?)(?![a-z])", re.IGNORECASE)
+COMPANION = re.compile(r"(?<![a-z])(ema|swa|optim(izer)?|sched(uler)?)(?![a-z])", re.IGNORECASE)
 _EPOCH = re.compile(r"(?:(?<![a-z])ep(?:och)?[-_=]?|_(?:last|best)_[-\d.]+_)(\d{1,9})", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(r".+\.(pt|pth|ckpt|pkl|th|bin|safetensors|pth\.tar)", re.IGNORECASE)
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint[-_]|global_step|iter_|step[-_]?|epoch[-_]?)\d+")
@@ -46,7 +46,7 @@ class Count(NamedTuple):
 
 def step_of(tree: Any, name: str) -> Count | None:
     for prefix, place in _places(tree):
-        for key in _STEP_KEYS:
+        for key in STEP_KEYS:
             if (step := _number(place.get(key))) is not None:
                 return Count(int(step), f'"{prefix}{key}"')
     named = _step_in(name)
@@ -61,7 +61,7 @@ def epoch_of(tree: Any, name: str) -> Count | None:
             return Count(int(epoch + 1e-9), f'"{prefix}epoch"')
         if epoch is not None and "loops" in place and (done := _lightning_epochs(place["loops"])) is not None:
             return Count(done, "Lightning's progress")
-        for key, extra in _EPOCH_KEYS.items():
+        for key, extra in EPOCH_KEYS.items():
             if (epoch := _number(place.get(key))) is not None:
                 return Count(int(epoch) + extra, f'"{prefix}{key}"' + _as_last_finished(int(epoch), extra))
     found = _EPOCH.search(name)
@@ -71,7 +71,7 @@ def epoch_of(tree: Any, name: str) -> Count | None:
 def others_checkpoints(store: Store) -> list[str]:
     """What in a directory looks like another tool's checkpoints, going by names; the one to continue from last."""
     names = [name for name in store.names() if _CHECKPOINT_FILE.fullmatch(name) or _CHECKPOINT_FOLDER.fullmatch(name)]
-    return sorted(names, key=lambda name: (not _COMPANION.search(name), "best" not in name, _position(name), name))
+    return sorted(names, key=lambda name: (not COMPANION.search(name), "best" not in name, _position(name), name))
 
 
 def latest_of_series(store: Store) -> str | None:
@@ -79,7 +79,7 @@ def latest_of_series(store: Store) -> str | None:
     names = others_checkpoints(store)
     numbered = [name for name in names if max(_position(name)) >= 0]
     # `last.ckpt` has no number in its name, and may be ahead of the numbered ones or stale.
-    rolling = [name for name in names if name not in numbered and _ROLLING.search(name) and not _COMPANION.search(name)]
+    rolling = [name for name in names if name not in numbered and _ROLLING.search(name) and not COMPANION.search(name)]
     contenders = [*numbered[-1:], *rolling]
     if len(contenders) < 2:
         return next(iter(contenders), None)

@@ -1,38 +1,30 @@
 """A `Checkpointer` as a Lightning callback."""
 
 import inspect
-import logging
 import os
-import signal
-import subprocess
-import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
-from numbers import Real
 from typing import Any
 
 import torch
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Committed, search_at
-from torchkeep.catalog.retention import Best, Every, Last, Rule, as_rules, whole_number
+from torchkeep.catalog.retention import Best, Last, Rule, as_rules, whole_number
 from torchkeep.checkpoint.sources import is_ours, open_source
 from torchkeep.checkpoint.stored import newest_at
 from torchkeep.checkpoint.weights import load_weights
-from torchkeep.errors import DamagedError, MismatchError, UnsupportedError, UsageError
+from torchkeep.errors import DamagedError, UnsupportedError, UsageError
 from torchkeep.lightning import files
-from torchkeep.lightning.loops import Loops, replaced
-from torchkeep.lightning.packages import Checkpoint, package_of
-from torchkeep.state.selections import per_rank
+from torchkeep.lightning.fitting import Fit, for_lightning
+from torchkeep.lightning.loops import replaced
+from torchkeep.lightning.packages import Checkpoint
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.training import trial
 from torchkeep.training.cadence import Cadence
 from torchkeep.training.checkpointer import Checkpointer
-from torchkeep.training.signals import DEFAULT
-
-log = logging.getLogger("torchkeep")
 
 
 class KeepCheckpoint(Checkpoint):
@@ -66,7 +58,7 @@ class KeepCheckpoint(Checkpoint):
         self._every, self._options = every, options
         self._every_n_epochs = whole_number("every_n_epochs", every_n_epochs, least=1)
         self._newest: str | None = None
-        self._run: _Fit | None = None
+        self._run: Fit | None = None
         self._patches: ExitStack | None = None
 
     def resume_path(self) -> str | None:
@@ -109,7 +101,7 @@ class KeepCheckpoint(Checkpoint):
         self._patches = patches = ExitStack()
         strategy, load = trainer.strategy, trainer.strategy.load_checkpoint
         if stage == "fit" and not trainer.fast_dev_run:
-            self._run = _Fit(self, trainer, patches)
+            self._run = Fit(self, trainer, patches)
 
         def load_checkpoint(path: PathLike, *args: Any, **kwargs: Any) -> Any:
             is_newest = str(path) in (self._newest, self.dirpath)
@@ -125,7 +117,7 @@ class KeepCheckpoint(Checkpoint):
                 part = None if weights else "model"
                 load_weights(pl_module, weights or found.info(), part=part, strict=pl_module.strict_loading)
             patches.enter_context(replaced(strategy, "load_model_state_dict", lambda *args, **kwargs: None))
-            return _for_lightning(checkpoint, trainer)
+            return for_lightning(checkpoint, trainer)
 
         patches.enter_context(replaced(strategy, "load_checkpoint", load_checkpoint))
 
@@ -160,123 +152,6 @@ class KeepCheckpoint(Checkpoint):
         return next((found.info() for found in candidates if found.has_its_files()), None)
 
 
-class _Fit:
-    """One call of `Trainer.fit`."""
-
-    def __init__(self, callback: KeepCheckpoint, trainer: Any, patches: ExitStack) -> None:
-        self._callback, self._trainer, self._patches = callback, trainer, patches
-        self._loops = Loops(trainer, patches)
-        self._seen: dict[str, Any] = {}
-        self.checkpointer: Checkpointer | None = None
-        self.source: tuple[Any, str] | None = None
-        """What to resume, and the checkpoint from which Lightning has taken its own part."""
-        connector = trainer._signal_connector
-        self._handle_signals = connector.register_signal_handlers
-        # It comes last before training, when the optimizers exist. Its SIGTERM handler talks on the training group.
-        patches.enter_context(replaced(connector, "register_signal_handlers", self._start))
-
-    def _start(self) -> None:
-        trainer, callback = self._trainer, self._callback
-        rest, hparams = files.TrainerState(trainer), files.hparams_of(trainer)
-        state = {
-            "model": trainer.strategy.model,
-            **{files.numbered("optimizer", i): optimizer for i, optimizer in enumerate(trainer.optimizers)},
-            **{files.numbered("scheduler", i): c.scheduler for i, c in enumerate(trainer.lr_scheduler_configs)},
-            **{"trainer": rest, files.HPARAMS: hparams, "data": per_rank(self._loops)},
-        }
-        options = {"config": hparams.get("hyper_parameters"), **callback._options, "signals": self._signals()}
-        checkpointer = Checkpointer(callback._directory, state, keep=callback._rules, every=callback._every, **options)
-        self.checkpointer = self._patches.enter_context(checkpointer)
-        checkpointer._listener.polls = True
-        if self.source is not None:
-            self._resume(checkpointer, rest, *self.source)
-        elif trainer.strategy.broadcast(trainer.is_global_zero and bool(callback._history(mirror=False).listing.head)):
-            if not self._is_second_fit():
-                raise UsageError(
-                    f"{callback.dirpath} already holds checkpoints. Continue that run with "
-                    "fit(..., ckpt_path=callback.resume_path()), or give this run a new directory."
-                )
-            checkpointer._join()
-        checkpointer._cadence.restart(trainer.global_step)
-        self._loops.watch(self._after_batch, self._after_epoch)
-
-    def _is_second_fit(self) -> bool:
-        """Whether this trainer is itself at the run's newest checkpoint."""
-        last = self._callback._find("last")
-        return not self._trainer.ckpt_path and last is not None and 0 < last.step == self._trainer.global_step
-
-    def _resume(self, checkpointer: Checkpointer, rest: files.TrainerState, source: Any, expected: str) -> None:
-        trainer = self._trainer
-        resumed = checkpointer.resume(source, without=[files.HPARAMS], strict=trainer.lightning_module.strict_loading)
-        if rest.loaded is None:
-            raise MismatchError(f"{resumed.path} has no trainer's state. Take its weights with load_weights().")
-        if str(resumed.path) != expected:  # it was damaged further in, or has been fetched from the mirror
-            connector = trainer._checkpoint_connector
-            with replaced(connector, "_loaded_checkpoint", _for_lightning(rest.loaded, trainer)):
-                connector.restore_model()
-                connector.restore_datamodule()
-                connector.restore_callbacks()
-                connector.restore_training_state()
-        self._loops.go_on()
-        self._seen = dict(trainer.callback_metrics)
-
-    def _after_batch(self, validated: bool) -> None:
-        assert self.checkpointer is not None
-        step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        if self._reaches_milestone(step) or self._loops.is_finished():
-            self.checkpointer.save(step, epoch=epoch, metrics=self._new_metrics())
-        else:
-            reports = validated or self.checkpointer._cadence.steps_are_up(step)
-            self.checkpointer.maybe_save(step, epoch=epoch, metrics=self._new_metrics() if reports else None)
-
-    def _after_epoch(self) -> None:
-        assert self.checkpointer is not None
-        step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        is_due = self._callback._every is None and epoch % self._callback._every_n_epochs == 0
-        is_due |= self._reaches_milestone(step)
-        save = self.checkpointer.save if is_due or self._loops.is_finished() else self.checkpointer.maybe_save
-        save(step, epoch=epoch, metrics=self._new_metrics())
-
-    def _reaches_milestone(self, step: int) -> bool:
-        """Under Lightning the script has no call of its own in which to save for an `Every` rule."""
-        assert self.checkpointer is not None
-        saved = self.checkpointer._cadence.step
-        return any(isinstance(r, Every) and step // r.steps > saved // r.steps for r in self._callback._rules or ())
-
-    def _new_metrics(self) -> dict[str, Any]:
-        """Lightning keeps the last value of each for ever, but a validation loss belongs to the step it was made at."""
-        earlier, self._seen = self._seen, dict(self._trainer.callback_metrics)
-        return {
-            name: value
-            for name, value in self._seen.items()
-            if value is not earlier.get(name) and (isinstance(value, Real) or getattr(value, "numel", int)() == 1)
-        }
-
-    def _signals(self) -> Any:
-        signals = self._callback._options.get("signals", DEFAULT)
-        cluster = self._trainer._accelerator_connector.cluster_environment
-        if not signals:
-            self._handle_signals()
-        elif getattr(cluster, "auto_requeue", False) and threading.current_thread() is threading.main_thread():
-            # As an earlier handler, it runs once the save is durable.
-            number = cluster.requeue_signal
-            self._patches.callback(signal.signal, number, signal.signal(number, self._requeue) or signal.SIG_DFL)
-            return {**signals, number: "save"}
-        return signals
-
-    def _requeue(self, number: int, frame: object) -> None:
-        for logger in self._trainer.loggers:
-            logger.save()
-        if self._trainer.is_global_zero:
-            job = os.environ["SLURM_JOB_ID"]
-            if "SLURM_ARRAY_JOB_ID" in os.environ:
-                job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-            try:
-                subprocess.run(["scontrol", "requeue", job], check=True)
-            except (OSError, subprocess.CalledProcessError) as error:
-                log.error("The run is saved, but job %s could not be requeued: %s", job, error)
-
-
 def _check_trainer(trainer: Any) -> None:
     kinds = {base.__name__ for base in type(trainer.strategy).__mro__}
     if not kinds & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"} or any(
@@ -300,9 +175,3 @@ def _first_readable(candidates: list[Committed], rank: int) -> tuple[Committed, 
         with suppress(DamagedError):
             return found, files.without_tensors(found, rank)
     return candidates[-1], files.without_tensors(candidates[-1], rank)
-
-
-def _for_lightning(checkpoint: dict[str, Any], trainer: Any) -> dict[str, Any]:
-    """Hooks expect the weights to be there, so they see the live ones."""
-    filler = {files.VERSION: package_of(trainer).__version__, "optimizer_states": [], "lr_schedulers": []}
-    return {**filler, "state_dict": trainer.lightning_module.state_dict(), **checkpoint}

@@ -33,12 +33,12 @@ def capture(
     others = {id(live.module_of(v) if isinstance(v, nn.Module) else v) for v in entries.values() if live.kind_of(v)}
     with raw.untracked():
         return {
-            name: _Encoder(name, names, others, gradients).run(value, name in per_rank)
+            name: Encoder(name, names, others, gradients).run(value, name in per_rank)
             for name, value in entries.items()
         }
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, entry: str, names: live.ParameterNames, entries: set[int], gradients: GradientWatch | None):
         self._entry, self._names, self._entries, self._gradients = entry, names, entries, gradients
         self._captured = Captured()

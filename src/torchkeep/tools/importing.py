@@ -125,11 +125,11 @@ def _survey(source: Store, name: str) -> Original:
         return Original(name, skipped=str(error), unreadable=True)
     entries, used = _entries(tree)
     original.entries = list(entries)
-    told = {*used, *original.metrics, "metrics", *progress._STEP_KEYS, *progress._EPOCH_KEYS}
+    told = {*used, *original.metrics, "metrics", *progress.STEP_KEYS, *progress.EPOCH_KEYS}
     original.left_out = [] if "" in used else [str(key) for key in finding.members(tree) if str(key) not in told]
     if not any(isinstance(entry, Saved) for entry in entries.values()):
         original.skipped = "It holds no weights."
-    elif progress._COMPANION.search(name) and len(entries) == 1:
+    elif progress.COMPANION.search(name) and len(entries) == 1:
         original.skipped = "Going by its name, it accompanies another file."
     return original
 
@@ -153,7 +153,7 @@ def _entries(tree: Any) -> tuple[dict[str, Any], set[str]]:
     """What a `Checkpointer` can restore, by the names that a script would use; and the keys that it came from."""
     found: dict[str, tuple[str, Any]] = {}
     for path, node in adopting._nodes(tree):
-        node = adopting._as_state(node)
+        node = adopting.as_state(node)
         if not isinstance(node, dict) or not node or any(not p or path.startswith(f"{p}.") for p in found):
             continue
         if role := next((role for role, fits in adopting._LOOKS_LIKE.items() if fits(path, node)), None):

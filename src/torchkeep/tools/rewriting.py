@@ -12,7 +12,7 @@ from torchkeep.manifest.manifest import Manifest
 from torchkeep.progress import Advance
 from torchkeep.record import Record
 from torchkeep.state import live
-from torchkeep.state.capture import _Encoder
+from torchkeep.state.capture import Encoder
 from torchkeep.storage.store import Store
 from torchkeep.tensors.layout import Spec
 from torchkeep.tensors.lazy import LazyTensor
@@ -45,7 +45,7 @@ class _OnDemand(dict[str, Any]):
         return tensor
 
 
-class _TreeEncoder(_Encoder):
+class _TreeEncoder(Encoder):
     """Knows the nodes of a saved tree, as well as plain values."""
 
     def __init__(self, entry: str, advance: Advance) -> None:

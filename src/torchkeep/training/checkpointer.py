@@ -12,25 +12,22 @@ from typing import TYPE_CHECKING, Any
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
-from torchkeep.checkpoint.restoring import RNG, Prepared, Request
+from torchkeep.checkpoint.restoring import Request
 from torchkeep.checkpoint.writing import Contents, Layouts, is_sharded
 from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
 from torchkeep.errors import Preempted, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
-from torchkeep.names.patterns import as_names, listed
+from torchkeep.names.patterns import as_names
 from torchkeep.state import buckets, live
 from torchkeep.state.capture import capture
-from torchkeep.state.gradients import GradientWatch
-from torchkeep.state.loader import ResumableLoader
-from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike, store_at
-from torchkeep.tensors import shards
 from torchkeep.tensors.snapshot import SnapshotBuffer
 from torchkeep.training import collector, environment, loader_workers, resuming, trial
 from torchkeep.training.background import Background
 from torchkeep.training.cadence import Cadence
-from torchkeep.training.config import as_plain, changes
+from torchkeep.training.config import as_plain, warn_of_changes
 from torchkeep.training.crew import Crew
+from torchkeep.training.entries import Entries
 from torchkeep.training.metrics import Scoreboard, as_numbers
 from torchkeep.training.persisting import Persister, Timing
 from torchkeep.training.resuming import Resumed
@@ -83,7 +80,7 @@ class Checkpointer:
         others = [None if place is None else store_at(place, storage_options) for place in (spare, mirror)]
         self._history = History(store_at(directory, storage_options), as_rules(keep), *others)
         self._storage_options = storage_options
-        self._state = state
+        self._entries = Entries(state, self._history.rules)
         self._cadence = Cadence(every)
         self._trial = trial.begin(self._history, state, every)
         if self._trial:
@@ -92,7 +89,6 @@ class Checkpointer:
         self._buffer = SnapshotBuffer() if background else None
         self._layouts: Layouts = {}
         self._background = Background()
-        self._gradients = GradientWatch()
         self._scores = Scoreboard(self._history.rules)
         self._crew = Crew(collective, group, timeout)
         self._persister = Persister(self._history, self._background, self._crew.timeout)
@@ -100,13 +96,6 @@ class Checkpointer:
         self._joined = False
         self._refusal: str | None = None
         self._closed = False
-        entries = self._entries()
-        self._check_rules(entries)
-        for _, value in live.walk(entries):
-            if live.kind_of(value) == "optimizer":
-                self._gradients.watch(value)
-            elif live.kind_of(value) == "module":
-                shards.settle(live.module_of(value))
         self._persister.warn_if_unwritable(local=True)
         self._prepare_buffer()
         self._listener = Listener(signals, self._background.is_busy, polls=every is not None)
@@ -136,8 +125,8 @@ class Checkpointer:
             self.wait()
             if not isinstance(parts, Mapping | None):
                 raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
-            entries, without = self._entries(), as_names("without=", without)
-        request = Request(entries, without, parts or {}, strict, self._gradients, team, self._crew.rank)
+            entries, without = self._entries.now(), as_names("without=", without)
+        request = Request(entries, without, parts or {}, strict, self._entries.gradients, team, self._crew.rank)
         if self._buffer is not None:
             self._buffer.rest()
         with collector.paused():
@@ -145,7 +134,7 @@ class Checkpointer:
         if chosen is None:
             self._continue_from(team, None, 0)
             return Resumed()
-        self._warn_of_changes(chosen)
+        warn_of_changes(chosen.manifest and chosen.manifest.config, self._config, chosen.path)
         for ddp, order in chosen.restore.bucket_orders:
             if ddp.process_group.size() <= team.size:
                 buckets.impose(ddp, order)
@@ -156,7 +145,7 @@ class Checkpointer:
         self._continue_from(team, chosen.manifest, chosen.step)
         if team.leads:
             log.info("Resumed step %d from %s", chosen.step, chosen.path)
-        epoch = chosen.epoch if chosen.epoch is not None else _epoch_of_loader(entries) or 0
+        epoch = chosen.epoch if chosen.epoch is not None else self._entries.epoch() or 0
         metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
         return Resumed(chosen.step, epoch, metrics, chosen.restore.report, chosen.path)
 
@@ -174,19 +163,22 @@ class Checkpointer:
         self._refuse_if_closed()
         self._listener.polls = True
         team = self._crew.gather_round()
-        asked = self._poll(team)
+        asked = self._crew.poll(self._background, self._cadence.time_is_up() or bool(self._listener.received))
         if type(step) is not int or step < 0:
             step = whole_number("step", step, least=0)
         if step < self._cadence.step:
             self.wait()
             self._refuse_going_back(step)
             self._cadence.step = max(step - 1, 0)  # the script counts afresh, after starting from another run
-        numbers, is_best = ({}, False) if metrics is None else self._weigh(team, metrics, step)
+        numbers: dict[str, float] = {}
+        is_best = False
+        if metrics is not None:
+            numbers, is_best = team.ask_leader("reporting metrics", lambda: self._scores.weigh(metrics, step))
         if asked or is_best or self._cadence.steps_are_up(step):
             self._save(team, step, epoch, numbers)
             return True
         if numbers:
-            self._report(team, step, _epoch_of_loader(self._state) if epoch is None else _checked_epoch(epoch), numbers)
+            self._report(team, step, self._entries.epoch() if epoch is None else _checked_epoch(epoch), numbers)
             self._scores.warn_of_absent(closing=False)
             if team.leads and self._joined and self._persister.log.is_due() and not self._background.is_busy():
                 self._background.start(self._persister.log.flush, "Logging metrics")
@@ -226,29 +218,6 @@ class Checkpointer:
         newest = next(iter(self._history.look().candidates(None)))
         self._continue_from(self._crew.gather_round(), newest.manifest, newest.manifest.step)
 
-    def _weigh(self, team: Team, metrics: Mapping[str, Any] | None, step: int) -> tuple[dict[str, float], bool]:
-        """The leader's metrics, and whether a `Best` rule would keep them."""
-
-        def weigh() -> tuple[dict[str, float], bool]:
-            numbers = as_numbers(metrics)
-            return numbers, self._scores.would_keep(numbers, step)
-
-        return weigh() if team.size == 1 else team.ask_leader("reporting metrics", weigh)
-
-    def _poll(self, team: Team) -> bool:
-        """Whether the clock or a signal asks for a save. Raises what the write in the background hit."""
-        if team.size == 1:
-            self._background.raise_failure()
-            return self._cadence.time_is_up() or bool(self._listener.received)
-        granted = self._crew.votes.poll(self._wishes)
-        if granted and granted[0]:
-            with team.together("waiting for a write"):
-                self.wait()
-        return granted is not None and granted[1] > 0
-
-    def _wishes(self) -> list[bool]:
-        return [self._background.failure is not None, self._cadence.time_is_up() or bool(self._listener.received)]
-
     def _save(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         started = time.perf_counter()
         with self._listener.saving(), collector.paused():
@@ -256,16 +225,16 @@ class Checkpointer:
             with team.together("saving"):
                 self.wait()
                 step, epoch = whole_number("step", step, least=0), _checked_epoch(epoch)
-                entries = self._entries()
+                entries = self._entries.now()
                 self._check_may_save(team, step, entries)
-                captured = capture(entries, self._gradients, self._per_rank_names(entries))
+                captured = capture(entries, self._entries.gradients, self._entries.per_rank())
             self._joined = True
-            received = self._agree_on(team, step)
+            received = self._crew.agree_on(step, self._listener.received)
             share = self._crew.sharing.share_of(captured, live.kept_equal(entries) if team.size > 1 else ())
             with team.together("copying the state"):
                 contents = Contents(share, self._layouts, self._crew.writers)
                 copied = self._buffer is not None and self._buffer.take(contents.files)
-            manifest = self._next_manifest(team, step, _epoch_of_loader(entries) if epoch is None else epoch, metrics)
+            manifest = self._next_manifest(team, step, self._entries.epoch() if epoch is None else epoch, metrics)
             del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
             timing = Timing(step, time.perf_counter() - started if copied else None)
             self._timings.append(timing)
@@ -279,16 +248,6 @@ class Checkpointer:
         self._scores.warn_of_absent(closing=False)
         if self._trial:
             self._trial.after_save(step, self.wait)
-
-    def _agree_on(self, team: Team, step: int) -> set[int]:
-        """Returns the signals that have reached any rank."""
-        numbers = range(1, signal.NSIG) if team.size > 1 else ()
-        highest, lowest, *flags = team.maximum(
-            "saving", [step, -step, *(n in self._listener.received for n in numbers)]
-        )
-        if highest != -lowest:
-            raise UsageError(f"The ranks are saving different steps, from {-lowest} to {highest}. Give all the same.")
-        return {number for number, flag in zip(numbers, flags, strict=True) if flag}
 
     def _write(self, contents: Contents, manifest: Manifest, started: float, timing: Timing) -> None:
         try:
@@ -308,7 +267,7 @@ class Checkpointer:
 
     def _close(self, error: BaseException | None) -> None:
         was_open, self._closed = not self._closed, True
-        self._gradients.close()
+        self._entries.gradients.close()
         try:
             if was_open:
                 self._persister.finish(error, has_reports=self._joined)
@@ -327,18 +286,6 @@ class Checkpointer:
             if not self._background.abandoned:
                 self._crew.close(failing=error is not None)
 
-    def _entries(self) -> dict[str, Any]:
-        entries = live.entries_of(self._state)
-        if RNG in entries:
-            raise UsageError(f'The entry "{RNG}" is taken by the global random generators. Give yours another name.')
-        for name, value in entries.items():
-            live.refuse_unless_mutable(name, value)
-        return {**entries, RNG: GlobalGenerators()}
-
-    def _per_rank_names(self, entries: Mapping[str, Any]) -> set[str]:
-        loaders = [name for name, value in entries.items() if isinstance(value, ResumableLoader)]
-        return {RNG, *loaders, *live.per_rank_names(self._state)}
-
     def _continue_from(self, team: Team, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
         self._history.parent = manifest if team.broadcast(self._history.parent is not None) else None
@@ -354,7 +301,7 @@ class Checkpointer:
 
     def _prepare_buffer(self) -> None:
         if self._buffer is not None:
-            entries, ranks = self._entries(), self._crew.team.size
+            entries, ranks = self._entries.now(), self._crew.team.size
             size = live.expected_size(entries)
             self._buffer.prepare(size // ranks if ranks > 1 and live.kept_equal(entries) else size)
 
@@ -380,20 +327,6 @@ class Checkpointer:
         self._scores.report(metrics, step, epoch)
         if team.leads:
             self._persister.log.add(step, epoch, metrics)
-
-    def _warn_of_changes(self, chosen: Prepared) -> None:
-        was = chosen.manifest.config if chosen.manifest else None
-        if was is not None and self._config is not None and (lines := list(changes(was, self._config))):
-            warn(
-                f"The config has changed since {chosen.path} was saved: {listed(lines, 30)}. Where the state holds a "
-                "value too, such as a learning rate or a schedule's length, the saved value wins. To keep the new "
-                'one, set it after resume(), or pass without=["scheduler"].'
-            )
-
-    def _check_rules(self, entries: Mapping[str, Any]) -> None:
-        for rule in self._history.rules or ():
-            if unknown := [name for name in getattr(rule, "entries", None) or () if name not in {*self._state, RNG}]:
-                raise UsageError(f"{rule} names {listed(unknown)}, but the state's entries are {listed(entries, 20)}.")
 
     def _check_may_save(self, team: Team, step: int, entries: Mapping[str, Any]) -> None:
         directory = self._history.store.location()
@@ -425,7 +358,3 @@ class Checkpointer:
 
 def _checked_epoch(epoch: int | None) -> int | None:
     return None if epoch is None else whole_number("epoch", epoch, least=0)
-
-
-def _epoch_of_loader(entries: Mapping[str, Any]) -> int | None:
-    return next((value._completed() for value in entries.values() if isinstance(value, ResumableLoader)), None)

@@ -11,8 +11,9 @@ from numbers import Integral, Real
 from types import SimpleNamespace
 from typing import Any
 
-from torchkeep.errors import UsageError
+from torchkeep.errors import UsageError, warn
 from torchkeep.masking import MASK, is_secret, masked, masked_command
+from torchkeep.names.patterns import listed
 
 _DEEPEST = 50
 
@@ -25,6 +26,15 @@ def as_plain(config: object) -> dict[Any, Any] | None:
     if not isinstance(plain, dict):
         raise UsageError(f"config= takes a mapping, Namespace, dataclass or OmegaConf, not a {type(config).__name__}.")
     return plain
+
+
+def warn_of_changes(was: Any, now: Any, path: object) -> None:
+    if was is not None and now is not None and (lines := list(changes(was, now))):
+        warn(
+            f"The config has changed since {path} was saved: {listed(lines, 30)}. Where the state holds a value too, "
+            "such as a learning rate or a schedule's length, the saved value wins. To keep the new one, set it after "
+            'resume(), or pass without=["scheduler"].'
+        )
 
 
 def changes(was: Any, now: Any, path: str = "") -> Iterator[str]:

@@ -1,5 +1,6 @@
 """A Checkpointer's place among the ranks."""
 
+import signal
 from datetime import timedelta
 from numbers import Real
 from typing import Any
@@ -10,6 +11,7 @@ from torchkeep.distributed.sharing import Sharing
 from torchkeep.distributed.team import Team, is_distributed, ranks_of
 from torchkeep.distributed.votes import Votes
 from torchkeep.errors import UsageError
+from torchkeep.training.background import Background
 
 
 class Crew:
@@ -33,6 +35,25 @@ class Crew:
             self.writers.connect()
             self._settled = True
         return self.team
+
+    def poll(self, background: Background, wants_to_save: bool) -> bool:
+        """Whether any rank wants to save. Raises what the write in the background hit, on all at the same step."""
+        if self.team.size == 1:
+            background.raise_failure()
+            return wants_to_save
+        granted = self.votes.poll([background.failure is not None, wants_to_save])
+        if granted and granted[0]:
+            with self.team.together("waiting for a write"):
+                background.wait()
+        return granted is not None and granted[1] > 0
+
+    def agree_on(self, step: int, signals: set[int]) -> set[int]:
+        """Returns the signals that have reached any rank."""
+        numbers = range(1, signal.NSIG) if self.team.size > 1 else ()
+        highest, lowest, *flags = self.team.maximum("saving", [step, -step, *(n in signals for n in numbers)])
+        if highest != -lowest:
+            raise UsageError(f"The ranks are saving different steps, from {-lowest} to {highest}. Give all the same.")
+        return {number for number, flag in zip(numbers, flags, strict=True) if flag}
 
     def close(self, *, failing: bool) -> None:
         if failing:

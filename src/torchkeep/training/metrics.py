@@ -69,7 +69,12 @@ class Scoreboard:
             self._arrived |= metrics.keys()
             self._reports += 1
 
-    def would_keep(self, metrics: dict[str, float], step: int) -> bool:
+    def weigh(self, metrics: Mapping[str, Any], step: int) -> tuple[dict[str, float], bool]:
+        """The metrics as numbers, and whether a `Best` rule would keep a checkpoint that had them."""
+        numbers = as_numbers(metrics)
+        return numbers, self._would_keep(numbers, step)
+
+    def _would_keep(self, metrics: dict[str, float], step: int) -> bool:
         for rule in self._rules:
             if (cost := rule._cost(metrics)) is not None:
                 rivals = [m for m in self.leaders if (theirs := rule._cost(m.metrics)) is not None and theirs <= cost]
