@@ -218,6 +218,32 @@ def test_an_averaged_model_loads_into_the_plain_one(saved):
     assert_loads(again, saved(averaged.state_dict()), averaged)
 
 
+def test_an_averaged_model_takes_the_average_that_is_beside_the_model(saved):
+    averaged, again = (torch.optim.swa_utils.AveragedModel(classifier()) for _ in range(2))
+    assert_loads(again, saved({"model": classifier().state_dict(), "ema": averaged.state_dict()}), averaged)
+
+
+@pytest.mark.parametrize("layout", ["entry", "prefix", "whole"])
+def test_an_averaged_model_is_exported_as_the_plain_one(layout, saved, tmp_path):
+    averaged = torch.optim.swa_utils.AveragedModel(classifier())
+    stored, part = {
+        "entry": ({"model": classifier().state_dict(), "ema": averaged.state_dict()}, "ema"),
+        "prefix": (named(model=classifier(), ema=averaged).state_dict(), "ema"),
+        "whole": (averaged.state_dict(), None),
+    }[layout]
+    source = saved(stored)
+    converted = tk.convert(source, tmp_path / "converted.pt", part=part)
+    mean = tk.average([source, source], tmp_path / "mean.pt", part=part)
+    for path in (converted, mean):
+        assert_same(dict(torch.load(path)), dict(averaged.module.state_dict()))
+
+
+def test_a_model_that_holds_an_averaged_one_is_exported_whole(saved, tmp_path):
+    model = named(net=classifier(), ema=torch.optim.swa_utils.AveragedModel(classifier()))
+    converted = tk.convert(saved(model.state_dict()), tmp_path / "converted.pt")
+    assert list(torch.load(converted)) == list(model.state_dict())
+
+
 @pytest.mark.parametrize(
     "rename",
     [

@@ -1,7 +1,7 @@
 """Finding sets of weights in a saved tree."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchkeep.errors import MismatchError
-from torchkeep.names.matching import after
+from torchkeep.names.matching import WRAPPERS, after
 from torchkeep.names.patterns import listed
 from torchkeep.record import Record
 from torchkeep.state.selections import named_state
@@ -35,7 +35,7 @@ class Weights:
     partial: bool = False
     """It is a `subset`, and is not meant to have all of a model's names."""
     loose: set[str] = field(default_factory=set)
-    """Names of values that are no tensors, such as an epoch stored beside the weights."""
+    """Names of what is only stored beside the weights, such as an epoch or the counter of an `AveragedModel`."""
 
     @property
     def averaged(self) -> bool:
@@ -99,7 +99,7 @@ def in_part(tree: Any, part: str, label: str) -> list[Weights]:
     if prefix:  # the rest of the path may be a prefix of the weights' own names
         whole = found[-1].values if found else {}
         values = {rest: value for name, value in whole.items() if (rest := after(name, prefix))}
-        found = [Weights(part, values)] if values else []
+        found = [Weights(part, values, loose=_counters(values))] if values else []
     if not found:
         there = [weights.path for weights in candidates(tree) if weights.path]
         raise MismatchError(
@@ -169,9 +169,16 @@ def _flatten(node: Any, path: str) -> Weights | None:
             weights.loose.add(name)
 
     add("", node, 0)
+    weights.loose |= _counters(weights.values)
     if _is_module(node):
         return weights
     return weights if len(weights.values) > len(weights.loose) and "" not in weights.values else None
+
+
+def _counters(names: Collection[str]) -> set[str]:
+    """Only if the names are those of one `AveragedModel`: a model that holds one as a child needs its counter."""
+    bare = [name for name in names if name.partition(".")[0] not in WRAPPERS]
+    return {"n_averaged"} if bare == ["n_averaged"] and len(names) > 1 else set()
 
 
 def _is_nesting(name: str, value: Any) -> bool:

@@ -63,7 +63,9 @@ def load_weights(
     with team.together("loading weights"):
         opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source, storage_options)
         found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
-        match = fitting.match(finding.choose(found, fitting.fit, opened.label, "part={}"))
+        # An EMA comes last for a plain model, but it is what an AveragedModel wants.
+        alike = [weights for weights in found if "n_averaged" in fitting.own and "n_averaged" in weights.values]
+        match = fitting.match(finding.choose(alike or found, fitting.fit, opened.label, "part={}"))
         report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
         restore = Restore(report, {})
         fitting.plan(restore, match)
