@@ -135,7 +135,7 @@ def test_the_missing_extra_is_named(monkeypatch):
 
 
 def test_only_the_needed_files_of_a_repository_are_fetched(tmp_path, monkeypatch):
-    import huggingface_hub
+    huggingface_hub = pytest.importorskip("huggingface_hub")
 
     repository, fetched = tmp_path / "repository", []
     sharded(repository)
@@ -166,7 +166,7 @@ def test_only_the_needed_files_of_a_repository_are_fetched(tmp_path, monkeypatch
 
 @pytest.mark.slow
 def test_one_format_of_weights_comes_from_the_hub(tmp_path, monkeypatch):
-    import huggingface_hub
+    huggingface_hub = pytest.importorskip("huggingface_hub")
 
     name = "timm/resnet18.a1_in1k"
     try:

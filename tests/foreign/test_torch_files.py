@@ -340,7 +340,7 @@ def test_a_missing_or_short_storage_is_damage(data, fact, file):
 def test_several_files_in_one_are_not_taken_for_the_last(file):
     torch.save(torch.ones(4), file)
     file.write_bytes(file.read_bytes() * 2)
-    with pytest.raises(tk.UnsupportedError, match="several zip files"):
+    with pytest.raises((tk.UnsupportedError, tk.DamagedError), match="several zip files"):
         tk.read(file)
 
 

@@ -149,7 +149,9 @@ class Team:
         self.maximum("gathering", [])
         with self._talking():
             sizes = [torch.zeros(1, dtype=torch.int64, device=raw.CPU) for _ in range(self.size if self.leads else 0)]
-            self._group.gather(sizes, torch.tensor([len(data)], device=raw.CPU), 0).wait()
+            options = torch._C._distributed_c10d.GatherOptions()
+            options.rootRank = 0
+            self._group.gather([sizes] if sizes else [], [torch.tensor([len(data)], device=raw.CPU)], options).wait()
             if not self.leads:
                 self._group.send([_as_tensor(data)], 0, 0).wait()
                 return []

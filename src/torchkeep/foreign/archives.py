@@ -35,6 +35,8 @@ def zip_members(reader: Reader) -> dict[str, Span]:
         if isinstance(error.__context__, TorchkeepError):
             raise error.__context__ from None
         fact = "its zip directory is missing or broken, so it is probably cut short or only half downloaded"
+        if "zip64" in str(error).lower():  # newer releases of zipfile stop here for what is told apart below
+            fact = "its zip directory is broken, or it is several zip files joined, as a .distcp file is"
         raise damaged(reader.location, fact) from None
     # zipfile reads the last directory, and takes whatever precedes that archive for a preamble.
     if entries and min(entry.header_offset for entry in entries) > 0:

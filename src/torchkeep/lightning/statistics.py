@@ -1,7 +1,7 @@
 """Each epoch's time and peak memory."""
 
 import logging
-import resource
+import math
 import sys
 import time
 from typing import Any
@@ -35,7 +35,11 @@ class DeviceStats(Callback):
         if device.type in ("cuda", "xpu"):
             getattr(torch, device.type).synchronize(device)
             peak = getattr(torch, device.type).max_memory_allocated(device)
+        elif sys.platform == "win32":
+            peak = math.nan
         else:
+            import resource
+
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         own = torch.tensor([time.perf_counter() - self._began, peak / 2**20], dtype=torch.float32, device=device)
         seconds, memory = trainer.strategy.reduce(own, reduce_op="mean").tolist()
