@@ -17,7 +17,7 @@ To = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="safetensors, pt, hf or torchkeep. [default: by suffix, or torchkeep]"),
 ]
-Config = Annotated[str | None, typer.Option(metavar="PATH", help="The config.json of a Hugging Face folder.")]
+Config = Annotated[str | None, typer.Option(metavar="PATH", help="The config.json or adapter_config.json to use.")]
 ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="For a Hugging Face folder. [default: 5GB]")]
 
 

@@ -46,7 +46,8 @@ def convert(
         dtype: What to cast floats to.
         to: "safetensors", "pt", "hf" or "torchkeep". By default the suffix decides; without one it is "hf" if `config`
             or `shard_size` is given, and otherwise "torchkeep".
-        config: For "hf", a config.json, its folder or a mapping. By default, the source's.
+        config: For "hf", a config.json, its folder or a mapping. By default, the source's. With a LoRA adapter's
+            config, the folder is one that PEFT loads.
         shard_size: For "hf", the most that a file holds, in bytes or as in "5GB", the default.
         force: Replace the destination if it exists.
     """

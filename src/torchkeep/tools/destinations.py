@@ -25,7 +25,7 @@ from torchkeep.storage.store import Store
 from torchkeep.storage.whole import new_file, new_folder
 from torchkeep.tensors import dtypes
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import weight_files
+from torchkeep.tools import adapters, weight_files
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.tree import Saved
 
@@ -34,6 +34,7 @@ Config = PathLike | Mapping[str, Any] | None
 _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
 _UNWRITTEN = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
+_CONFIGS = ("config.json", adapters.CONFIG)
 _BESIDE_CHECKPOINTS = (".lock", "metrics.jsonl")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
@@ -50,12 +51,17 @@ class Destination:
         if self.format == "torchkeep":
             self.write_checkpoint({"model": Saved("module", "", values)}, _size(values), step=0, bare=True)
             return
+        if self.format == "hf":
+            values = adapters.for_folder(values, self.config)
         new = new_folder if self.format == "hf" else new_file
         with new(self.path, force=self.force) as draft, progress.bar(self.path.name, _size(values)) as advance:
             if self.format == "pt":
                 weight_files.write_pt(draft, values, advance)
             elif self.format == "safetensors":
                 weight_files.write_safetensors(draft, values, advance)
+            elif adapters.is_adapter(self.config):
+                weight_files.write_safetensors(draft / "adapter_model.safetensors", values, advance)
+                self._write_config(draft, dtype)
             else:
                 weight_files.write_hugging_face(draft, values, self.shard_size, advance)
                 self._write_config(draft, dtype)
@@ -71,7 +77,11 @@ class Destination:
             return
         # transformers loads weights in the dtype that the config names.
         changed = {key: dtypes.NAMES[dtype] for key in ("dtype", "torch_dtype") if dtype and key in self.config}
-        (folder / "config.json").write_text(json.dumps({**self.config, **changed}, indent=2) + "\n")
+        config, name = {**self.config, **changed}, "config.json"
+        if adapters.is_adapter(config):
+            name = adapters.CONFIG
+            config.pop("runtime_config", None)  # a field of the dataclass, which PEFT warns of in a file
+        (folder / name).write_text(json.dumps(config, indent=2, default=sorted) + "\n")  # PEFT's configs hold sets
 
 
 def plan(
@@ -138,7 +148,7 @@ def _unrelated(folder: Store) -> list[str]:
         return [name for name in names if not commit.FOLDER.fullmatch(name) and name not in _BESIDE_CHECKPOINTS]
     if is_ours(folder):
         return [name for name in names if not name.endswith((".safetensors", filenames.INDEX, filenames.MANIFEST))]
-    return [name for name in names if name != "config.json" and not shards.choose([name])]
+    return [name for name in names if name not in _CONFIGS and not shards.choose([name])]
 
 
 def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -146,14 +156,18 @@ def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> 
         return given
     if given is None and is_ours(source):
         saved = newest_at(source).manifest.config
-        return saved if isinstance(saved, dict) and "model_type" in saved else None
+        return saved if isinstance(saved, dict) and ("model_type" in saved or adapters.is_adapter(saved)) else None
     if given is None:
-        folder = source.at("..") if source.is_file() else source
-        return parse_json(folder.open("config.json")) if folder.is_file("config.json") else None
+        return _config_in(source.at("..") if source.is_file() else source)
     store = store_at(given, options)
-    if not store.is_file() and not store.is_file("config.json"):
+    found = parse_json(store.open("")) if store.is_file() else _config_in(store)
+    if found is None:
         raise NotFoundError(f"There is no config.json at {store.location()}. Check the path.")
-    return parse_json(store.open("" if store.is_file() else "config.json"))
+    return found
+
+
+def _config_in(folder: Store) -> Mapping[str, Any] | None:
+    return next((parse_json(folder.open(name)) for name in _CONFIGS if folder.is_file(name)), None)
 
 
 def _bytes(size: int | str) -> int:

@@ -1,0 +1,90 @@
+"""A LoRA model's checkpoint becomes a folder that PEFT loads."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchkeep as tk
+from tests.cli.commands import torchkeep
+
+peft = pytest.importorskip("peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+
+TOKENS = torch.arange(6)
+
+
+def base():
+    torch.manual_seed(0)
+    model = nn.Sequential()
+    for name, layer in {"table": nn.Embedding(6, 4), "stem": nn.Linear(4, 4), "head": nn.Linear(4, 3)}.items():
+        model.add_module(name, layer)
+    return model
+
+
+def trained(name="default", **options):
+    config = peft.LoraConfig(**{"r": 2, "target_modules": ["stem"], **options})
+    model = peft.get_peft_model(base(), config, name)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter)
+    return model, config
+
+
+def assert_loads_as(folder, model):
+    assert sorted(path.name for path in folder.iterdir()) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert torch.equal(peft.PeftModel.from_pretrained(base(), folder)(TOKENS), model(TOKENS))
+
+
+@pytest.mark.parametrize("selection", [tk.subset, lambda model: model], ids=["subset", "whole"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"name": "french"},
+        {"modules_to_save": ["head"]},
+        {"use_dora": True},
+        {"bias": "all"},
+        {"target_modules": ["table", "stem"]},
+    ],
+    ids=str,
+)
+def test_a_run_that_has_the_adapters_config_needs_no_other(run, tmp_path, selection, options):
+    model, config = trained(**options)
+    with tk.Checkpointer(run, {"model": selection(model)}, config=config) as ckpt:
+        ckpt.save(1)
+    assert torchkeep("convert", run, tmp_path / "out", "--to", "hf").status == 0
+    assert_loads_as(tmp_path / "out", model)
+
+
+def test_the_config_may_be_a_mapping_or_a_folder_or_lie_beside_the_source(tmp_path):
+    model, config = trained()
+    tk.save(tmp_path / "saved", {"model": tk.subset(model)})
+    config.save_pretrained(tmp_path / "config")
+    for given in (config.to_dict(), tmp_path / "config"):
+        assert_loads_as(tk.convert(tmp_path / "saved", tmp_path / "out", config=given, force=True), model)
+    assert_loads_as(tk.average([tmp_path / "out"] * 2, tmp_path / "mean", to="hf"), model)
+
+
+def test_one_of_two_adapters_must_be_chosen(tmp_path):
+    model, config = trained()
+    model.add_adapter("other", peft.LoraConfig(target_modules=["stem"]))
+    tk.save(tmp_path / "saved", model)
+    with pytest.raises(tk.UsageError, match="one adapter"):
+        tk.convert(tmp_path / "saved", tmp_path / "out", config=config.to_dict())
+    assert_loads_as(tk.convert(tmp_path / "saved", tmp_path / "out", config=config.to_dict(), only="*.default*"), model)
+
+
+@pytest.mark.parametrize(
+    ("adapted", "config", "message"),
+    [
+        (True, None, "needs its adapter_config.json"),
+        (True, {"model_type": "gpt2"}, "needs its adapter_config.json"),
+        (True, {"peft_type": "IA3"}, "Only LoRA"),
+        (False, {"peft_type": "LORA"}, "the weights are not"),
+    ],
+)
+def test_a_folder_that_would_load_with_fresh_weights_is_refused(tmp_path, adapted, config, message):
+    tk.save(tmp_path / "saved", trained()[0] if adapted else base())
+    with pytest.raises(tk.UsageError, match=message):
+        tk.convert(tmp_path / "saved", tmp_path / "out", to="hf", config=config)
+    assert not (tmp_path / "out").exists()
