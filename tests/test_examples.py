@@ -23,6 +23,8 @@ from tests.sameness import assert_same
 from tests.storage.operations import watch
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+FOR_ONE_PROCESS = ["gan", "replay_buffer"]
+FOR_RANKS = sorted({path.stem for path in EXAMPLES.glob("*_*.py")} - {*FOR_ONE_PROCESS})
 
 
 def _execute(name, arguments, wanted):
@@ -50,18 +52,19 @@ def training_state(source):
     return {name: value for name, value in tk.read(source).items() if name not in ("rng", "data")}
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*_*.py")))
+@pytest.mark.parametrize("name", [*FOR_RANKS, *FOR_ONE_PROCESS])
 def test_stopping_and_resuming_changes_nothing(name, tmp_path):
     option, stop, end = ("--epochs", 4, 7) if name == "last_and_best" else ("--steps", 12, 23)
     inside = "checkpoints" if name == "counting_iterations" else ""
     example(name, tmp_path / "unbroken", option, end)
     example(name, tmp_path / "resumed", option, stop)
-    stopped = weights(tmp_path / "resumed" / inside)
+    entry = "generator" if name == "gan" else "model"
+    stopped = weights(tmp_path / "resumed" / inside, entry)
     example(name, tmp_path / "resumed", option, end)
 
     resumed, unbroken = (training_state(tmp_path / run / inside) for run in ("resumed", "unbroken"))
     assert_same(resumed, unbroken)
-    assert not all(torch.equal(value, resumed["model"][key]) for key, value in stopped.items())
+    assert not all(torch.equal(value, resumed[entry][key]) for key, value in stopped.items())
 
 
 def test_counting_iterations_keeps_twenty_and_logs_across_restarts(run):
@@ -177,7 +180,7 @@ def under_torchrun(name, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*_*.py")))
+@pytest.mark.parametrize("name", FOR_RANKS)
 def test_two_ranks_under_torchrun_resume_exactly(name, tmp_path):
     option, end = ("--epochs", 7) if name == "last_and_best" else ("--steps", 23)
     inside = "checkpoints" if name == "counting_iterations" else ""
