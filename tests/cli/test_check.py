@@ -87,6 +87,39 @@ def test_an_omission_is_found_and_named(fault, cause):
     assert cause in named
 
 
+ACCELERATED = """
+import sys, torch, torchkeep as tk
+from accelerate import Accelerator
+
+accelerator = Accelerator(gradient_accumulation_steps=2, cpu=True)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.AdamW(model.parameters())
+loader = torch.utils.data.DataLoader(torch.linspace(-1, 1, 112).view(28, 4), 4, shuffle=True)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": tk.resumable(loader)}
+if sys.argv[2] == "counted":
+    state["accelerator"] = tk.attributes(accelerator, "step")
+with tk.Checkpointer(sys.argv[1], state, every=3) as ckpt:
+    for step, batch in enumerate(state["data"].forever(), ckpt.resume().step + 1):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch).square().mean())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        ckpt.maybe_save(step)
+"""
+
+
+@pytest.mark.slow
+def test_under_accelerate_the_count_of_accumulated_batches_is_named_and_the_wrapped_scheduler_is_not():
+    pytest.importorskip("accelerate")
+    (cause,) = check("-c", ACCELERATED, "{dir}", "forgotten").json["causes"]
+    assert 'attributes(accelerator, "step")' in cause
+    mended = check("-c", ACCELERATED, "{dir}", "counted").json
+    assert (mended["verdict"], mended["notes"]) == ("exact", [])
+
+
 @pytest.mark.slow
 def test_training_that_varies_is_told_from_lost_state():
     outcome = check("-c", SCRIPT, "{dir}", "noise")
@@ -100,10 +133,12 @@ def test_training_that_varies_is_told_from_lost_state():
     [
         ["demo/train.py", "{dir}", "--batches=4", "--every=3"],
         ["examples/autoencoder.py", "{dir}", "lightning.trainer.devices=1", "lightning.trainer.max_time=00:01:00:00"],
+        ["examples/gan.py", "{dir}"],
+        ["examples/replay_buffer.py", "{dir}"],
     ],
-    ids=["demo", "lightning"],
+    ids=["demo", "lightning", "gan", "replay_buffer"],
 )
-def test_the_demo_and_the_lightning_example_are_exact(words):
+def test_the_demo_and_the_examples_are_exact(words):
     outcome = check(ROOT / words[0], *words[1:], json=False)
     assert outcome.status == 0, outcome
     assert outcome.out.startswith("Exact")

@@ -8,6 +8,8 @@ _OMISSIONS = {
     "optimizer": "The optimizer ({}) is not in the Checkpointer's state, so it starts afresh. Add it.",
     "scheduler": "The scheduler ({}) is not in the Checkpointer's state, so its schedule starts again. Add it.",
     "scaler": "The gradient scaler ({}) is not in the Checkpointer's state, so its scale starts again. Add it.",
+    "accumulation count": "Accelerate's count of accumulated batches ({}) is not in the Checkpointer's state, so the "
+    'optimizer steps at other batches. Add torchkeep.attributes(accelerator, "step").',
     "wrapped loader": "The loader is wrapped, but is not in the Checkpointer's state, so it loses its place. Add it.",
     "loader": "The loader ({}) is not wrapped, so a resume in mid-epoch starts the epoch again. "
     "Iterate torchkeep.resumable(loader), and add that to the state.",
@@ -20,7 +22,7 @@ def of_loss(found: Sequence[Difference], left_out: Mapping[str, str]) -> list[st
     rate_differs = any(each.name.endswith(".lr") for each in found)
     kinds = sorted(left_out, key=lambda kind: (kind == "scheduler") != rate_differs)
     causes = [_OMISSIONS[kind].format(left_out[kind]) for kind in kinds]
-    if rate_differs and "scheduler" not in left_out:
+    if rate_differs and not left_out.keys() & {"scheduler", "accumulation count"}:
         causes.insert(0, "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it.")
     if causes:
         return causes

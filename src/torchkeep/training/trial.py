@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,8 @@ from torchkeep.catalog.retention import Last
 from torchkeep.errors import UsageError
 from torchkeep.state import live
 from torchkeep.state.loader import ResumableLoader
+from torchkeep.state.optimizers import scheduled_by
+from torchkeep.state.selections import Attributes
 from torchkeep.training.cadence import Cadence
 
 VARIABLE = "_TORCHKEEP_CHECK"
@@ -65,6 +68,7 @@ def _left_out() -> dict[str, str]:
     saved = [value for state in _states for _, value in live.walk(live.entries_of(state))]
     if any(type(value).__module__.startswith("torchkeep.lightning") for value in saved):
         return {}  # the callback takes them all from the trainer
+    saved += [value.scheduler for value in saved if scheduled_by(value) and hasattr(value, "scheduler")]  # Accelerate's
     everything = gc.get_objects()
 
     def among(values: list[Any], kind: type) -> list[Any]:
@@ -78,6 +82,11 @@ def _left_out() -> dict[str, str]:
         for value in among(everything, kind):
             if _subject(value) not in covered and getattr(value, "_enabled", True):
                 found[name] = type(value).__name__
+    if accelerate := sys.modules.get("accelerate"):
+        counted = {id(value.owner) for value in among(saved, Attributes) if "step" in value.names}
+        for value in among(everything, accelerate.Accelerator):
+            if value.gradient_accumulation_steps > 1 and id(value) not in counted:
+                found["accumulation count"] = "Accelerator.step"
     if not among(saved, ResumableLoader):
         if among(everything, ResumableLoader):
             found["wrapped loader"] = ResumableLoader.__name__
