@@ -33,6 +33,18 @@ def test_ls_says_why_each_checkpoint_is_kept(run):
     assert "every 30 (only notes)" in out and "Unfinished" in out and "\x1b" not in out
 
 
+def test_an_empty_folder_in_an_object_store_is_no_unfinished_save(tmp_path):
+    import fsspec
+
+    url, files = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    train(url)
+    files.mkdir(f"{url}/step-00000060-abcd")
+    files.pipe(f"{url}/step-00000070-abcd/model.safetensors", b"")
+    assert [path.rpartition("/")[2] for path in torchkeep("ls", url, "--json").json["leftovers"]] == [
+        "step-00000070-abcd"
+    ]
+
+
 def test_ls_shows_abandoned_and_damaged_checkpoints(run):
     train(run)
     save_steps(run, [35], 30)

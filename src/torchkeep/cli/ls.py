@@ -1,4 +1,5 @@
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -22,7 +23,9 @@ def command(
     store, listing = runs.open_run(run)
     rows = _describe(listing)
     damaged = [*map(str, listing.unreadable.values()), *(row["damage"] for row in rows if row["damage"])]
-    leftovers = [str(store.location(folder)) for folder in sorted(listing.leftovers)]
+    # Some object stores go on listing the folder of a deleted checkpoint for a while.
+    local = isinstance(store.location(), Path)
+    leftovers = [str(store.location(folder)) for folder in sorted(listing.leftovers) if local or store.names(folder)]
     history = None if plot is None else _history(store, listing, plot)
     if json:
         drawn = {} if history is None else {"history": sorted(history.items())}
