@@ -161,8 +161,8 @@ class Mirror:
         self._must_prune = False
 
     def _line_there(self, head: Committed) -> list[Committed]:
-        held = [found for found in self._there.committed.values() if str(found.path) not in self._damaged]
-        return sorted((c for c in held if head.manifest.descends_from(c.manifest)), key=lambda found: found.order)
+        held = [found for found in self._there.by_age if str(found.path) not in self._damaged]
+        return [found for found in held if head.manifest.descends_from(found.manifest)]
 
     def _advance(self, count: int) -> None:
         self._bytes_sent += count

@@ -18,16 +18,16 @@ def read(path: PathLike | CheckpointInfo, *, storage_options: Mapping[str, Any] 
     code is run: an object of a class that torchkeep does not know comes back as a `Record`.
     """
     opened = open_source(path, storage_options)
-    return _values_of(opened.tree, opened.label)
+    return values_of(opened.tree, opened.label)
 
 
 def read_entries(found: Committed, names: Iterable[str], rank: int | None = None) -> dict[str, Any]:
     """Those of them that the checkpoint has."""
     trees = {name: saved_entry(found, name, rank) for name in names if name in found.manifest.entries}
-    return _values_of(trees, str(found.path))
+    return values_of(trees, str(found.path))
 
 
-def _values_of(tree: Any, label: str) -> Any:
+def values_of(tree: Any, label: str) -> Any:
     restore = Restore(LoadReport(label))
     contents = restore.value(tree, None, "", in_place=False)
     restore.transfer.verify()

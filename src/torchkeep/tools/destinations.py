@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchkeep import progress
-from torchkeep.catalog import commit
+from torchkeep.catalog import commit, metrics_log
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import run_in
 from torchkeep.checkpoint.sources import is_ours
@@ -35,7 +35,7 @@ _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
 _SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
 _UNWRITTEN = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
 _CONFIGS = ("config.json", adapters.CONFIG)
-_BESIDE_CHECKPOINTS = (".lock", "metrics.jsonl")
+_BESIDE_CHECKPOINTS = (".lock", metrics_log.NAME)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 

@@ -12,7 +12,6 @@ from torchkeep.checkpoint import adopting, finding
 from torchkeep.checkpoint.sources import is_ours, locate
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
 from torchkeep.foreign import opening, progress
-from torchkeep.manifest.manifest import Extreme, Extremes
 from torchkeep.progress import bar
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
@@ -21,6 +20,7 @@ from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.destinations import checked_path
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.tools.selecting import outermost, state_of
+from torchkeep.training.metrics import extremes_with
 from torchkeep.tree import Saved
 
 _METRIC = re.compile(r"loss|acc|score|metric|err|prec|recall|ppl|perplexity|bleu|psnr|iou|auc|f1|wer|fid|reward", re.I)
@@ -173,11 +173,7 @@ def _entries(tree: Any) -> tuple[dict[str, Any], set[str]]:
 
 def _add(history: History, source: Store, original: Original) -> None:
     step, store = original.step or 0, history.store
-    extremes: Extremes = dict(history.parent.extremes) if history.parent else {}
-    for name, value in original.metrics.items():
-        if value == value:  # NaN is never an extreme
-            rivals = [*extremes.get(name, {}).values(), Extreme(value, step, original.epoch)]
-            extremes[name] = {"min": min(rivals, key=lambda e: e.value), "max": max(rivals, key=lambda e: e.value)}
+    extremes = extremes_with(history.parent.extremes if history.parent else {}, original.metrics, step, original.epoch)
     entries, _ = _entries(opening.parse(source.at(original.name)).tree)
     with history.adding(store, step) as folder, bar(original.name, None) as advance:
         manifest = history.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)

@@ -36,6 +36,20 @@ def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str,
     return numbers
 
 
+def extremes_with(extremes: Extremes, metrics: dict[str, float], step: int, epoch: int | None) -> Extremes:
+    """NaN is never an extreme, and the earlier of a tie stays."""
+    updated = dict(extremes)  # a manifest on its way to storage holds the old one
+    for name, value in metrics.items():
+        known = updated.get(name)
+        if not math.isnan(value) and (known is None or not known["min"].value <= value <= known["max"].value):
+            new = Extreme(value, step, epoch)
+            updated[name] = {
+                "min": known["min"] if known and known["min"].value <= value else new,
+                "max": known["max"] if known and known["max"].value >= value else new,
+            }
+    return updated
+
+
 class Scoreboard:
     """The extremes of all that was reported, and what the `Best` rules make of the next report."""
 
@@ -53,17 +67,7 @@ class Scoreboard:
         """The saved checkpoints that a new best has to beat."""
 
     def report(self, metrics: dict[str, float], step: int, epoch: int | None) -> None:
-        """NaN is never an extreme, and the earlier of a tie stays."""
-        updated = dict(self.extremes)  # a manifest on its way to storage holds the old one
-        for name, value in metrics.items():
-            known = updated.get(name)
-            if not math.isnan(value) and (known is None or not known["min"].value <= value <= known["max"].value):
-                new = Extreme(value, step, epoch)
-                updated[name] = {
-                    "min": known["min"] if known and known["min"].value <= value else new,
-                    "max": known["max"] if known and known["max"].value >= value else new,
-                }
-        self.extremes = updated
+        self.extremes = extremes_with(self.extremes, metrics, step, epoch)
         if self._awaited:
             self._awaited -= metrics.keys()
             self._arrived |= metrics.keys()

@@ -5,13 +5,14 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
+from torchkeep.distributed.team import is_distributed
 from torchkeep.errors import UsageError, warn
 from torchkeep.names.patterns import listed
+from torchkeep.tensors import shards
 
 
 class ParameterCount(NamedTuple):
@@ -54,7 +55,7 @@ def prepare_model(
         raise UsageError(f"DistributedDataParallel has no option {listed(unknown)}. It has {', '.join(known)}.")
     if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise UsageError(f"{listed(empty)}: on the meta device, with no values to move. Call model.to_empty() first.")
-    distributed = dist.is_available() and dist.is_initialized()
+    distributed = is_distributed()
     replicate = distributed and _needs_ddp(model)
     target = _choose_device(device, distributed)
     if target.type not in ("cpu", "mps", "meta"):
@@ -75,11 +76,9 @@ def _require_module(function: str, model: object) -> None:
 
 
 def _needs_ddp(model: nn.Module) -> bool:
-    from torch.distributed.tensor import DTensor  # slow to import, and absent from some builds
-
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         return False
-    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+    if any(map(shards.is_sharded, model.parameters())):
         raise UsageError("The model is sharded, and DDP needs a whole copy on each rank. Leave prepare_model out.")
     if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
         raise UsageError(f"DDP needs the shapes of {listed(lazy)}. Run a batch through the model before prepare_model.")

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 import yaml
 
+from torchkeep.distributed.team import is_distributed
 from torchkeep.errors import UsageError
 from torchkeep.storage.local_files import explained, sync
 from torchkeep.storage.locate import PathLike, store_at
@@ -84,7 +85,7 @@ class Run:
 
 
 def _rank() -> int:
-    if dist.is_available() and dist.is_initialized():
+    if is_distributed():
         return dist.get_rank()
     # RANK first: under SLURM, all the processes of one torchrun share a SLURM_PROCID.
     for name in ("RANK", "SLURM_PROCID"):
