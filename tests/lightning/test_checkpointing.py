@@ -54,6 +54,11 @@ def test_the_best_is_kept_and_tested(run, package):
     assert_same(weights(trainer), expected)
 
 
+def test_rules_from_a_generator_are_followed(run):
+    fit(KeepCheckpoint(run, keep=(rule for rule in [tk.Last(1), BEST])), model=SECOND_IS_BEST)
+    assert sorted(steps_in(run)) == [12, 18]
+
+
 def test_a_new_trainer_tests_the_best(run):
     fit(KeepCheckpoint(run, keep=[tk.Last(1), BEST]), model=SECOND_IS_BEST)
     trainer = pl.Trainer(callbacks=[KeepCheckpoint(run, keep=[tk.Last(1), BEST])], **QUIET)

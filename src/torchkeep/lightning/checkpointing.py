@@ -52,7 +52,8 @@ class KeepCheckpoint(Checkpoint):
         local = store_at(directory, options.get("storage_options")).location()
         self._directory = local if isinstance(local, os.PathLike) else directory
         self.dirpath = str(local)
-        self._rules = as_rules(keep) and tuple(map(_with_hparams, as_rules(keep) or ()))
+        rules = as_rules(keep)
+        self._rules = rules and tuple(map(_with_hparams, rules))
         if os.environ.get(trial.VARIABLE):  # `torchkeep check` must not find the real run through these
             options |= {"spare": None, "mirror": None}
         self._every, self._options = every, options
