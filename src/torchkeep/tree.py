@@ -99,7 +99,3 @@ def nodes(saved: Any) -> Iterator[Any]:
 
 def child(path: str, key: object) -> str:
     return f"{path}.{key}" if isinstance(key, str) else f"{path}[{key!r}]"
-
-
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"

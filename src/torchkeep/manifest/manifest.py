@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
@@ -11,7 +11,8 @@ from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
 VERSION = 1
-_FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset()
+"""The names in a manifest's `requires` that this release understands."""
 _OPENING = b'{\n  "checksum": "'
 _CHECKED_FROM = len(_OPENING) + DIGITS + 1
 
@@ -36,10 +37,14 @@ class Entry:
     hash: str
     files: dict[str, int]
     """The size of each, the index included."""
+    unknown: dict[str, Any] = field(default_factory=dict)
+    """Fields that a later release wrote. A copy of the checkpoint keeps them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    requires: tuple[str, ...] = ()
+    """The features that a reader must understand."""
     run: str
     writer: str
     sequence: int
@@ -62,6 +67,8 @@ class Manifest:
     bare: bool = False
     """The writer gave one module or flat state dict, which is stored as the entry "model"."""
     entries: dict[str, Entry] = field(default_factory=dict)
+    unknown: dict[str, Any] = field(default_factory=dict)
+    """Fields that a later release wrote. A copy of the checkpoint keeps them."""
 
     @property
     def files(self) -> dict[str, int]:
@@ -76,7 +83,8 @@ class Manifest:
         return other.run == self.run and other.sequence <= self.lineage.get(other.writer, -1)
 
     def to_bytes(self) -> bytes:
-        fields = {"format": "torchkeep", "version": VERSION, "requires": [], **asdict(self)}
+        fields = {"format": "torchkeep", "version": VERSION, **_fields_of(self)}
+        fields["entries"] = {name: _fields_of(entry) for name, entry in self.entries.items()}
         fields["metrics"] = {name: spelled(value) for name, value in self.metrics.items()}
         fields["extremes"] = {
             name: {mode: [spelled(best.value), best.step, best.epoch] for mode, best in modes.items()}
@@ -126,10 +134,20 @@ def expect(value: Any, *types: type | None) -> Any:
 
 
 def _refuse_newer(path: Location, version: int, requires: list[str]) -> None:
-    unknown = sorted(set(requires) - _FEATURES)
+    unknown = sorted(set(requires) - FEATURES)
     if version > VERSION or unknown:
         needs = f"format {version}" if version > VERSION else ", ".join(unknown)
         raise UnsupportedError(f"{path} was written by a newer torchkeep: it needs {needs}. Upgrade torchkeep.")
+
+
+def _fields_of(record: Manifest | Entry) -> dict[str, Any]:
+    known = {name: value for name, value in vars(record).items() if name != "unknown"}
+    return known | record.unknown
+
+
+def _unknown_fields(fields: dict[str, Any], kind: type[Manifest | Entry], *also_known: str) -> dict[str, Any]:
+    known = {*kind.__dataclass_fields__, *also_known} - {"unknown"}
+    return {name: value for name, value in fields.items() if name not in known}
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
@@ -154,6 +172,8 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
         environment=expect(fields["environment"], dict),
         keep=fields["keep"],
         entries={name: _entry(entry) for name, entry in fields["entries"].items()},
+        requires=tuple(fields["requires"]),
+        unknown=_unknown_fields(fields, Manifest, "checksum", "format", "version"),
     )
 
 
@@ -161,7 +181,7 @@ def _entry(fields: dict[str, Any]) -> Entry:
     files = {name: expect(size, int) for name, size in fields["files"].items()}
     if fields["index"] not in files or not all(map(filenames.is_plain, files)):
         raise ValueError("a file name is not one of the checkpoint's")
-    return Entry(fields["index"], expect(fields["hash"], str), files)
+    return Entry(fields["index"], expect(fields["hash"], str), files, _unknown_fields(fields, Entry))
 
 
 def spelled(value: float) -> float | str:

@@ -15,9 +15,10 @@ from torchkeep.errors import UnsupportedError
 from torchkeep.state import generators, instances, live, modules, optimizers, scalars, zero
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.selections import PerRank
+from torchkeep.state.stored_names import class_name
 from torchkeep.tensors import dtypes, raw, shards, special
 from torchkeep.tensors.layout import Spec
-from torchkeep.tree import SEQUENCES, Captured, child, class_name
+from torchkeep.tree import SEQUENCES, Captured, child
 
 _DEEPEST = 100
 _INLINE_BYTES = 256

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
+from torchkeep.state.stored_names import class_name
 from torchkeep.tree import Instance
 
 _IS_KIND: dict[str, Callable[[type], bool]] = {
@@ -158,6 +159,4 @@ def _classes_called(name: str, live: object) -> Iterator[type]:
         seen.update(map(id, new))
         waiting += new
         named += [kind for kind in new if kind.__qualname__ == qualname]
-    yield from (
-        kind for kind in reversed(named) if kind.__module__ == module or "__main__" in (module, kind.__module__)
-    )
+    yield from (kind for kind in reversed(named) if class_name(kind) == name or "__main__" in (module, kind.__module__))

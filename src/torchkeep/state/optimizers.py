@@ -12,9 +12,10 @@ from torchkeep.names.patterns import listed
 from torchkeep.state import zero
 from torchkeep.state.gradients import GradientWatch, innermost
 from torchkeep.state.live import ParameterNames
+from torchkeep.state.stored_names import class_name
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Saved, class_name, nodes
+from torchkeep.tree import Saved, nodes
 
 if TYPE_CHECKING:
     from torchkeep.state.restore import Restore

@@ -8,7 +8,8 @@ from torchkeep.names.matching import WRAPPERS
 from torchkeep.state import zero
 from torchkeep.state.live import ParameterNames
 from torchkeep.state.optimizers import named_groups
-from torchkeep.tree import Saved, class_name
+from torchkeep.state.stored_names import class_name
+from torchkeep.tree import Saved
 
 # Settings that tell one algorithm from another, in every version of torch.
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "history_size", "t0", "nesterov"}

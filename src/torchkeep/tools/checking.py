@@ -10,6 +10,7 @@ from pathlib import Path
 from torchkeep.catalog.listing import Committed
 from torchkeep.checkpoint.stored import saved_entry
 from torchkeep.errors import UsageError
+from torchkeep.state.stored_names import own_class_name
 from torchkeep.tools import causes
 from torchkeep.tools.comparing import Difference, differences
 from torchkeep.tools.replaying import PLACEHOLDER, Replay, replay
@@ -20,10 +21,10 @@ _GUESSED = r"\.\(details\)\.zeroed$"
 """Whether a script zeroes its gradients in place is known only from its second step on."""
 _BOOKKEEPING = {
     # How far a loader has read ahead is a matter of timing. Its epoch and position count, and so does what it yields.
-    "torchkeep.state.loader.progress:ResumableLoader": _READ_AHEAD,
+    own_class_name("ResumableLoader"): _READ_AHEAD,
     # What is logged may be a speed. Where it steers training, that shows in the rest of the state.
-    "torchkeep.lightning.loops:Loops": rf"{_READ_AHEAD}|^data\.(metrics|logged_sums)\b",
-    "torchkeep.lightning.files:TrainerState": r"\btime_elapsed\b|^trainer\.loops\.(?!fit_loop)|\.val_loop\.",
+    own_class_name("Loops"): rf"{_READ_AHEAD}|^data\.(metrics|logged_sums)\b",
+    own_class_name("TrainerState"): r"\btime_elapsed\b|^trainer\.loops\.(?!fit_loop)|\.val_loop\.",
 }
 
 

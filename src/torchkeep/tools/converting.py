@@ -62,7 +62,8 @@ def convert(
             warn(
                 f"{found.path} was saved by {said.world_size} ranks. Of what each had of its own, the first's is kept."
             )
-        kept = ("step", "epoch", "metrics", "extremes", "config", "environment", "complete", "bare")
+        kept: tuple[str, ...] = ("step", "epoch", "metrics", "extremes", "config", "environment", "complete", "bare")
+        kept += ("requires", "unknown")
         target.write_checkpoint(entries, said.size, **{field: getattr(said, field) for field in kept})
         return target.path
 

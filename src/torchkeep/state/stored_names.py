@@ -1,0 +1,35 @@
+"""The names under which classes are written into checkpoints.
+
+A class is stored as "module:Class", and readers match that text. torchkeep's own classes keep the names of format 1
+wherever their code moves, so that every release writes the same names and finds the classes behind old ones.
+"""
+
+_FORMAT_1_MODULES = {
+    # Entries of a state.
+    "Attributes": "torchkeep.state.selections",
+    "GlobalGenerators": "torchkeep.state.randomness",
+    "Loops": "torchkeep.lightning.loops",
+    "ResumableLoader": "torchkeep.state.loader.progress",
+    "TrainerState": "torchkeep.lightning.files",
+    # Values that torchkeep hands out, and that a script may keep in its state.
+    "Best": "torchkeep.catalog.retention",
+    "Every": "torchkeep.catalog.retention",
+    "Extreme": "torchkeep.manifest.manifest",
+    "Last": "torchkeep.catalog.retention",
+    "LoadReport": "torchkeep.names.report",
+    "ParameterCount": "torchkeep.training.models",
+    "Record": "torchkeep.record",
+    "Resumed": "torchkeep.training.resuming",
+    "Timing": "torchkeep.training.persisting",
+}
+
+
+def class_name(kind: type) -> str:
+    if kind.__module__.startswith("torchkeep.") and kind.__qualname__ in _FORMAT_1_MODULES:
+        return own_class_name(kind.__qualname__)
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def own_class_name(name: str) -> str:
+    """The stored name of one of torchkeep's classes, for code that must not import the class."""
+    return f"{_FORMAT_1_MODULES[name]}:{name}"
