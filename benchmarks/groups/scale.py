@@ -21,13 +21,13 @@ from benchmarks.groups.memory import watch_peak
 from benchmarks.measure import in_new_process
 from benchmarks.report import Table, Target, ratio
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import Committed
+from torchkeep.catalog.listing import StoredCheckpoint
+from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.checkpoint.restoring import RNG
-from torchkeep.checkpoint.stored import saved_entry
-from torchkeep.checkpoint.writing import Contents, _write_indexes
+from torchkeep.checkpoint.writing import RankContents, _write_indexes
 from torchkeep.distributed import planning
+from torchkeep.distributed.communicator import _encoded
 from torchkeep.distributed.sharing import _key, _name_of, _without
-from torchkeep.distributed.team import _encoded
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import BLOCK
@@ -112,7 +112,7 @@ def shard(entry, rank, ranks):
 
 
 class RankZero:
-    """Counts the messages that `Team` would carry to and from rank 0, and the time that it spends on them."""
+    """Counts the messages that `Communicator` would carry to and from rank 0, and the time that it spends on them."""
 
     def __init__(self):
         self.bytes = self.milliseconds = 0
@@ -167,7 +167,7 @@ def plan(held_by, ranks, sharded):
 
 def report_of(captured, rank, ranks):
     """What a rank tells rank 0 of the files that it would have written, with hashes of the right length."""
-    contents = Contents(captured, {}, SimpleNamespace(rank=rank, size=ranks))
+    contents = RankContents(captured, {}, SimpleNamespace(rank=rank, size=ranks))
     for file in contents.files:
         file.hashes = {slot.spec.name: "0" * DIGITS * -(-slot.size // BLOCK) for slot in file.layout.slots}
     files = {name: [contents._describe(name, file) for file in files] for name, files in contents._files.items()}
@@ -218,7 +218,7 @@ def parse(directory):
     """What every rank of a resume does before it reads its share of the data."""
     rise = watch_peak() if sys.platform == "linux" else None
     start, store = time.process_time(), store_at(directory)
-    found = Committed(store, "", read_manifest(store, ""))
+    found = StoredCheckpoint(store, "", read_manifest(store, ""))
     trees = [saved_entry(found, name, rank=1) for name in found.manifest.entries]
     costs = {PARSING: (time.process_time() - start) * 1000}
     del trees  # A resume holds them all at once.

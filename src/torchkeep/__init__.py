@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Best, Every, Last
     from torchkeep.catalog.syncing import sync
+    from torchkeep.checkpoint.pretrained import load_weights
     from torchkeep.checkpoint.reading import read
-    from torchkeep.checkpoint.weights import load_weights
     from torchkeep.checkpoint.writing import save
-    from torchkeep.names.report import LoadReport
+    from torchkeep.loader.resumable import resumable
     from torchkeep.record import Record
-    from torchkeep.state.loader import resumable
+    from torchkeep.state.report import LoadReport
     from torchkeep.state.selections import attributes, per_rank, subset
     from torchkeep.tools.averaging import average
     from torchkeep.tools.converting import convert
@@ -75,7 +75,7 @@ _HOMES = {
     "Checkpointer": "training.checkpointer",
     "Every": "catalog.retention",
     "Last": "catalog.retention",
-    "LoadReport": "names.report",
+    "LoadReport": "state.report",
     "Record": "record",
     "Resumed": "training.resuming",
     "Run": "training.run",
@@ -85,11 +85,11 @@ _HOMES = {
     "convert": "tools.converting",
     "count_parameters": "training.models",
     "find": "catalog.listing",
-    "load_weights": "checkpoint.weights",
+    "load_weights": "checkpoint.pretrained",
     "per_rank": "state.selections",
     "prepare_model": "training.models",
     "read": "checkpoint.reading",
-    "resumable": "state.loader",
+    "resumable": "loader.resumable",
     "save": "checkpoint.writing",
     "subset": "state.selections",
     "sync": "catalog.syncing",

@@ -68,7 +68,7 @@ def live_without(folder, lacks):
             assert ckpt.resume().step == steps[0] - 1
             for step in steps:
                 state["weights"].copy_(weights_at(step))
-                ckpt.save(step)
+                ckpt.save(step, metrics={"loss": 1 / step})
     tk.sync(folder / "run", folder / "copy")
     tk.save(folder / "single", {"weights": weights_at(3)})
     return refused
@@ -83,4 +83,7 @@ def test_saving_replacing_thinning_and_copying_work_without(tmp_path, lacks):
         for info in tk.checkpoints(tmp_path / place):
             assert torch.equal(tk.read(info.path)["weights"], weights_at(info.step))
     assert torch.equal(tk.read(tmp_path / "single")["weights"], weights_at(3))
+    logs = [(tmp_path / place / "metrics.jsonl").read_text() for place in ("run", "mirror", "copy")]
+    assert logs[0].count("\n") == 4
+    assert logs[0] == logs[1] == logs[2]
     assert list(tmp_path.rglob("*.tmp")) == []

@@ -1,22 +1,13 @@
 """The commit protocol: a checkpoint exists exactly when its manifest does."""
 
 import re
-import secrets
 
 from torchkeep.errors import UsageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.manifest import Manifest, check_sizes
-from torchkeep.storage.local import UNPUBLISHED
-from torchkeep.storage.store import Store, join, read_bytes
+from torchkeep.storage.store import UNPUBLISHED, Store, join, read_bytes
 
 FOLDER = re.compile(r"step-(\d{8,})-[0-9a-f]{4}", re.ASCII)
-
-
-def new_folder_name(step: int, taken: set[str]) -> str:
-    # `secrets` draws from the system, and so leaves the generators of training alone.
-    while (name := f"step-{step:08d}-{secrets.token_hex(2)}") in taken:
-        pass
-    return name
 
 
 def commit(store: Store, folder: str, manifest: Manifest) -> None:
@@ -64,7 +55,7 @@ def is_leftover(store: Store, folder: str, name: str) -> bool:
     if not name.endswith((filenames.DATA, filenames.INDEX)):
         return False
     signature = filenames.signature(name)
-    skip = 8 if name.endswith(filenames.DATA) else 0
+    skip = filenames.signature_offset(name)
     reader = store.open(join(folder, name))
     opening = bytes(read_bytes(reader, 0, min(reader.size, skip + len(signature))))
     # After a power cut, a file may be empty or begin with zeros.

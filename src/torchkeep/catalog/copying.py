@@ -4,10 +4,11 @@ from contextlib import suppress
 from functools import partial
 
 from torchkeep.catalog import commit
-from torchkeep.catalog.listing import Committed, Listing
+from torchkeep.catalog.listing import Listing, StoredCheckpoint
 from torchkeep.errors import NotFoundError, TorchkeepError
+from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.manifest.verifying import Piece, pieces_of, verified
+from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, unseen
 from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Reader, Store, join
@@ -15,13 +16,13 @@ from torchkeep.storage.store import Reader, Store, join
 _FILES_AT_ONCE = 2
 
 
-def copy_into(source: Committed, store: Store, there: Listing, advance: Advance = unseen) -> Committed:
+def copy_into(source: StoredCheckpoint, store: Store, there: Listing, advance: Advance = unseen) -> StoredCheckpoint:
     """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged one. `there` is updated."""
     folder = source.folder
     if folder in there.leftovers:
         commit.clear_leftovers(store, folder)
     elif folder in there.committed or folder in there.unreadable:
-        folder = commit.new_folder_name(source.manifest.step, set(store.names()))
+        folder = new_folder_name(source.manifest.step, set(store.names()))
     copy = copy_checkpoint(source, store, folder, source.manifest, advance)
     for damaged in [twin.folder for twin in there.twins_of(source)] + [*{source.folder} & there.unreadable.keys()]:
         commit.delete(store, damaged, source.manifest)
@@ -33,8 +34,8 @@ def copy_into(source: Committed, store: Store, there: Listing, advance: Advance 
 
 
 def copy_checkpoint(
-    source: Committed, store: Store, folder: str, manifest: Manifest, advance: Advance = unseen
-) -> Committed:
+    source: StoredCheckpoint, store: Store, folder: str, manifest: Manifest, advance: Advance = unseen
+) -> StoredCheckpoint:
     """Copy the entries that `manifest` lists. If that fails, nothing of the copy stays."""
 
     def copy_file(name: str, pieces: list[Piece]) -> None:
@@ -57,4 +58,4 @@ def copy_checkpoint(
         with suppress(TorchkeepError):
             commit.clear_leftovers(store, folder)
         raise
-    return Committed(store, folder, manifest)
+    return StoredCheckpoint(store, folder, manifest)

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from torchkeep.catalog import commit, metrics_log, pruning, retention
 from torchkeep.catalog.copying import copy_into
-from torchkeep.catalog.listing import Committed, Listing, joined, scan
+from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.retention import Rule
 from torchkeep.errors import DamagedError, RivalError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
 
@@ -39,8 +39,8 @@ class History:
         self.damaged: set[str] = set()
         """The paths of checkpoints that failed verification, which retention must neither count nor delete."""
         self._unseen = 0
-        self._read: set[Committed] = set()
-        self._durable: set[Committed] = set()
+        self._read: set[StoredCheckpoint] = set()
+        self._durable: set[StoredCheckpoint] = set()
         self._latest: tuple[Store, str] | None = None
         self.continue_from(None)
 
@@ -87,11 +87,13 @@ class History:
             self._unseen = _LEAD
             warn(f"{error} Resuming from {self.store.location()} alone.")
             return
-        there.committed.update({name: Committed(self.mirror, name, c.manifest) for name, c in there.committed.items()})
+        there.committed.update(
+            {name: StoredCheckpoint(self.mirror, name, c.manifest) for name, c in there.committed.items()}
+        )
         if there.head and (head := self.listing.head) and there.head.manifest.run != head.manifest.run:
             self._seen[self.mirror] = Listing({}, {}, set())  # the mirror's own thread says so
 
-    def fetch(self, found: Committed) -> Committed:
+    def fetch(self, found: StoredCheckpoint) -> StoredCheckpoint:
         """The directory's copy of one of the mirror's checkpoints; or itself, if no copy can be made."""
         try:
             self.store.make_folder()
@@ -151,7 +153,7 @@ class History:
                 for folder in folders & self._seen[place].leftovers:
                     _clear(place, folder)
             seen = self._seen[store]
-            folder = commit.new_folder_name(step, {*seen.committed, *seen.unreadable, *seen.leftovers})
+            folder = new_folder_name(step, {*seen.committed, *seen.unreadable, *seen.leftovers})
             try:
                 store.make_folder(folder)
                 yield folder
@@ -168,7 +170,7 @@ class History:
         self.parent, self._latest = manifest, (store, folder)
         self._look_for_rivals(None)
 
-    def leaders(self) -> list[Committed]:
+    def leaders(self) -> list[StoredCheckpoint]:
         """Of the sound checkpoints that the next commit will descend from, those that a new best has to beat."""
         return self._leaders(self.listing)
 
@@ -178,7 +180,7 @@ class History:
         while inherited := [c for c in self.leaders() if c.manifest.writer != self._writer and c not in self._read]:
             self._read.add(inherited[0])
             try:
-                if isinstance(inherited[0].path, Path):  # an object store checks its own
+                if not inherited[0].store.checks_its_own_bytes:
                     inherited[0].verify()
             except DamagedError as error:
                 self.damaged.add(str(inherited[0].path))
@@ -202,16 +204,16 @@ class History:
                     raise
                 log.warning("%s Step %d stays as it is.", error, found.manifest.step)
 
-    def _leaders(self, listing: Listing) -> list[Committed]:
+    def _leaders(self, listing: Listing) -> list[StoredCheckpoint]:
         rules = [rule for rule in self.rules or () if isinstance(rule, retention.Best)]
         if not rules or self.parent is None:
             return []
         line = [found for found in listing.by_age if self.parent.descends_from(found.manifest)]
         latest = {c.manifest.step: c for c in line if not self.damaged or str(c.path) not in self.damaged}
-        leaders: dict[Committed, None] = {}
+        leaders: dict[StoredCheckpoint, None] = {}
         for rule in rules:
             ranked = (latest[manifest.step] for manifest in rule._ranked(c.manifest for c in latest.values()))
-            leaders |= dict.fromkeys(islice(filter(Committed.has_its_files, ranked), rule.k or 1))
+            leaders |= dict.fromkeys(islice(filter(StoredCheckpoint.has_its_files, ranked), rule.k or 1))
         return list(leaders)
 
     def _look_for_rivals(self, writing_to: Store | None) -> None:

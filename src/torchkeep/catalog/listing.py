@@ -12,7 +12,7 @@ from torchkeep.catalog.retention import Best, Rule, remembered
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
-from torchkeep.manifest.verifying import pieces_of, verified
+from torchkeep.manifest.pieces import pieces_of, verified
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Location, Store, join
 
@@ -40,7 +40,7 @@ Source = int | PathLike | CheckpointInfo
 
 
 @dataclass(frozen=True, eq=False)
-class Committed:
+class StoredCheckpoint:
     """A checkpoint whose manifest is sound; its other files may not be."""
 
     store: Store
@@ -100,37 +100,37 @@ class Committed:
 class Listing:
     """A run's directory at one moment."""
 
-    committed: dict[str, Committed]
+    committed: dict[str, StoredCheckpoint]
     unreadable: dict[str, DamagedError]
     """Folders whose manifest is damaged."""
     leftovers: set[str]
     """Folders with no manifest."""
 
     @property
-    def head(self) -> Committed | None:
+    def head(self) -> StoredCheckpoint | None:
         """The last commit. If checkpoints of other runs were copied in, that of the run that committed last."""
-        last: dict[str, Committed] = {}
+        last: dict[str, StoredCheckpoint] = {}
         for found in sorted(self.committed.values(), key=lambda c: (c.manifest.sequence, c.manifest.created)):
             last[found.manifest.run] = found
         return max(last.values(), key=lambda found: found.manifest.created, default=None)
 
     @property
-    def by_age(self) -> list[Committed]:
+    def by_age(self) -> list[StoredCheckpoint]:
         return sorted(self.committed.values(), key=lambda found: found.order)
 
     @property
-    def line(self) -> list[Committed]:
+    def line(self) -> list[StoredCheckpoint]:
         """The head and its ancestors, oldest first. The others are abandoned."""
         head = self.head
         return [found for found in self.by_age if head and head.manifest.descends_from(found.manifest)]
 
-    def twins_of(self, other: Committed) -> list[Committed]:
+    def twins_of(self, other: StoredCheckpoint) -> list[StoredCheckpoint]:
         return [found for found in self.committed.values() if found.identity == other.identity]
 
-    def has_copy_of(self, other: Committed) -> bool:
+    def has_copy_of(self, other: StoredCheckpoint) -> bool:
         return any(twin.has_its_files() for twin in self.twins_of(other))
 
-    def candidates(self, which: object, rules: Sequence[Rule] | None = None) -> list[Committed]:
+    def candidates(self, which: object, rules: Sequence[Rule] | None = None) -> list[StoredCheckpoint]:
         """What `resume(which)` tries, in order."""
         if which == "best":
             return self._best_first(rules)
@@ -142,7 +142,7 @@ class Listing:
             return (on_line or [found for found in self.by_age if found.manifest.step == which])[::-1]
         raise UsageError(f'Expected "last", "best", a step or a path, got {which!r:.80}.')
 
-    def _best_first(self, rules: Sequence[Rule] | None) -> list[Committed]:
+    def _best_first(self, rules: Sequence[Rule] | None) -> list[StoredCheckpoint]:
         if self.head is None:
             return []
         known = [*(rules or ()), *(rule for found in reversed(self.line) for rule in remembered(found.manifest) or ())]
@@ -152,7 +152,7 @@ class Listing:
                 f'{self.head.store.location()} has no Best rule to say what "best" means. '
                 'Give its Checkpointer one, as in keep=[Best("val_loss", mode="min")], or name a step.'
             )
-        at_step: dict[int, list[Committed]] = {}
+        at_step: dict[int, list[StoredCheckpoint]] = {}
         for found in reversed(self.line):
             at_step.setdefault(found.manifest.step, []).append(found)
         ranked = [at_step[manifest.step] for manifest in rule._ranked(held[0].manifest for held in at_step.values())]
@@ -178,7 +178,7 @@ def scan(store: Store, earlier: Listing | None = None) -> Listing:
             listing.committed[folder] = earlier.committed[folder]
         elif FOLDER.fullmatch(folder):
             try:
-                listing.committed[folder] = Committed(store, folder, read_manifest(store, folder))
+                listing.committed[folder] = StoredCheckpoint(store, folder, read_manifest(store, folder))
             except NotFoundError:
                 listing.leftovers.add(folder)
             except DamagedError as error:
@@ -237,26 +237,26 @@ def store_of(path: PathLike | CheckpointInfo, options: Mapping[str, Any] | None 
 
 def search(
     listing: Listing, source: Source | None, rules: Sequence[Rule] | None = None
-) -> tuple[list[Committed], dict[int, DamagedError]]:
+) -> tuple[list[StoredCheckpoint], dict[int, DamagedError]]:
     """What `resume(source)` tries, in order; and by step, what it might have wanted but for a damaged manifest."""
     steps = {int(folder.split("-")[1]): error for folder, error in listing.unreadable.items()}
     unreadable = {step: error for step, error in steps.items() if not isinstance(source, Integral) or step == source}
     return listing.candidates(source, rules), unreadable
 
 
-def search_at(store: Store) -> tuple[list[Committed], dict[int, DamagedError]]:
+def search_at(store: Store) -> tuple[list[StoredCheckpoint], dict[int, DamagedError]]:
     """The same for a path, which may be a checkpoint's or a run's."""
     if store.is_file():
         return [], {}
     if MANIFEST not in store.sizes():
         return search(scan(run_in(store)), None)
     try:
-        return [Committed(store, "", read_manifest(store, ""))], {}
+        return [StoredCheckpoint(store, "", read_manifest(store, ""))], {}
     except DamagedError as error:
         return [], {0: error}
 
 
-def _looks_whole(found: Committed) -> bool:
+def _looks_whole(found: StoredCheckpoint) -> bool:
     try:
         found.check_sizes()
     except DamagedError as error:

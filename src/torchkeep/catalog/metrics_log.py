@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from torchkeep.errors import TorchkeepError
 from torchkeep.manifest.manifest import spelled
-from torchkeep.storage.local import UNPUBLISHED
-from torchkeep.storage.store import Store, read_bytes
+from torchkeep.storage.store import UNPUBLISHED, Store, read_bytes
 
 NAME = "metrics.jsonl"
 _SECONDS_HELD = 30

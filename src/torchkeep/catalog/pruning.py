@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from torchkeep.catalog import commit
 from torchkeep.catalog.copying import copy_checkpoint
-from torchkeep.catalog.listing import Committed, Listing
+from torchkeep.catalog.listing import Listing, StoredCheckpoint
 from torchkeep.catalog.retention import Every, Reason, Rule, entries_to_keep, reasons_to_keep
+from torchkeep.manifest.filenames import new_folder_name
 
 
 class Verdict(NamedTuple):
-    found: Committed
+    found: StoredCheckpoint
     reasons: list[Reason]
     entries: set[str]
     """Those that stay."""
@@ -21,7 +22,7 @@ class Verdict(NamedTuple):
         return self.entries != self.found.manifest.entries.keys()
 
 
-def judge(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdict]:
+def judge(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Verdict]:
     """Of two checkpoints at one step, the later replaces the earlier."""
     latest = {found.manifest.step: found for found in line}
     by_step = reasons_to_keep(rules, [found.manifest for found in latest.values()])
@@ -29,9 +30,9 @@ def judge(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdi
     return [Verdict(c, reasons.get(c, []), entries_to_keep(reasons.get(c, []), c.manifest)) for c in line]
 
 
-def judge_sound(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list[Verdict]:
+def judge_sound(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Verdict]:
     """A damaged checkpoint must not take a good one's place, so it is neither counted nor deleted."""
-    checked: set[Committed] = set()
+    checked: set[StoredCheckpoint] = set()
     while True:
         verdicts = judge(line, rules)
         if not any(verdict.changes for verdict in verdicts):
@@ -49,7 +50,9 @@ def judge_sound(line: Sequence[Committed], rules: Sequence[Rule] | None) -> list
         line = [found for found in line if found not in damaged]
 
 
-def changes(line: Sequence[Committed], rules: Sequence[Rule] | None, durable: set[Committed]) -> list[Verdict]:
+def changes(
+    line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None, durable: set[StoredCheckpoint]
+) -> list[Verdict]:
     """What there is to do, once what stays has been added to `durable`. Deleting comes first: thinning needs room."""
     verdicts = judge_sound(line, rules)
     work = sorted((verdict for verdict in verdicts if verdict.changes), key=lambda verdict: bool(verdict.entries))
@@ -65,7 +68,7 @@ def carry_out(verdict: Verdict, listing: Listing) -> None:
     if found.store.is_link(found.folder):  # it belongs to the directory that the link leads to
         return
     if entries := {name: entry for name, entry in whole.entries.items() if name in verdict.entries}:
-        folder = commit.new_folder_name(whole.step, set(found.store.names()))
+        folder = new_folder_name(whole.step, set(found.store.names()))
         thin = replace(whole, entries=entries, revision=whole.revision + 1, complete=False)
         listing.committed[folder] = copy_checkpoint(found, found.store, folder, thin)
     del listing.committed[found.folder]

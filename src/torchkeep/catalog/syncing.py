@@ -7,7 +7,7 @@ from typing import Any
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log
 from torchkeep.catalog.copying import copy_checkpoint, copy_into
-from torchkeep.catalog.listing import CheckpointInfo, Committed, Listing, scan, store_of
+from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, scan, store_of
 from torchkeep.errors import DamagedError, NotFoundError, UsageError
 from torchkeep.manifest.filenames import INDEX, MANIFEST
 from torchkeep.manifest.manifest import read_manifest
@@ -27,7 +27,7 @@ def sync(
     """
     origin, target = store_of(source, storage_options), store_at(destination, storage_options)
     if _is_checkpoint(origin):
-        return _sync_one(Committed(origin, "", read_manifest(origin, "")), target)
+        return _sync_one(StoredCheckpoint(origin, "", read_manifest(origin, "")), target)
     runs = [(origin.at(path), target.at(path)) if path else (origin, target) for path in _runs_in(origin, "", 0)]
     if _lies_in(target, origin) and not _lies_in(origin, target):
         runs = [(run, copy) for run, copy in runs if not _lies_in(run, target)]
@@ -56,7 +56,7 @@ def sync(
     return copied[::-1]
 
 
-def refuse_other_run(ours: Committed | None, store: Store, there: Listing) -> None:
+def refuse_other_run(ours: StoredCheckpoint | None, store: Store, there: Listing) -> None:
     if ours and there.head and there.head.manifest.run != ours.manifest.run:
         raise UsageError(
             f"{store.location()} holds checkpoints of another run than {ours.store.location()}, and the two must not "
@@ -73,9 +73,9 @@ def _is_checkpoint(store: Store) -> bool:
     return MANIFEST in names and any(name.endswith(INDEX) for name in names)
 
 
-def _sync_one(found: Committed, target: Store) -> list[CheckpointInfo]:
+def _sync_one(found: StoredCheckpoint, target: Store) -> list[CheckpointInfo]:
     if _is_checkpoint(target) and read_manifest(target, "") == found.manifest:
-        Committed(target, "", found.manifest).check_sizes()
+        StoredCheckpoint(target, "", found.manifest).check_sizes()
         return []
     commit.make_room(target)
     with progress.bar("Copying", found.manifest.size) as advance:

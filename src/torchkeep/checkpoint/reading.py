@@ -3,11 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchkeep.catalog.listing import CheckpointInfo, Committed
-from torchkeep.checkpoint.sources import open_source
-from torchkeep.checkpoint.stored import saved_entry
-from torchkeep.names.report import LoadReport
-from torchkeep.state.restore import Restore
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
+from torchkeep.checkpoint.opening import open_source, saved_entry
+from torchkeep.state.restore import plain_values
 from torchkeep.storage.locate import PathLike
 
 
@@ -18,17 +16,10 @@ def read(path: PathLike | CheckpointInfo, *, storage_options: Mapping[str, Any] 
     code is run: an object of a class that torchkeep does not know comes back as a `Record`.
     """
     opened = open_source(path, storage_options)
-    return values_of(opened.tree, opened.label)
+    return plain_values(opened.tree, opened.label)
 
 
-def read_entries(found: Committed, names: Iterable[str], rank: int | None = None) -> dict[str, Any]:
+def read_entries(found: StoredCheckpoint, names: Iterable[str], rank: int | None = None) -> dict[str, Any]:
     """Those of them that the checkpoint has."""
     trees = {name: saved_entry(found, name, rank) for name in names if name in found.manifest.entries}
-    return values_of(trees, str(found.path))
-
-
-def values_of(tree: Any, label: str) -> Any:
-    restore = Restore(LoadReport(label))
-    contents = restore.value(tree, None, "", in_place=False)
-    restore.transfer.verify()
-    return contents
+    return plain_values(trees, str(found.path))

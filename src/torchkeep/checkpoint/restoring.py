@@ -4,15 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchkeep.catalog.listing import Committed
-from torchkeep.checkpoint.stored import saved_entry
-from torchkeep.distributed.team import Team
+from torchkeep.catalog.listing import StoredCheckpoint
+from torchkeep.checkpoint.opening import saved_entry
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.names.patterns import listed
-from torchkeep.names.report import LoadReport, prefixes, problem_lines
+from torchkeep.names import listed
 from torchkeep.state.gradients import GradientWatch
-from torchkeep.state.restore import Restore
+from torchkeep.state.report import LoadReport, prefixes, problem_lines
+from torchkeep.state.restore import RestorePlan, plan_entries
 from torchkeep.storage.store import Location
 
 RNG = "rng"
@@ -27,7 +27,7 @@ class Request:
     parts: Mapping[str, str]
     strict: bool
     gradients: GradientWatch
-    team: Team
+    team: Communicator
     rank: int
     """Whose values to take. It is this process's rank in the world, if it resumes alone among several."""
 
@@ -36,7 +36,7 @@ class Request:
 class Prepared:
     """A checkpoint that is matched and verified, and waits for `restore.apply`."""
 
-    restore: Restore
+    restore: RestorePlan
     path: Location
     step: int
     epoch: int | None
@@ -44,7 +44,7 @@ class Prepared:
     """`None` for another tool's."""
 
 
-def prepare(found: Committed, request: Request) -> Prepared:
+def prepare(found: StoredCheckpoint, request: Request) -> Prepared:
     """Check names, shapes and hashes, on all ranks. Nothing live changes until the result is applied."""
     with request.team.together("matching a checkpoint"):
         restore = _plan(found, request)
@@ -65,7 +65,7 @@ def prepare(found: Committed, request: Request) -> Prepared:
     return Prepared(restore, found.path, found.manifest.step, found.manifest.epoch, found.manifest)
 
 
-def _plan(found: Committed, request: Request) -> Restore:
+def _plan(found: StoredCheckpoint, request: Request) -> RestorePlan:
     if request.team.leads:
         found.check_sizes()
     source_of = {name: request.parts.get(name, name) for name in request.entries}
@@ -83,13 +83,13 @@ def _plan(found: Committed, request: Request) -> Restore:
     report.unexpected = [name for name in stored if name not in claimed]
     # Parameters are looked up under the names that their entries have in the file, too.
     renamed = {source: request.entries[name] for name, source in request.parts.items()}
-    restore = Restore(report, {**request.entries, **renamed}, request.gradients)
-    restore.leave_alone({name: value for name, value in request.entries.items() if name not in saved})
-    restore.entries({name: (tree, request.entries[name]) for name, tree in saved.items()})
+    restore = RestorePlan(report, {**request.entries, **renamed}, request.gradients)
+    left_alone = {name: value for name, value in request.entries.items() if name not in saved}
+    plan_entries(restore, {name: (tree, request.entries[name]) for name, tree in saved.items()}, left_alone)
     return restore
 
 
-def judge(restore: Restore, team: Team, strict: bool) -> str:
+def judge(restore: RestorePlan, team: Communicator, strict: bool) -> str:
     """Refuse a plan that does not fit well enough, and verify one that does. Returns the lines on what does not fit."""
     report = restore.report
     excuse_others(report, team)
@@ -109,7 +109,7 @@ def judge(restore: Restore, team: Team, strict: bool) -> str:
     return problems
 
 
-def excuse_others(report: LoadReport, team: Team) -> None:
+def excuse_others(report: LoadReport, team: Communicator) -> None:
     """A name is not unexpected if another rank has it, as a pipeline's other stages do."""
     if team.size == 1 or not team.maximum("comparing names", [bool(report.unexpected)])[0]:
         return
@@ -119,7 +119,7 @@ def excuse_others(report: LoadReport, team: Team) -> None:
     report.unexpected = [name for name in report.unexpected if name not in known]
 
 
-def _refuse_unknown_names(found: Committed, request: Request) -> None:
+def _refuse_unknown_names(found: StoredCheckpoint, request: Request) -> None:
     stored = found.manifest.entries
     for name in request.without:
         if name not in request.entries and name not in stored and request.team.size == 1:

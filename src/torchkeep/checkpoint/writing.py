@@ -10,9 +10,9 @@ import torch
 
 from torchkeep.catalog import commit
 from torchkeep.catalog.history import History
+from torchkeep.distributed.communicator import Communicator, Variants, ranks_of
 from torchkeep.distributed.merging import Written, merge_entry
 from torchkeep.distributed.sharing import Sharing
-from torchkeep.distributed.team import Team, Variants, ranks_of
 from torchkeep.errors import DamagedError, StorageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
@@ -24,8 +24,8 @@ from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Store, join
 from torchkeep.tensors import dtypes, raw, shards
+from torchkeep.tensors.data_file import DataFile
 from torchkeep.tensors.layout import FileLayout, Spec, lay_out
-from torchkeep.tensors.writing import DataFile
 from torchkeep.tree import Captured
 
 _THREADS = 6
@@ -34,10 +34,10 @@ Layouts = dict[str, tuple[list[Spec], list[FileLayout]]]
 """Kept from one save to the next, so that an entry is laid out again only if its tensors have changed shape."""
 
 
-class Contents:
+class RankContents:
     """This rank's part of a checkpoint. Until its `files` have been given a snapshot, it refers to the live tensors."""
 
-    def __init__(self, captured: Mapping[str, Captured], layouts: Layouts, team: Team) -> None:
+    def __init__(self, captured: Mapping[str, Captured], layouts: Layouts, team: Communicator) -> None:
         self._team = team
         self._entries = {name: replace(entry, tensors={}) for name, entry in captured.items()}
         self._files: dict[str, list[DataFile]] = {}
@@ -130,10 +130,10 @@ def save(
     store = store_at(path, storage_options)
     bare = isinstance(state, torch.nn.Module) or _is_state_dict(state)
     entries = {"model": state} if bare else live.entries_of(state)
-    team = Team(ranks_of() if len(ranks_of()) > 1 and is_sharded(entries) else ())
+    team = Communicator(ranks_of() if len(ranks_of()) > 1 and is_sharded(entries) else ())
     with team.together("saving"):
         captured = capture(entries, per_rank=() if bare else live.per_rank_names(state))
-    contents = Contents(Sharing(team).share_of(captured), {}, team)
+    contents = RankContents(Sharing(team).share_of(captured), {}, team)
     team.ask_leader("saving", lambda: commit.make_room(store))
     try:
         manifest = contents.write(store, "", History(store).next_manifest(step=0, bare=bare))

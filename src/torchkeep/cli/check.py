@@ -27,7 +27,7 @@ def command(
     It runs the command in a scratch directory for a few checkpoints, runs it again from a copy of the first, and
     compares those that follow. The script's spare and mirror are not written to.
     """
-    from torchkeep.tools.checking import check
+    from torchkeep.check.procedure import check
 
     result = check(words, saves)
     if json:

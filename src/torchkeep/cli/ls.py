@@ -1,11 +1,10 @@
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from torchkeep.catalog import metrics_log, pruning, retention
-from torchkeep.catalog.listing import Committed, Listing
+from torchkeep.catalog.listing import Listing, StoredCheckpoint
 from torchkeep.cli import arguments, output, plots, runs
 from torchkeep.errors import DamagedError, NotFoundError
 from torchkeep.storage.store import Store
@@ -24,8 +23,11 @@ def command(
     rows = _describe(listing)
     damaged = [*map(str, listing.unreadable.values()), *(row["damage"] for row in rows if row["damage"])]
     # Some object stores go on listing the folder of a deleted checkpoint for a while.
-    local = isinstance(store.location(), Path)
-    leftovers = [str(store.location(folder)) for folder in sorted(listing.leftovers) if local or store.names(folder)]
+    leftovers = [
+        str(store.location(folder))
+        for folder in sorted(listing.leftovers)
+        if store.has_real_folders or store.names(folder)
+    ]
     history = None if plot is None else _history(store, listing, plot)
     if json:
         drawn = {} if history is None else {"history": sorted(history.items())}
@@ -67,7 +69,7 @@ def _describe(listing: Listing) -> list[dict[str, Any]]:
     ]
 
 
-def _damage(found: Committed) -> str | None:
+def _damage(found: StoredCheckpoint) -> str | None:
     try:
         found.check_sizes()
     except DamagedError as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
-from torchkeep.distributed.team import Variants
+from torchkeep.distributed.communicator import Variants
 from torchkeep.errors import UnsupportedError
 from torchkeep.manifest.index import Chunk, Header, Index, TensorRecord
 

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torchkeep.distributed.team import Variants
+from torchkeep.distributed.communicator import Variants
 
 
 class Key(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from torchkeep.distributed import planning
-from torchkeep.distributed.team import Team
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import warn
 from torchkeep.manifest.hashing import digest
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 from torchkeep.tensors import fingerprints, raw
 from torchkeep.tensors.layout import Spec
 from torchkeep.tree import Captured
@@ -23,7 +23,7 @@ _NOT_HELD = -(1 << 62)
 class Sharing:
     """The plan is kept from one save to the next, for as long as no rank's tensors change shape."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Communicator) -> None:
         self._team = team
         self._structure: Any = None
         self._slots = 0

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from torchkeep.distributed.team import Team
+from torchkeep.distributed.communicator import Communicator
 
 _SECONDS_APART = 0.5
 _MOST_CALLS_APART = 32
@@ -12,7 +12,7 @@ _MOST_CALLS_APART = 32
 class Votes:
     """Ranks count their calls, so they vote at the same ones. A vote is read when the next is cast."""
 
-    def __init__(self, team: Team) -> None:
+    def __init__(self, team: Communicator) -> None:
         self._team = team
         self._apart = self._left = 1
         self._cast = time.monotonic()

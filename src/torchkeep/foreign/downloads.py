@@ -17,7 +17,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from torchkeep import progress
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
-from torchkeep.foreign import files, hub, impostors
+from torchkeep.foreign import files, hub, not_a_checkpoint
 from torchkeep.storage.local import LocalStore
 from torchkeep.storage.local_files import explained
 
@@ -164,7 +164,7 @@ def _refuse_impostor(store: LocalStore, name: str, shown: str) -> None:
     """An error page sent as a success must not enter the cache, nor replace a good copy."""
     reader = store.open(name)
     if not files.recognises(reader):
-        error = impostors.refusal(reader)
+        error = not_a_checkpoint.refusal(reader)
         raise type(error)(str(error).replace(str(reader.location), shown))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torchkeep.foreign import impostors, npz, safetensors, torch_files
+from torchkeep.foreign import not_a_checkpoint, npz, safetensors, torch_files
 from torchkeep.foreign.parsed import Parsed
 from torchkeep.storage.store import Reader
 
@@ -14,7 +14,7 @@ def recognises(reader: Reader) -> bool:
 def parse(reader: Reader) -> Parsed:
     parser = _parser(reader)
     if parser is None:
-        raise impostors.refusal(reader)
+        raise not_a_checkpoint.refusal(reader)
     return parser(reader)
 
 
@@ -24,6 +24,6 @@ def _parser(reader: Reader) -> Callable[[Reader], Parsed] | None:
         return safetensors.parse
     if npz.recognises(reader):
         return npz.parse
-    if not impostors.recognises(reader) and torch_files.recognises(reader):
+    if not not_a_checkpoint.recognises(reader) and torch_files.recognises(reader):
         return torch_files.parse
     return None

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
-from torchkeep.foreign import dcp, files, shards
+from torchkeep.foreign import dcp, files, hugging_face
 from torchkeep.foreign.documents import inner_path, parse_json
 from torchkeep.foreign.parsed import Parsed
 from torchkeep.storage.store import Store, join, read_bytes
@@ -33,14 +33,14 @@ def parse(store: Store) -> Parsed:
     if dcp.recognises(names):
         return dcp.parse(store)
     folders = sorted(set(store.names()) - set(names))
-    weights = shards.choose(names)
+    weights = hugging_face.choose(names)
     sharded = {key: name for name, key in _SHARDED_PARTS.items() if name in folders}
     if weights or "model" in sharded:
         parts = training_parts(names)
         if parts or sharded:
             return _parts(store, {**sharded, **weights, **parts}, weights.values(), sharded.values())
         if len(weights) == 1:
-            return shards.parse(store, weights["model"])
+            return hugging_face.parse(store, weights["model"])
         raise _several(store, list(weights.values()))
     if "latest" in names and names["latest"] < 256 and not files.recognises(store.open("latest")):
         tag = read_bytes(store.open("latest")).decode(errors="replace").strip()
@@ -61,7 +61,7 @@ def training_parts(names: Collection[str]) -> dict[str, str]:
         _stem(name): name
         for name in sorted(names)
         if (is_checkpoint_name(name) or name == "trainer_state.json")
-        and not shards.is_weights(name)
+        and not hugging_face.is_weights(name)
         and _stem(name) != "model"
         and any(pattern.fullmatch(_stem(name)) for pattern in (_TRAINING, _PART, _ACCELERATE))
     }
@@ -78,7 +78,7 @@ def _parts(store: Store, names: dict[str, str], weights: Collection[str] = (), s
     parts = {}
     for key, name in names.items():
         if name in weights:
-            parts[key] = shards.parse(store, name)
+            parts[key] = hugging_face.parse(store, name)
         elif name in sharded:
             part = dcp.parse(store, name)
             parts[key] = replace(part, tree=part.tree[key]) if list(part.tree) == [key] else part
@@ -92,7 +92,7 @@ def _parts(store: Store, names: dict[str, str], weights: Collection[str] = (), s
                     raise
                 warn(f"Reading {store.location()} without {name}: {error}")
     kind = "Trainer" if "trainer_state" in parts else "Accelerate" if "random_states_0" in parts else "checkpoint"
-    return shards.combined(f"{kind} folder", {key: part.tree for key, part in parts.items()}, parts.values())
+    return hugging_face.combined(f"{kind} folder", {key: part.tree for key, part in parts.items()}, parts.values())
 
 
 def _deepspeed(store: Store, tag: str) -> Parsed:
@@ -121,8 +121,8 @@ def _loose_files(store: Store, names: Collection[str], folders: list[str]) -> Pa
     if len(stems) == len(found) > 1 and _belong_together(stems):
         return _parts(store, stems | training_parts(names))
     inner = [f"{name}/" for name in folders[:_MOST_LOOKS] if _may_hold_checkpoint(store, name)]
-    if found and not inner and set(found) <= set(shards.siblings(found[0])):
-        return shards.parse(store, found[0])
+    if found and not inner and set(found) <= set(hugging_face.siblings(found[0])):
+        return hugging_face.parse(store, found[0])
     if found or inner:
         raise _several(store, found + inner)
     if unfinished := [name for name in unknown if name.endswith(_UNFINISHED)]:

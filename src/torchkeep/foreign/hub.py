@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError, UnsupportedError, UsageError, warn
-from torchkeep.foreign import dcp, folders, shards
+from torchkeep.foreign import dcp, folders, hugging_face
 from torchkeep.foreign.documents import stays_inside
 from torchkeep.storage.local import LocalStore
 from torchkeep.storage.store import join
@@ -68,7 +68,7 @@ def _fetch(source: str, repository: str, revision: str | None, path: str) -> Pat
     fetched = [fetch(name) for name in wanted]
     for file in fetched:
         if ".index." in file.name and file.suffix == ".json":
-            for shard in sorted(set(shards.weight_map(LocalStore(file).open("")).values())):
+            for shard in sorted(set(hugging_face.weight_map(LocalStore(file).open("")).values())):
                 if join(folder, shard) in everything:
                     fetch(shard)
     # The cache's folder may hold more than was asked for now, so a single file is named where one is enough.
@@ -79,14 +79,14 @@ def _needed(source: str, paths: Collection[str], folder: str) -> list[str]:
     names = sorted(path for path in paths if "/" not in path)
     if dcp.recognises(names):
         return [name for name in names if name.endswith((".metadata", ".distcp")) or name == "common.pt"]
-    if weights := shards.choose(names):
+    if weights := hugging_face.choose(names):
         # A repository's top is a published model, whatever its training left there.
         parts = folders.training_parts(names) if folder else {}
-        return [name for first in weights.values() for name in shards.siblings(first)] + list(parts.values())
+        return [name for first in weights.values() for name in hugging_face.siblings(first)] + list(parts.values())
     found = [name for name in names if folders.is_checkpoint_name(name) and name != "training_args.bin"]
     if len({name.rpartition(".")[0] for name in found}) == 1:
         return [min(found, key=lambda name: not name.endswith(".safetensors"))]
-    if found and set(found) == set(shards.siblings(found[0])):
+    if found and set(found) == set(hugging_face.siblings(found[0])):
         return found
     choices = sorted(path for path in paths if folders.is_checkpoint_name(path.rpartition("/")[2]))
     if not choices:

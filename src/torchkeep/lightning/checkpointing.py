@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed, search_at
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at
 from torchkeep.catalog.retention import Best, Last, Rule, as_rules, whole_number
-from torchkeep.checkpoint.sources import is_ours, open_source
-from torchkeep.checkpoint.stored import newest_at
-from torchkeep.checkpoint.weights import load_weights
+from torchkeep.checkpoint.opening import is_ours, newest_at, open_source
+from torchkeep.checkpoint.pretrained import load_weights
 from torchkeep.errors import DamagedError, UnsupportedError, UsageError
 from torchkeep.lightning import files
 from torchkeep.lightning.fitting import Fit, for_lightning
@@ -170,7 +169,7 @@ def _with_hparams(rule: Rule) -> Rule:
     return rule if isinstance(rule, Last) or not rule.entries else replace(rule, entries=(*rule.entries, files.HPARAMS))
 
 
-def _first_readable(candidates: list[Committed], rank: int) -> tuple[Committed, dict[str, Any]]:
+def _first_readable(candidates: list[StoredCheckpoint], rank: int) -> tuple[StoredCheckpoint, dict[str, Any]]:
     """The resume itself warns of the damage."""
     for found in candidates[:-1]:
         with suppress(DamagedError):

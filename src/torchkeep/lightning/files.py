@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchkeep.catalog.listing import CheckpointInfo, Committed, store_of
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, store_of
+from torchkeep.checkpoint.opening import newest_at
+from torchkeep.checkpoint.pretrained import load_weights
 from torchkeep.checkpoint.reading import read_entries
-from torchkeep.checkpoint.stored import newest_at
-from torchkeep.checkpoint.weights import load_weights
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.lightning.loops import replaced
 from torchkeep.lightning.packages import package_of
 from torchkeep.state import live
 from torchkeep.state.capture import capture
-from torchkeep.storage.locate import PathLike
-from torchkeep.storage.whole import new_file
+from torchkeep.storage.atomic import written_whole
+from torchkeep.storage.locate import PathLike, local_destination
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -64,7 +64,7 @@ def hparams_of(trainer: Any) -> dict[str, Any]:
     return state
 
 
-def without_tensors(found: Committed, rank: int | None = None) -> dict[str, Any]:
+def without_tensors(found: StoredCheckpoint, rank: int | None = None) -> dict[str, Any]:
     """The checkpoint as Lightning's dict, less the weights, optimizers and schedulers."""
     entries = read_entries(found, [HPARAMS, "trainer"], rank)
     return {**entries.get(HPARAMS, {}), **entries.get("trainer", {})}
@@ -106,7 +106,7 @@ def export(source: PathLike | CheckpointInfo, destination: PathLike) -> None:
         }
         for scheduler in checkpoint["lr_schedulers"]:
             scheduler.pop("optimizer", None)
-    with new_file(destination) as path:
+    with written_whole(local_destination(destination)) as path:
         torch.save(checkpoint, path)
 
 

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 
 from torchkeep.errors import warn
 from torchkeep.lightning.packages import package_of
-from torchkeep.state.loader import resumable
+from torchkeep.loader.resumable import one_epoch, resumable
 from torchkeep.state.randomness import GlobalGenerators
 
 
@@ -39,7 +39,7 @@ class Feed:
 
     def __iter__(self) -> Iterator[Any]:
         self._end_epoch()
-        batches: Generator[Any, None, None] = self._loader._one_epoch()
+        batches: Generator[Any, None, None] = one_epoch(self._loader)
         vars(self)["_batches"] = batches
         return batches
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+import secrets
+from collections.abc import Collection, Iterable
 
 from torchkeep.manifest.hashing import digest
 
@@ -10,8 +11,23 @@ MANIFEST = "manifest.json"
 INDEX = ".index.json"
 DATA = ".safetensors"
 
+_STEP_FOLDER = re.compile(r"step-(\d{8,})-[0-9a-f]{4}", re.ASCII)
 _PLAIN = re.compile(r"[A-Za-z0-9_%~+-][A-Za-z0-9_%~+.-]*")
 _RESERVED_ON_WINDOWS = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
+
+
+def step_of_folder(name: str) -> int | None:
+    """The step in the name of a checkpoint's folder in a run; `None` for any other name."""
+    match = _STEP_FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def new_folder_name(step: int, taken: Collection[str]) -> str:
+    while True:
+        # `secrets` draws from the system, and so leaves the generators of training alone.
+        name = f"step-{step:08d}-{secrets.token_hex(2)}"
+        if name not in taken:
+            return name
 
 
 def stems(entries: Iterable[str]) -> dict[str, str]:
@@ -41,3 +57,8 @@ def signature(name: str) -> bytes:
     """
     mark = f'{{"torchkeep":{json.dumps(name)},'
     return (f'{{"__metadata__":{mark}' if name.endswith(DATA) else mark).encode()
+
+
+def signature_offset(name: str) -> int:
+    """Where in the file its signature lies. A data file starts with the length of its header."""
+    return 8 if name.endswith(DATA) else 0

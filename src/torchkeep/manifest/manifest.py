@@ -118,6 +118,11 @@ def read_manifest(store: Store, folder: str) -> Manifest:
         raise DamagedError(f"{path} is damaged: it is not a valid manifest ({error!r:.100}).") from error
 
 
+def begins_as_a_manifest(opening: bytes) -> bool:
+    """Whether a file's first bytes are those of one of our manifests, and not of another tool's `manifest.json`."""
+    return opening.startswith(_OPENING) and opening[_CHECKED_FROM:].startswith(b',\n  "format": "torchkeep"')
+
+
 def check_sizes(store: Store, folder: str, manifest: Manifest) -> None:
     sizes = store.sizes(folder)
     for name, size in manifest.files.items():

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchkeep.names.wrappers import name_cleaner
+from torchkeep.state.wrappers import name_cleaner
 
 _orders: "weakref.WeakKeyDictionary[nn.Module, list[str]]" = weakref.WeakKeyDictionary()
 

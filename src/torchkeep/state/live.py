@@ -14,10 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep.errors import UnsupportedError, UsageError
-from torchkeep.names.wrappers import unwrap
 from torchkeep.state import generators, instances
 from torchkeep.state.outline import Outline
 from torchkeep.state.selections import Attributes, PerRank, Subset
+from torchkeep.state.wrappers import unwrap
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from torchkeep.names.wrappers import name_cleaner, name_restorer
 from torchkeep.state import buckets
+from torchkeep.state.dry_run import has_load_code, rehearse, with_versions
 from torchkeep.state.live import module_of
 from torchkeep.state.outline import FIRST_VERSION, Outline
-from torchkeep.state.rehearsal import has_load_code, rehearse, with_versions
 from torchkeep.state.selections import Subset, named_state
+from torchkeep.state.wrappers import name_cleaner, name_restorer
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Live, Saved
 
 if TYPE_CHECKING:
-    from torchkeep.state.restore import Restore
+    from torchkeep.state.restore import RestorePlan
 
 
 def take(value: nn.Module | Subset, outline: Outline, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -33,7 +33,7 @@ def take(value: nn.Module | Subset, outline: Outline, path: str) -> tuple[dict[s
     return state, details
 
 
-def plan(restore: "Restore", saved: Saved, live: nn.Module | Subset, path: str) -> None:
+def plan(restore: "RestorePlan", saved: Saved, live: nn.Module | Subset, path: str) -> None:
     module, stored = module_of(live), saved.state
     part = None
     if "base" in saved.details:
@@ -50,7 +50,7 @@ def plan(restore: "Restore", saved: Saved, live: nn.Module | Subset, path: str) 
 
 
 def plan_weights(
-    restore: "Restore",
+    restore: "RestorePlan",
     module: nn.Module,
     stored: Mapping[str, Any],
     versions: Mapping[str, Any] | None,

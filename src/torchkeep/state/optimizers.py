@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep.errors import warn
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 from torchkeep.state import zero
 from torchkeep.state.gradients import GradientWatch, innermost
 from torchkeep.state.live import ParameterNames
@@ -18,7 +18,7 @@ from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Saved, nodes
 
 if TYPE_CHECKING:
-    from torchkeep.state.restore import Restore
+    from torchkeep.state.restore import RestorePlan
 
 UNNAMED = "<optimizer>."
 """Begins the name of a parameter that nothing else in the state holds."""
@@ -66,7 +66,7 @@ def take(
     return "optimizer", kind, state, details
 
 
-def plan(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> None:
+def plan(restore: "RestorePlan", saved: Saved, optimizer: Optimizer, path: str) -> None:
     stored_groups = saved.state["param_groups"]
     if not _same_algorithm(restore, saved, optimizer, path):
         restore.group_sources[id(innermost(optimizer))] = len(stored_groups), [None] * len(optimizer.param_groups)
@@ -151,7 +151,7 @@ def named_groups(optimizer: Optimizer, names: ParameterNames) -> list[list[tuple
     return groups
 
 
-def _same_algorithm(restore: "Restore", saved: Saved, optimizer: Optimizer, path: str) -> bool:
+def _same_algorithm(restore: "RestorePlan", saved: Saved, optimizer: Optimizer, path: str) -> bool:
     inner = zero.local_optimizer(optimizer)
     was, now = saved.class_name.rpartition(":")[2], type(inner).__qualname__
     if was == now:
@@ -181,7 +181,7 @@ def _match_groups(
 
 
 def _check(
-    restore: "Restore",
+    restore: "RestorePlan",
     saved: Saved,
     groups: list[dict[str, torch.Tensor]],
     sources: list[int | None],
@@ -218,7 +218,7 @@ def _check(
     return fitting
 
 
-def _plan_state(restore: "Restore", saved: Any, parameter: torch.Tensor, optimizer: Optimizer, path: str) -> Any:
+def _plan_state(restore: "RestorePlan", saved: Any, parameter: torch.Tensor, optimizer: Optimizer, path: str) -> Any:
     """New tensors become the optimizer's own, and old ones are reused, so its state never exists twice."""
     live = optimizer.state.get(parameter, {})
     if not isinstance(saved, dict):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from torchkeep.names.wrappers import name_cleaner, wrapped_child_of
+from torchkeep.state.wrappers import name_cleaner, wrapped_child_of
 from torchkeep.tensors import shards
 
 FIRST_VERSION = {"version": 1}

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from torchkeep.names.matching import WRAPPERS
 from torchkeep.state import zero
 from torchkeep.state.live import ParameterNames
 from torchkeep.state.optimizers import named_groups
 from torchkeep.state.stored_names import class_name
+from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tree import Saved
 
 # Settings that tell one algorithm from another, in every version of torch.

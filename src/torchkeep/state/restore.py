@@ -10,13 +10,13 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchkeep.errors import DamagedError, MismatchError, TorchkeepError
-from torchkeep.names.patterns import listed
-from torchkeep.names.report import LoadReport
+from torchkeep.names import listed
 from torchkeep.record import Record
 from torchkeep.state import generators, instances, modules, optimizers, positional
 from torchkeep.state import live as lives
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
+from torchkeep.state.report import LoadReport
 from torchkeep.state.selections import Attributes
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.dtypes import NAMES
@@ -42,7 +42,7 @@ _ABSENT: Any = object()
 """Stands for a value that only the live state could have supplied."""
 
 
-class Restore:
+class RestorePlan:
     """With no live `entries`, everything comes back as plain values on the CPU, as `read` returns it."""
 
     def __init__(
@@ -330,7 +330,7 @@ class Restore:
         return (live.dtype, live.shape) == (dtype, shape) and live.flags.owndata and live.flags.carray
 
     def _assemble(self, saved: Assembled, live: Any) -> Any:
-        own = Restore(self.report, None if self._reading else {})
+        own = RestorePlan(self.report, None if self._reading else {})
         parts = own.value(saved.parts, None, "", in_place=False)
         own.transfer.verify()
         try:
@@ -366,6 +366,20 @@ class Restore:
             f"file {'tensor' if isinstance(saved, LazyTensor) else was}, now {type(live).__name__}"
         )
         return live
+
+
+def plan_entries(plan: RestorePlan, pairs: Mapping[str, tuple[Any, Any]], left_alone: Mapping[str, Any]) -> None:
+    """Plan to restore each name's (saved, live) pair, without touching the live entries that are `left_alone`."""
+    plan.leave_alone(left_alone)
+    plan.entries(pairs)
+
+
+def plain_values(tree: Any, label: str) -> Any:
+    """A saved tree as CPU tensors and plain values, all read and verified. `label` names its source in errors."""
+    plan = RestorePlan(LoadReport(label))
+    contents = plan.value(tree, None, "", in_place=False)
+    plan.transfer.verify()
+    return contents
 
 
 def _replace_contents(container: Any, content: Any) -> None:

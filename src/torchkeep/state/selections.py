@@ -7,8 +7,8 @@ from torch import nn
 
 from torchkeep.errors import UsageError, warn
 from torchkeep.manifest.hashing import digest
-from torchkeep.names.patterns import listed, matches
-from torchkeep.names.wrappers import name_cleaner, unwrap
+from torchkeep.names import listed, matches
+from torchkeep.state.wrappers import name_cleaner, unwrap
 from torchkeep.tensors import fingerprints
 
 _LARGEST_WATCHED_BUFFER = 1 << 20

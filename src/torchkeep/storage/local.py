@@ -10,19 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchkeep.errors import RivalError, StorageError
-from torchkeep.storage.local_files import BINARY, LocalReader, LocalWriter, explained, sync
+from torchkeep.storage.atomic import put_in_place
+from torchkeep.storage.local_files import LocalReader, LocalWriter, create_file, explained, make_folders, sync_folder
+from torchkeep.storage.store import UNPUBLISHED
 
 if sys.platform != "win32":
     import fcntl
 
-UNPUBLISHED = ".tmp"
-_NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EXDEV}
-
 
 class LocalStore:
+    checks_its_own_bytes = False
+    has_real_folders = True
+
     def __init__(self, root: Path) -> None:
-        self._root = root
-        self._is_anchored = False
+        self._root = self.local_path = root
+        self._has_synced_parents = False
 
     def location(self, path: str = "") -> Path:
         return self._root / path
@@ -75,30 +77,19 @@ class LocalStore:
 
     @contextmanager
     def create(self, path: str) -> Iterator[LocalWriter]:
-        # Closing is inside the explanation because NFS may report a full disk only then.
-        with explained("write", self._root / path):
-            descriptor = os.open(self._root / path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
-            try:
-                writer = LocalWriter(descriptor)
-                yield writer
-                writer.finish()
-            finally:
-                os.close(descriptor)
+        with explained("write", self._root / path), create_file(self._root / path) as writer:
+            yield writer
 
     def publish(self, path: str, data: bytes) -> None:
         with self.create(path + UNPUBLISHED) as writer:
             writer.write(memoryview(data))
-        with explained("write", self._root / path):
+        draft, final = self._root / (path + UNPUBLISHED), self._root / path
+        with explained("write", final):
             try:
-                os.replace(self._root / (path + UNPUBLISHED), self._root / path)
-            except OSError as error:
-                if error.errno not in _NOT_OFFERED:
-                    raise
-                # Mounted buckets have no rename, but there a file appears only when it is closed.
-                with self.create(path) as writer:
-                    writer.write(memoryview(data))
-                self.delete(path + UNPUBLISHED)
-        self.sync_folder(path.rpartition("/")[0])
+                put_in_place(draft, final, replace=True)
+            except FileExistsError:  # without a rename, the old file has to go first
+                self.delete(path)
+                put_in_place(draft, final, replace=True)
 
     def append_lines(self, path: str, lines: bytes) -> None:
         with explained("write", self._root / path), open(self._root / path, "a+b") as file:
@@ -108,18 +99,12 @@ class LocalStore:
     def make_folder(self, folder: str = "") -> None:
         path = self._root / folder
         with explained("create", path):
-            for step in reversed((path, *path.parents[:-1])):
-                is_new = not step.is_dir()
-                if is_new:
-                    step.mkdir(exist_ok=True)
-                # One that is there may have been made by a process that died before it could sync.
-                if is_new or not self._is_anchored or (folder and step == path):
-                    _sync_folder(step.parent)
-        self._is_anchored = True
+            make_folders(path, sync_existing=not self._has_synced_parents, sync_own_name=bool(folder))
+        self._has_synced_parents = True
 
     def sync_folder(self, folder: str) -> None:
         with explained("sync", self._root / folder):
-            _sync_folder(self._root / folder)
+            sync_folder(self._root / folder)
 
     def delete(self, path: str) -> None:
         with explained("delete", self._root / path), suppress(FileNotFoundError):
@@ -159,17 +144,3 @@ class LocalStore:
                 )
                 error.errno = errno.ENOENT
                 raise error
-
-
-def _sync_folder(path: Path) -> None:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # Windows, or a parent that may be entered but not read
-        return
-    try:
-        sync(descriptor)
-    except OSError as error:
-        if error.errno not in (*_NOT_OFFERED, errno.EROFS):
-            raise
-    finally:
-        os.close(descriptor)

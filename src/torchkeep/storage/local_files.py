@@ -16,7 +16,10 @@ if sys.platform != "win32":
     import fcntl
     import resource
 
-BINARY = getattr(os, "O_BINARY", 0)
+NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EXDEV}
+"""The ways in which a file system says that it lacks an operation."""
+
+_BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _WORTH_DIRECT = 1 << 20
 _BOUNCE = 16 << 20
@@ -63,16 +66,57 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_folder(path: Path) -> None:
+    """Make the creations and deletions in a folder durable, where the file system can."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows, or a parent that may be entered but not read
+        return
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in (*NOT_OFFERED, errno.EROFS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: Path, *, sync_existing: bool, sync_own_name: bool = False) -> None:
+    """Make a folder and its parents, durably.
+
+    One that exists may have been made by a process that died before it could sync. `sync_existing` makes up for that
+    along the whole path, and `sync_own_name` for the last folder alone.
+    """
+    for step in reversed((path, *path.parents[:-1])):
+        is_new = not step.is_dir()
+        if is_new:
+            step.mkdir(exist_ok=True)
+        if is_new or sync_existing or (sync_own_name and step == path):
+            sync_folder(step.parent)
+
+
+@contextmanager
+def create_file(path: Path) -> Iterator["LocalWriter"]:
+    """Write a new file and sync it. Closing it can fail too: NFS may report a full disk only then."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+    try:
+        writer = LocalWriter(descriptor)
+        yield writer
+        writer.finish()
+    finally:
+        os.close(descriptor)
+
+
 def _open_to_read(path: Path) -> int:
     try:
-        return os.open(path, os.O_RDONLY | BINARY)
+        return os.open(path, os.O_RDONLY | _BINARY)
     except OSError as error:
         if error.errno != errno.EMFILE or sys.platform == "win32":
             raise
         # A checkpoint of many ranks has more files than the usual soft limit allows.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
-        return os.open(path, os.O_RDONLY | BINARY)
+        return os.open(path, os.O_RDONLY | _BINARY)
 
 
 class LocalReader:

@@ -15,6 +15,16 @@ PathLike = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
 
 
+def local_destination(path: PathLike) -> Path:
+    """The absolute path of output that can only be written on this machine."""
+    store = store_at(path)
+    if store.local_path is None:
+        raise UsageError(
+            f"{store.location()} is not a local path. Write it locally, then upload it or use `torchkeep sync`."
+        )
+    return store.local_path
+
+
 def store_at(path: PathLike | Store, options: Options = None) -> Store:
     """The store is pinned to an absolute path, so that it stays put when the script changes directory."""
     if hasattr(path, "sync_folder"):

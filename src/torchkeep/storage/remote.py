@@ -11,10 +11,9 @@ from urllib.parse import unquote
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.storage import remote_writing
-from torchkeep.storage.local import UNPUBLISHED
 from torchkeep.storage.remote_connection import S3, Connection, system_class
 from torchkeep.storage.remote_reading import RemoteReader
-from torchkeep.storage.store import Writer
+from torchkeep.storage.store import UNPUBLISHED, Writer
 
 T = TypeVar("T")
 
@@ -54,6 +53,10 @@ class RemoteStore:
     _connection: Connection = field(repr=False)
     _root: str = field(repr=False)
     _shown: str
+
+    local_path = None
+    checks_its_own_bytes = True
+    has_real_folders = False
 
     def impatient(self) -> "RemoteStore":
         """The same place, for a caller that has its own way to try again."""

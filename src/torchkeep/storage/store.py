@@ -8,6 +8,9 @@ from torchkeep.errors import DamagedError
 
 Location = Path | str
 
+UNPUBLISHED = ".tmp"
+"""The suffix of a file that `publish` has yet to give its name."""
+
 
 class Reader(Protocol):
     """An open file. Several threads may read it at once."""
@@ -31,6 +34,18 @@ class Store(Protocol):
     A file that is absent raises `NotFoundError` and every other failure `StorageError`, so that
     "could not look" is never taken for "nothing there".
     """
+
+    @property
+    def local_path(self) -> Path | None:
+        """The root as a path on this machine; `None` for a store that is reached over a network protocol."""
+
+    @property
+    def checks_its_own_bytes(self) -> bool:
+        """Whether the store itself notices bytes that have rotted, as object stores do."""
+
+    @property
+    def has_real_folders(self) -> bool:
+        """If not, the folder of a deleted checkpoint may go on being listed for a while."""
 
     def location(self, path: str = "") -> Location:
         """The path as users see it."""

@@ -11,7 +11,7 @@ from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import BLOCK
 from torchkeep.storage import pages
 from torchkeep.tensors import raw, shards, special
-from torchkeep.tensors.writing import blocks_of
+from torchkeep.tensors.data_file import blocks_of
 
 _SAMPLES = 64
 

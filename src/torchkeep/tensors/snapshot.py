@@ -11,9 +11,9 @@ import torch
 
 from torchkeep.storage import exiting, pages
 from torchkeep.tensors import memory, raw
-from torchkeep.tensors.copying import Pin, copy_all
+from torchkeep.tensors.data_file import DataFile
+from torchkeep.tensors.host_copy import Pin, copy_all
 from torchkeep.tensors.layout import FileLayout
-from torchkeep.tensors.writing import DataFile
 
 # Training's own use of memory rises and falls, so the buffer never takes all that is left.
 _SHARE_OF_MEMORY = 0.75

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchkeep.errors import UsageError
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 
 CONFIG = "adapter_config.json"
 

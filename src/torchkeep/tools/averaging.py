@@ -9,14 +9,14 @@ import torch
 
 from torchkeep.catalog.listing import CheckpointInfo, checkpoints, is_path, run_in, scan, store_of
 from torchkeep.catalog.retention import Best, whole_number
-from torchkeep.checkpoint.sources import locate, open_source
+from torchkeep.checkpoint.opening import locate, open_source
 from torchkeep.errors import MismatchError, NotFoundError, UsageError
-from torchkeep.names.matching import Rename
-from torchkeep.names.patterns import as_names, listed
+from torchkeep.names import as_names, listed
 from torchkeep.storage.locate import PathLike
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed, destinations
-from torchkeep.tools.selecting import Patterns, select
+from torchkeep.weights.matching import Rename
+from torchkeep.weights.selecting import Patterns, select
 
 Source = PathLike | CheckpointInfo
 
@@ -57,7 +57,7 @@ def average(
     labels, sets = [], []
     for source in chosen:
         opened = open_source(source, storage_options)
-        values = select(opened, part, rename, only, skip)
+        values = select(opened.tree, opened.label, part, rename, only, skip)
         labels.append(opened.label)
         sets.append({name: computed.settled(value, opened.label) for name, value in values.items()})
         _refuse_unlike(sets[0], sets[-1], f"Cannot average {labels[0]} and {opened.label}")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchkeep.checkpoint.reading import values_of
 from torchkeep.errors import UsageError
+from torchkeep.state.restore import plain_values
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor, Read
@@ -45,7 +45,7 @@ def load_next(tensor: LazyTensor) -> torch.Tensor:
 def settled(value: Any, label: str) -> Any:
     """A dense tensor as a lazy one, and anything else as its value."""
     if not isinstance(value, LazyTensor):
-        value = values_of(value, label)
+        value = plain_values(value, label)
     if isinstance(value, torch.Tensor) and raw.can_fill(value):
         return Computed(value.dtype, tuple(value.shape), value.detach)
     return value

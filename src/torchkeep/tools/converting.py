@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from torchkeep.catalog.listing import CheckpointInfo
-from torchkeep.checkpoint.sources import is_ours, locate, open_source
-from torchkeep.checkpoint.stored import newest_at, saved_entry
+from torchkeep.checkpoint.opening import is_ours, locate, newest_at, open_source, saved_entry
 from torchkeep.errors import warn
-from torchkeep.names.matching import Rename
 from torchkeep.storage.locate import PathLike
 from torchkeep.tools import computed, destinations, importing
-from torchkeep.tools.selecting import Patterns, select
+from torchkeep.weights.matching import Rename
+from torchkeep.weights.selecting import Patterns, select
 
 
 def convert(
@@ -73,7 +72,7 @@ def convert(
         entries = {str(name): value for name, value in opened.tree.items()}
         target.write_checkpoint(entries, None, step=step or 0, epoch=epoch, metrics=metrics)
     else:
-        values = select(opened, part, rename, only, skip)
+        values = select(opened.tree, opened.label, part, rename, only, skip)
         values = {name: computed.settled(value, opened.label) for name, value in values.items()}
         target.write_weights(computed.cast(values, wanted), wanted)
     return target.path

@@ -13,16 +13,15 @@ from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log
 from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import run_in
-from torchkeep.checkpoint.sources import is_ours
-from torchkeep.checkpoint.stored import newest_at
+from torchkeep.checkpoint.opening import is_ours, newest_at
 from torchkeep.errors import NotFoundError, UsageError, warn
-from torchkeep.foreign import shards
+from torchkeep.foreign import hugging_face
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
-from torchkeep.names.patterns import listed
-from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.names import listed
+from torchkeep.storage.atomic import written_whole
+from torchkeep.storage.locate import PathLike, local_destination, store_at
 from torchkeep.storage.store import Store
-from torchkeep.storage.whole import new_file, new_folder
 from torchkeep.tensors import dtypes
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import adapters, weight_files
@@ -53,8 +52,12 @@ class Destination:
             return
         if self.format == "hf":
             values = adapters.for_folder(values, self.config)
-        new = new_folder if self.format == "hf" else new_file
-        with new(self.path, force=self.force) as draft, progress.bar(self.path.name, _size(values)) as advance:
+        with (
+            written_whole(self.path, replace=self.force) as draft,
+            progress.bar(self.path.name, _size(values)) as advance,
+        ):
+            if self.format == "hf":
+                draft.mkdir()
             if self.format == "pt":
                 weight_files.write_pt(draft, values, advance)
             elif self.format == "safetensors":
@@ -67,7 +70,8 @@ class Destination:
                 self._write_config(draft, dtype)
 
     def write_checkpoint(self, entries: Mapping[str, Any], size: int | None, **fields: Any) -> None:
-        with new_folder(self.path, force=self.force) as draft, progress.bar(self.path.name, size) as advance:
+        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+            draft.mkdir()
             store = store_at(draft)
             commit.commit(store, "", rewrite(entries, store, "", History(store).next_manifest(**fields), advance))
 
@@ -108,17 +112,16 @@ def plan(
 
 def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *, for_run: bool = False) -> Path:
     """Even by force, no source, no part of a run and no unrelated file is lost. Only a run replaces a run."""
-    store = store_at(destination)
-    path = store.location()
-    if not isinstance(path, Path):
-        raise UsageError(f"{path} is not a local path. Write it locally, then upload it or use `torchkeep sync`.")
+    path = local_destination(destination)
+    store = store_at(path)
     if not path.exists():
         return path
     if not force:
         raise UsageError(f"{path} already exists. Choose a new path, or replace it with --force (force=True).")
     real = path.resolve()
     for source in sources:
-        if not isinstance(place := source.location(), Path):
+        place = source.local_path
+        if place is None:
             continue
         if place.resolve().is_relative_to(real):
             raise UsageError(f"Replacing {path} would delete the source, {place}. Choose another path.")
@@ -130,7 +133,7 @@ def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *
         return path
     if _is_run(store) and not for_run:
         raise UsageError(f"{path} is a run, and all its checkpoints would be lost. Choose another path.")
-    if not is_ours(store) and not shards.choose(store.sizes()):
+    if not is_ours(store) and not hugging_face.choose(store.sizes()):
         raise UsageError(f"{path} is a folder that is no checkpoint, so it is not replaced. Choose another path.")
     if others := _unrelated(store):
         raise UsageError(f"Replacing {path} would also delete {listed(others)}. Move that, or choose another path.")
@@ -148,7 +151,7 @@ def _unrelated(folder: Store) -> list[str]:
         return [name for name in names if not commit.FOLDER.fullmatch(name) and name not in _BESIDE_CHECKPOINTS]
     if is_ours(folder):
         return [name for name in names if not name.endswith((".safetensors", filenames.INDEX, filenames.MANIFEST))]
-    return [name for name in names if name not in _CONFIGS and not shards.choose([name])]
+    return [name for name in names if name not in _CONFIGS and not hugging_face.choose([name])]
 
 
 def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

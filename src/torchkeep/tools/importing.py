@@ -8,20 +8,21 @@ from typing import Any
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.metrics_log import MetricsLog
-from torchkeep.checkpoint import adopting, finding
-from torchkeep.checkpoint.sources import is_ours, locate
+from torchkeep.checkpoint import restore_foreign
+from torchkeep.checkpoint.opening import is_ours, locate
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
-from torchkeep.foreign import opening, progress
+from torchkeep.foreign import formats, run_position
 from torchkeep.progress import bar
+from torchkeep.storage.atomic import written_whole
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
-from torchkeep.storage.whole import new_folder
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.destinations import checked_path
 from torchkeep.tools.rewriting import rewrite
-from torchkeep.tools.selecting import outermost, state_of
 from torchkeep.training.metrics import extremes_with
 from torchkeep.tree import Saved
+from torchkeep.weights import finding
+from torchkeep.weights.selecting import outermost, state_of
 
 _METRIC = re.compile(r"loss|acc|score|metric|err|prec|recall|ppl|perplexity|bleu|psnr|iou|auc|f1|wer|fid|reward", re.I)
 _IN_NAME = re.compile(r"([a-z]\w*)=(-?\d+\.\d+(?:e-?\d+)?)", re.IGNORECASE)
@@ -48,9 +49,10 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
     """The originals are only read. One that cannot be read is skipped, and the rest are imported."""
     source = _series_in(locate(directory, None))
     path = checked_path(run, [source], force, for_run=True)
-    originals = [_survey(source, name) for name in progress.others_checkpoints(source)]
+    originals = [_survey(source, name) for name in run_position.others_checkpoints(source)]
     _place(originals)
-    with new_folder(path, force=force) as draft:
+    with written_whole(path, replace=force) as draft:
+        draft.mkdir()
         history = History(store_at(draft))
         log = MetricsLog(history.store)
         # Of several at one step, the fullest that can be read is taken.
@@ -84,7 +86,7 @@ def is_bare(tree: Any) -> bool:
 
 def position_of(tree: Any, name: str) -> tuple[int | None, int | None, dict[str, float]]:
     """The step, the epochs completed and the metrics."""
-    step, epoch = progress.step_of(tree, name), progress.epoch_of(tree, name)
+    step, epoch = run_position.step_of(tree, name), run_position.epoch_of(tree, name)
     metrics = {key: float(value) for key, value in _IN_NAME.findall(name)}
     for key, value in () if is_bare(tree) else _reports(finding.members(tree), step.value if step else None):
         if isinstance(value, LazyTensor) and value.shape in ((), (1,)):
@@ -112,24 +114,24 @@ def _series_in(store: Store) -> Store:
         raise UsageError(f"{store.location()} is a file. Give its folder, or use `torchkeep convert`.")
     inner = [store.at(name) for name in store.names() if name in ("checkpoints", "ckpt") and not store.is_file(name)]
     for place in (store, *inner):
-        if progress.others_checkpoints(place):
+        if run_position.others_checkpoints(place):
             return place
     raise NotFoundError(f"There are no checkpoints in {store.location()}. Give the folder that holds them.")
 
 
 def _survey(source: Store, name: str) -> Original:
     try:
-        tree = opening.parse(source.at(name)).tree
+        tree = formats.parse(source.at(name)).tree
         original = Original(name, *position_of(tree, name))
     except TorchkeepError as error:
         return Original(name, skipped=str(error), unreadable=True)
     entries, used = _entries(tree)
     original.entries = list(entries)
-    told = {*used, *original.metrics, "metrics", *progress.STEP_KEYS, *progress.EPOCH_KEYS}
+    told = {*used, *original.metrics, "metrics", *run_position.STEP_KEYS, *run_position.EPOCH_KEYS}
     original.left_out = [] if "" in used else [str(key) for key in finding.members(tree) if str(key) not in told]
     if not any(isinstance(entry, Saved) for entry in entries.values()):
         original.skipped = "It holds no weights."
-    elif progress.COMPANION.search(name) and len(entries) == 1:
+    elif run_position.COMPANION.search(name) and len(entries) == 1:
         original.skipped = "Going by its name, it accompanies another file."
     return original
 
@@ -152,11 +154,11 @@ def _place(originals: list[Original]) -> None:
 def _entries(tree: Any) -> tuple[dict[str, Any], set[str]]:
     """What a `Checkpointer` can restore, by the names that a script would use; and the keys that it came from."""
     found: dict[str, tuple[str, Any]] = {}
-    for path, node in adopting._nodes(tree):
-        node = adopting.as_state(node)
+    for path, node in restore_foreign._nodes(tree):
+        node = restore_foreign.as_state(node)
         if not isinstance(node, dict) or not node or any(not p or path.startswith(f"{p}.") for p in found):
             continue
-        if role := next((role for role, fits in adopting._LOOKS_LIKE.items() if fits(path, node)), None):
+        if role := next((role for role, fits in restore_foreign._LOOKS_LIKE.items() if fits(path, node)), None):
             found[path] = role, node
     for weights in outermost(list(finding.candidates(tree))):
         beside = weights.path in ("callbacks", "metrics", "trainer_state") or (not weights.path and "" in found)
@@ -174,7 +176,7 @@ def _entries(tree: Any) -> tuple[dict[str, Any], set[str]]:
 def _add(history: History, source: Store, original: Original) -> None:
     step, store = original.step or 0, history.store
     extremes = extremes_with(history.parent.extremes if history.parent else {}, original.metrics, step, original.epoch)
-    entries, _ = _entries(opening.parse(source.at(original.name)).tree)
+    entries, _ = _entries(formats.parse(source.at(original.name)).tree)
     with history.adding(store, step) as folder, bar(original.name, None) as advance:
         manifest = history.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)
         history.commit(store, folder, rewrite(entries, store, folder, manifest, advance))

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchkeep.catalog.listing import CheckpointInfo, Committed
-from torchkeep.checkpoint.sources import is_ours, locate
-from torchkeep.checkpoint.stored import newest_at, saved_entry
-from torchkeep.foreign import opening
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
+from torchkeep.checkpoint.opening import is_ours, locate, newest_at, saved_entry
+from torchkeep.foreign import formats
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest.index import read_index
 from torchkeep.record import Record
@@ -49,13 +48,13 @@ class Contents:
     """One for each rank where they saved different things; otherwise just one."""
     config: Any = None
     classes: frozenset[str] = field(default_factory=frozenset)
-    committed: Committed | None = None
+    committed: StoredCheckpoint | None = None
 
 
 def contents(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None = None) -> Contents:
     store = locate(source, options)
     if not is_ours(store):
-        parsed = opening.parse(store)
+        parsed = formats.parse(store)
         label, ranks = str(store.location()), [leaves(parsed.tree)]
         return Contents(label, parsed.format, parsed.checksums, ranks, _config_in(store), parsed.classes)
     found = newest_at(store)
@@ -169,7 +168,7 @@ def _as_tensor(value: Any) -> Any:
     return value
 
 
-def _by_rank(found: Committed, name: str) -> list[Any]:
+def _by_rank(found: StoredCheckpoint, name: str) -> list[Any]:
     """The trees share their tensors, so that what the ranks have in common is read once."""
     first = saved_entry(found, name)
     if found.manifest.world_size == 1:

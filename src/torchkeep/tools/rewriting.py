@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkeep.checkpoint.writing import Contents
-from torchkeep.distributed.team import Team
+from torchkeep.checkpoint.writing import RankContents
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.progress import Advance
 from torchkeep.record import Record
@@ -23,7 +23,7 @@ from torchkeep.tree import Array, Assembled, Captured, Instance, Live, Saved, Tr
 def rewrite(entries: Mapping[str, Any], store: Store, folder: str, manifest: Manifest, advance: Advance) -> Manifest:
     """Write all but the manifest, and return the one to commit."""
     captured = {name: _TreeEncoder(name, advance).capture(tree) for name, tree in entries.items()}
-    return Contents(captured, {}, Team(())).write(store, folder, manifest)
+    return RankContents(captured, {}, Communicator(())).write(store, folder, manifest)
 
 
 class _OnDemand(dict[str, Any]):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torchkeep.catalog.commit import FOLDER
-from torchkeep.catalog.listing import CheckpointInfo, Committed, run_in, scan, search_at, store_of
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, run_in, scan, search_at, store_of
 from torchkeep.errors import DamagedError, NotFoundError
 from torchkeep.manifest.filenames import INDEX, MANIFEST
 from torchkeep.manifest.hashing import digest
-from torchkeep.manifest.verifying import Piece, pieces_of, verified
+from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, bar
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store, join, read_bytes
@@ -63,7 +63,7 @@ def _verify_ours(store: Store) -> list[Verdict]:
     return verdicts
 
 
-def _damage_in(found: Committed, advance: Advance) -> Iterator[Damage]:
+def _damage_in(found: StoredCheckpoint, advance: Advance) -> Iterator[Damage]:
     for entry in found.manifest.entries.values():
         try:
             files = pieces_of(found.store, found.folder, entry)
@@ -99,8 +99,8 @@ def _damaged_pieces(store: Store, path: str, pieces: list[Piece]) -> Iterator[Da
 
 
 def _verify_any(source: PathLike | CheckpointInfo) -> list[Verdict]:
-    from torchkeep.checkpoint.sources import is_ours, locate
-    from torchkeep.foreign.opening import parse
+    from torchkeep.checkpoint.opening import is_ours, locate
+    from torchkeep.foreign.formats import parse
     from torchkeep.tools.leaves import leaves, loaded, stored_in
 
     store = locate(source, None)

@@ -13,11 +13,11 @@ from torchkeep.catalog.history import History
 from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import Rule, as_rules, check_mode, whole_number
 from torchkeep.checkpoint.restoring import Request
-from torchkeep.checkpoint.writing import Contents, Layouts, is_sharded
-from torchkeep.distributed.team import TIMEOUT, Team, ranks_of
+from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded
+from torchkeep.distributed.communicator import TIMEOUT, Communicator, ranks_of
 from torchkeep.errors import Preempted, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
-from torchkeep.names.patterns import as_names
+from torchkeep.names import as_names
 from torchkeep.state import buckets, live
 from torchkeep.state.capture import capture
 from torchkeep.storage.locate import PathLike, store_at
@@ -218,7 +218,7 @@ class Checkpointer:
         newest = next(iter(self._history.look().candidates(None)))
         self._continue_from(self._crew.gather_round(), newest.manifest, newest.manifest.step)
 
-    def _save(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+    def _save(self, team: Communicator, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         started = time.perf_counter()
         with self._listener.saving(), collector.paused():
             self._crew.votes.cancel()
@@ -232,7 +232,7 @@ class Checkpointer:
             received = self._crew.agree_on(step, self._listener.received)
             share = self._crew.sharing.share_of(captured, live.kept_equal(entries) if team.size > 1 else ())
             with team.together("copying the state"):
-                contents = Contents(share, self._layouts, self._crew.writers)
+                contents = RankContents(share, self._layouts, self._crew.writers)
                 copied = self._buffer is not None and self._buffer.take(contents.files)
             manifest = self._next_manifest(team, step, self._entries.epoch() if epoch is None else epoch, metrics)
             del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
@@ -249,7 +249,7 @@ class Checkpointer:
         if self._trial:
             self._trial.after_save(step, self.wait)
 
-    def _write(self, contents: Contents, manifest: Manifest, started: float, timing: Timing) -> None:
+    def _write(self, contents: RankContents, manifest: Manifest, started: float, timing: Timing) -> None:
         try:
             self._persister.persist(self._crew.writers, contents, manifest, started, timing)
         finally:
@@ -286,7 +286,7 @@ class Checkpointer:
             if not self._background.abandoned:
                 self._crew.close(failing=error is not None)
 
-    def _continue_from(self, team: Team, manifest: Manifest | None, step: int) -> None:
+    def _continue_from(self, team: Communicator, manifest: Manifest | None, step: int) -> None:
         self._history.continue_from(manifest)
         self._history.parent = manifest if team.broadcast(self._history.parent is not None) else None
         with team.together("catching up with the mirror"):
@@ -305,7 +305,7 @@ class Checkpointer:
             size = live.expected_size(entries)
             self._buffer.prepare(size // ranks if ranks > 1 and live.kept_equal(entries) else size)
 
-    def _next_manifest(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
+    def _next_manifest(self, team: Communicator, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         if metrics:
             self._report(team, step, epoch, metrics)
         earlier = self._history.parent
@@ -323,12 +323,12 @@ class Checkpointer:
         self._scores.saving(manifest)
         return manifest
 
-    def _report(self, team: Team, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+    def _report(self, team: Communicator, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         self._scores.report(metrics, step, epoch)
         if team.leads:
             self._persister.log.add(step, epoch, metrics)
 
-    def _check_may_save(self, team: Team, step: int, entries: Mapping[str, Any]) -> None:
+    def _check_may_save(self, team: Communicator, step: int, entries: Mapping[str, Any]) -> None:
         directory = self._history.store.location()
         if self._refusal:
             raise UsageError(f"Cannot save to {directory}: {self._refusal}. Call resume() again, until it succeeds.")

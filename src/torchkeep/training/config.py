@@ -13,7 +13,7 @@ from typing import Any
 
 from torchkeep.errors import UsageError, warn
 from torchkeep.masking import MASK, is_secret, masked, masked_command
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 
 _DEEPEST = 50
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from torchkeep.distributed.communicator import Communicator, is_distributed, ranks_of
 from torchkeep.distributed.sharing import Sharing
-from torchkeep.distributed.team import Team, is_distributed, ranks_of
 from torchkeep.distributed.votes import Votes
 from torchkeep.errors import UsageError
 from torchkeep.training.background import Background
@@ -26,7 +26,7 @@ class Crew:
         self._settled = False
         self._form()
 
-    def gather_round(self) -> Team:
+    def gather_round(self) -> Communicator:
         """Call it first in each collective call. The process group may have been made after the Checkpointer."""
         if not self._settled:
             if self.team.size == 1:
@@ -63,7 +63,7 @@ class Crew:
 
     def _form(self) -> None:
         members = ranks_of(self._group) if self._collective else []
-        self.team, self.writers = Team(members, self.timeout), Team(members, self.timeout)
+        self.team, self.writers = Communicator(members, self.timeout), Communicator(members, self.timeout)
         # Ranks that resume on their own from what one of them saved must not all take its random state.
         self.rank = self.team.rank if self._collective or not is_distributed() else torch.distributed.get_rank()
         self.votes, self.sharing = Votes(self.team), Sharing(self.team)

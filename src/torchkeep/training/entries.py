@@ -6,10 +6,10 @@ from typing import Any
 from torchkeep.catalog.retention import Rule
 from torchkeep.checkpoint.restoring import RNG
 from torchkeep.errors import UsageError
-from torchkeep.names.patterns import listed
+from torchkeep.loader.resumable import ResumableLoader, completed_epochs
+from torchkeep.names import listed
 from torchkeep.state import live
 from torchkeep.state.gradients import GradientWatch
-from torchkeep.state.loader import ResumableLoader
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.tensors import shards
 
@@ -44,4 +44,6 @@ class Entries:
 
     def epoch(self) -> int | None:
         """That of a resumable loader."""
-        return next((value._completed() for value in self._state.values() if isinstance(value, ResumableLoader)), None)
+        return next(
+            (completed_epochs(value) for value in self._state.values() if isinstance(value, ResumableLoader)), None
+        )

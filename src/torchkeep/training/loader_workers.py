@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader", "torchkeep.state.loader")
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader", "torchkeep.loader")
 _muted: list[Any] = []
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torchkeep.catalog.retention import Best, Rule
 from torchkeep.errors import UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 
 _PATIENCE = 3
 

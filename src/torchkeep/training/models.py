@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from torchkeep.distributed.team import is_distributed
+from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import UsageError, warn
-from torchkeep.names.patterns import listed
+from torchkeep.names import listed
 from torchkeep.tensors import shards
 
 

@@ -5,13 +5,12 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 
 from torchkeep.catalog.history import History
 from torchkeep.catalog.metrics_log import MetricsLog
-from torchkeep.catalog.mirroring import Mirror
-from torchkeep.checkpoint.writing import Contents
-from torchkeep.distributed.team import Team
+from torchkeep.catalog.mirror import Mirror
+from torchkeep.checkpoint.writing import RankContents
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import RivalError, StorageError, TorchkeepError, warn
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
@@ -48,12 +47,14 @@ class Persister:
     def warn_if_unwritable(self, *, local: bool) -> None:
         for store in self._history.stores:
             try:
-                if isinstance(store.location(), Path) == local:
+                if (store.local_path is not None) == local:
                     store.probe()
             except StorageError as error:
                 warn(f"{error} Saving to {store.location()} will fail until that is mended.")
 
-    def persist(self, team: Team, contents: Contents, manifest: Manifest, started: float, timing: Timing) -> None:
+    def persist(
+        self, team: Communicator, contents: RankContents, manifest: Manifest, started: float, timing: Timing
+    ) -> None:
         directory, *spares = self._history.stores
         try:
             self._persist_in(directory, team, contents, manifest, started, timing)
@@ -97,7 +98,13 @@ class Persister:
             raise failure
 
     def _persist_in(
-        self, store: Store, team: Team, contents: Contents, manifest: Manifest, started: float, timing: Timing
+        self,
+        store: Store,
+        team: Communicator,
+        contents: RankContents,
+        manifest: Manifest,
+        started: float,
+        timing: Timing,
     ) -> None:
         history = self._history
         with ExitStack() as stack:

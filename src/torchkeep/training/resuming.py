@@ -7,22 +7,21 @@ from functools import partial
 from typing import Any
 
 from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import CheckpointInfo, Committed, Source, is_path, run_in, search, search_at
-from torchkeep.checkpoint import adopting
+from torchkeep.catalog.listing import CheckpointInfo, Source, StoredCheckpoint, is_path, run_in, search, search_at
+from torchkeep.checkpoint import restore_foreign
+from torchkeep.checkpoint.opening import is_ours, locate, nothing_at
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
-from torchkeep.checkpoint.sources import is_ours, locate
-from torchkeep.checkpoint.stored import nothing_at
 from torchkeep.checkpoint.writing import not_shared
-from torchkeep.distributed.team import Team
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError, warn
-from torchkeep.foreign import progress
+from torchkeep.foreign import run_position
 from torchkeep.manifest.manifest import read_manifest
-from torchkeep.names.patterns import listed
-from torchkeep.names.report import LoadReport
+from torchkeep.names import listed
+from torchkeep.state.report import LoadReport
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location, Store
 
-Found = tuple[list[Committed], dict[int, DamagedError]]
+Found = tuple[list[StoredCheckpoint], dict[int, DamagedError]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def choose(
         store = locate(source, options)
     ours, inner = team.ask_leader("finding a checkpoint", lambda: _what_is_at(store))
     if not ours:
-        return adopting.prepare(store.at(inner) if inner else store, request)
+        return restore_foreign.prepare(store.at(inner) if inner else store, request)
     with team.together("finding a checkpoint"):
         store = run_in(store)
     return _first_good(history, [store], lambda: _search_at(store), request)
@@ -103,7 +102,7 @@ def _what_is_at(store: Store) -> tuple[bool, str | None]:
     """Whether it is torchkeep's; and if it is another tool's series, the checkpoint to take."""
     if is_ours(store):
         return True, None
-    return False, None if store.is_file() else progress.latest_of_series(store)
+    return False, None if store.is_file() else run_position.latest_of_series(store)
 
 
 def _search_at(store: Store) -> Found:
@@ -116,9 +115,9 @@ def _search_at(store: Store) -> Found:
 def _warn_of_other_tools(store: Store) -> None:
     inner = [name for name in store.names() if name in ("ckpt", "checkpoints") and not store.is_file(name)]
     for place in (store, *map(store.at, inner)):
-        if names := progress.others_checkpoints(place):
+        if names := run_position.others_checkpoints(place):
             try:
-                latest = progress.latest_of_series(place) or names[-1]
+                latest = run_position.latest_of_series(place) or names[-1]
             except TorchkeepError:
                 latest = names[-1]
             warn(
@@ -133,7 +132,7 @@ def _first_good(history: History, places: list[Store], search: Callable[[], Foun
     """The leader searches, since ranks may see different listings. Damage that any rank meets moves all on."""
     team = request.team
 
-    def address(found: Committed) -> tuple[int, str]:
+    def address(found: StoredCheckpoint) -> tuple[int, str]:
         return (places.index(found.store) if len(places) > 1 else 0), found.folder
 
     def list_candidates() -> tuple[list[tuple[int, str]], list[str]]:
@@ -167,9 +166,9 @@ def _first_good(history: History, places: list[Store], search: Callable[[], Foun
     )
 
 
-def _open(store: Store, folder: str, team: Team) -> Committed:
+def _open(store: Store, folder: str, team: Communicator) -> StoredCheckpoint:
     try:
-        return Committed(store, folder, read_manifest(store, folder))
+        return StoredCheckpoint(store, folder, read_manifest(store, folder))
     except NotFoundError:
         if team.leads:
             raise DamagedError(f"{store.location(folder)} has just been deleted.") from None

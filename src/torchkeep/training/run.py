@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import sys
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,11 @@ from typing import Any
 import torch.distributed as dist
 import yaml
 
-from torchkeep.distributed.team import is_distributed
+from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS
+from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import UsageError
-from torchkeep.storage.local_files import explained, sync
+from torchkeep.storage.atomic import written_whole
+from torchkeep.storage.local_files import explained
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.training.checkpointer import Checkpointer
 from torchkeep.training.config import as_plain
@@ -42,7 +43,7 @@ class Run:
                 "Give a directory, and pass the URL to run.checkpointer() as mirror=."
             )
         self.directory = Path(store_at(directory).location())
-        self.checkpoints = self.directory / "checkpoints"
+        self.checkpoints = self.directory / WORKSPACE_CHECKPOINTS
         self._config = config
         self._rank = _rank()
         self._log_file = self.directory / "logs" / f"rank{self._rank}.log"
@@ -97,28 +98,13 @@ def _rank() -> int:
 
 
 def _create(path: Path, text: str) -> bool:
-    """Make the file appear whole, unless the name is taken."""
-    if os.path.lexists(path):
-        return False
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    """Write the file, unless the name is taken."""
     try:
-        _write_new(draft, text)
-        try:
-            os.link(draft, path)  # unlike a rename, this never replaces
-        except OSError:
-            _write_new(path, text)  # some mounts have no hard links; a name that is taken fails here too
-    except FileExistsError:
+        with written_whole(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+    except UsageError:
         return False
-    finally:
-        draft.unlink(missing_ok=True)
     return True
-
-
-def _write_new(path: Path, text: str) -> None:
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        sync(file.fileno())
 
 
 def _holds(path: Path, plain: Any) -> bool:

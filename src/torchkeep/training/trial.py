@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from torch.utils.data import DataLoader
 from torchkeep.catalog.history import History
 from torchkeep.catalog.retention import Last
 from torchkeep.errors import UsageError
+from torchkeep.loader.resumable import ResumableLoader
 from torchkeep.state import live
-from torchkeep.state.loader import ResumableLoader
 from torchkeep.state.optimizers import scheduled_by
 from torchkeep.state.selections import Attributes
 from torchkeep.training.cadence import Cadence
@@ -34,10 +33,10 @@ class Trial:
     """Keeps every checkpoint, writes nowhere but in the scratch directory, and ends the script after a few saves."""
 
     def __init__(self, orders: str, history: History, state: Mapping[str, Any], every: int | timedelta | None) -> None:
-        self._orders, place = json.loads(orders), history.store.location()
-        if not isinstance(place, Path) or not place.resolve().is_relative_to(self._orders["directory"]):
+        self._orders, place = json.loads(orders), history.store.local_path
+        if place is None or not place.resolve().is_relative_to(self._orders["directory"]):
             raise UsageError(
-                f"The script saves to {place}, which `torchkeep check` must leave alone. "
+                f"The script saves to {history.store.location()}, which `torchkeep check` must leave alone. "
                 "Make it save inside the directory that it gets for {dir}."
             )
         self._until = self._orders["until"].get(str(place.resolve().relative_to(self._orders["directory"])))

@@ -1,0 +1,1 @@
+"""`torchkeep check`: whether a training command resumes exactly."""

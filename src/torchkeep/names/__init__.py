@@ -1,1 +1,0 @@
-"""Names of weights: unwrapping, matching and reporting."""
