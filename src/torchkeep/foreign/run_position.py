@@ -28,6 +28,7 @@ EPOCH_KEYS = {
     **dict.fromkeys(("epoch", "current_epoch", "cur_epoch", "last_epoch"), 1),
 }
 _NESTED_IN = ("trainer_state", "train", "meta", "state", "extra_state")
+_SERIES_FOLDERS = ("ckpt", "checkpoints")
 
 _STEP = re.compile(r"(?:(?<![a-z])(?:steps?|iter(?:ation)?)[-_=]?|checkpoint-)(\d{1,15})(k(?![a-z]))?", re.IGNORECASE)
 # With fewer digits, the number may be an epoch's, or tell one of several models.
@@ -66,6 +67,16 @@ def epoch_of(tree: Any, name: str) -> Count | None:
                 return Count(int(epoch) + extra, f'"{prefix}{key}"' + _as_last_finished(int(epoch), extra))
     found = _EPOCH.search(name)
     return Count(int(found[1]) + 1, "the name" + _as_last_finished(int(found[1]), 1)) if found else None
+
+
+def find_series(store: Store) -> Store | None:
+    """Return the folder that holds another tool's checkpoints: this one, or its `ckpt` or `checkpoints` subfolder."""
+    if others_checkpoints(store):
+        return store
+    for name in store.names():
+        if name in _SERIES_FOLDERS and not store.is_file(name) and others_checkpoints(store.at(name)):
+            return store.at(name)
+    return None
 
 
 def others_checkpoints(store: Store) -> list[str]:
