@@ -56,12 +56,15 @@ class Settings:
 
 @dataclasses.dataclass
 class Target:
+    """One way of changing the files of one checkpoint."""
+
     source: Path
-    """What is read."""
+    """The path that is read."""
     files: dict[Path, bytes]
     change: Callable
     """Takes a random generator and the sound files, and returns the changed ones."""
     checked: bool = False
+    """Whether checksums cover every change, so that a read which succeeds must give the sound value."""
 
     def __post_init__(self):
         self.sound = tk.read(self.source)
@@ -91,6 +94,7 @@ def _overwrite(path, data):
 
 
 def mutated(generator, sound):
+    """Flips, overwrites, repeats or drops a few bytes."""
     data = bytearray(sound)
     for _ in range(generator.choice([1, 1, 1, 2, 4])):
         if not data:
@@ -105,8 +109,9 @@ def mutated(generator, sound):
                 width = generator.choice([1, 2, 4, 8])
                 data[at : at + width] = (generator.choice(NUMBERS) % 256**width).to_bytes(width, "little")
             case 7:
-                if found := re.compile(rb"\d+").search(data, at):
-                    data[found.start() : found.end()] = b"%d" % generator.choice(NUMBERS)
+                digits = re.compile(rb"\d+").search(data, at)
+                if digits:
+                    data[digits.start() : digits.end()] = b"%d" % generator.choice(NUMBERS)
             case 8:
                 data[at : at + size] = data[other : other + size]
             case 9:
@@ -119,12 +124,13 @@ def mutated(generator, sound):
 
 
 def mutated_json(generator, text):
-    """Mostly valid JSON still, with a value dropped or replaced by an odd one or by another of the document's."""
+    """Drops a value, or replaces it with an odd one or another of the document's. The JSON mostly stays valid."""
     if generator.random() < 0.15:
         return mutated(generator, text)
     root = json.loads(text)
     for _ in range(generator.choice([1, 1, 2, 3])):
-        if not (places := list(_places(root))):
+        places = list(_places(root))
+        if not places:
             break
         (node, key), (donor, its_key) = generator.choices(places, k=2)
         alike = [other[name] for other, name in places if name == key]
@@ -137,13 +143,20 @@ def mutated_json(generator, text):
 
 
 def _places(node):
-    for key in node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+    """Yields each value in a document as its container and its key there."""
+    if isinstance(node, dict):
+        keys = list(node)
+    elif isinstance(node, list):
+        keys = range(len(node))
+    else:
+        return
+    for key in keys:
         yield node, key
         yield from _places(node[key])
 
 
 def sealed_manifest(text):
-    """Takes a JSON object without its checksum."""
+    """Returns a manifest with the right checksum, given its JSON object without one."""
     body = b"," + text[1:]
     return b'{\n  "checksum": "%s"%s' % (xxhash.xxh3_64_hexdigest(body).encode(), body)
 
@@ -153,9 +166,11 @@ def unsealed(manifest):
 
 
 def vouching_for(manifest, entry, index):
+    """Returns the manifest with the hash and size of a changed index, so that the index is accepted."""
     fields = json.loads(unsealed(manifest))
     listed = fields["entries"][entry]
-    listed["hash"], listed["files"][listed["index"]] = xxhash.xxh3_64_hexdigest(index), len(index)
+    listed["hash"] = xxhash.xxh3_64_hexdigest(index)
+    listed["files"][listed["index"]] = len(index)
     return sealed_manifest(json.dumps(fields).encode())
 
 
@@ -193,7 +208,9 @@ def _zip_member(generator, files):
         [chosen] = generator.choices(sound.infolist(), [entry.file_size for entry in sound.infolist()])
         for entry in sound.infolist():
             contents = sound.read(entry)
-            archive.writestr(entry.filename, mutated(generator, contents) if entry is chosen else contents)
+            if entry is chosen:
+                contents = mutated(generator, contents)
+            archive.writestr(entry.filename, contents)
     return {path: result.getvalue()}
 
 
@@ -299,6 +316,16 @@ def targets(directory):
     return found
 
 
+def _origin(error):
+    """Returns the innermost line of torchkeep that an error passed through, or else the line that caught it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    origin = frames[0]
+    for frame in frames:
+        if "torchkeep" in Path(frame.filename).parts:
+            origin = frame
+    return f"{origin.filename}:{origin.lineno}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=600)
@@ -311,10 +338,11 @@ def main():
     faulthandler.enable()
     counts, faults, slowest = defaultdict(Counter), set(), 0.0
     with tempfile.TemporaryDirectory() as directory:
-        chosen = [pair for pair in targets(Path(directory)).items() if options.only in pair[0]]
+        chosen = [(name, target) for name, target in targets(Path(directory)).items() if options.only in name]
         end = time.monotonic() + options.seconds
         for number, (name, target) in enumerate(itertools.cycle(chosen)):
-            if (start := time.monotonic()) > end:
+            start = time.monotonic()
+            if start > end:
                 break
             faulthandler.dump_traceback_later(60, exit=True)  # a hang is a fault too
             seed = f"{options.seed} {number}"
@@ -322,9 +350,7 @@ def main():
                 counts[name][target.attempt(seed)] += 1
             except Exception as error:
                 counts[name]["faults"] += 1
-                frames = traceback.extract_tb(error.__traceback__)
-                place = [frame for frame in frames if "torchkeep" in Path(frame.filename).parts or frame is frames[0]]
-                fault = f"{name}: {type(error).__name__} at {place[-1].filename}:{place[-1].lineno}"
+                fault = f"{name}: {type(error).__name__} at {_origin(error)}"
                 if fault not in faults:
                     faults.add(fault)
                     print(f"{fault}, from attempt({seed!r}): {error!r:.200}", flush=True)

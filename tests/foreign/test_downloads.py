@@ -1,7 +1,12 @@
+import errno
 import hashlib
 import io
+import os
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -98,6 +103,51 @@ def test_a_failure_caches_nothing_and_tells_no_secret(site, tmp_path, fault, err
         tk.read(f"http://me:hush@{site.host}/model.pt?token=hush")
     assert "hush" not in str(caught.value)
     assert not cached(tmp_path)
+    assert not list(tmp_path.glob("torchkeep/*"))
+
+
+def test_a_connection_that_breaks_is_not_blamed_on_the_disk(site, tmp_path, monkeypatch):
+    def reset(*_):
+        raise ConnectionResetError(errno.ECONNRESET, "Connection reset by peer")
+
+    monkeypatch.setattr(HTTPResponse, "read", reset)
+    with pytest.raises(tk.StorageError, match=r"Could not download .*reset by peer"):
+        tk.read(site.url)
+    assert not list(tmp_path.glob("torchkeep/*"))
+
+
+def test_a_full_disk_is_not_blamed_on_the_connection_and_spares_the_cached_copy(site, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tk.read(site.url)
+    site.body = SECOND
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(tk.StorageError, match="Free some space"):
+        tk.read(site.url)
+    assert [path.read_bytes() for path in cached(tmp_path)] == [FIRST]
+
+
+def test_one_file_can_be_downloaded_several_times_at_once(site, tmp_path):
+    site.status = 200
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(tk.read, [site.url] * 8))
+    assert [result["a"] for result in results] == [1] * 8
+    assert [path.name for path in cached(tmp_path)] == ["model.pt"]
+
+
+def test_a_draft_is_deleted_once_it_has_been_left_alone_for_a_day(site, tmp_path):
+    tk.read(site.url)
+    folder = cached(tmp_path)[0].parent
+    abandoned = [".torchkeep-killed/model.pt", ".killed.part"]
+    in_use = [".torchkeep-slow/model.pt", ".slow.part"]
+    put(folder, dict.fromkeys(abandoned + in_use, "half"))
+    long_ago = time.time() - 25 * 3600
+    for name in [*abandoned, ".torchkeep-killed", ".torchkeep-slow"]:
+        os.utime(folder / name, (long_ago, long_ago))
+    site.body = SECOND
+    tk.read(site.url)
+    assert {path.name for path in folder.iterdir()} == {"model.pt", ".validators", ".torchkeep-slow", ".slow.part"}
 
 
 def test_a_password_follows_a_redirect_within_the_site(site):

@@ -6,6 +6,8 @@ from safetensors.torch import save_file
 
 import torchkeep as tk
 from tests.foreign.damage import refusals
+from torchkeep.foreign import formats
+from torchkeep.storage.local import LocalStore
 
 WEIGHTS = {"a.weight": torch.arange(6.0).view(2, 3), "b.weight": torch.ones(2)}
 OTHER = {"a.weight": torch.zeros(1)}
@@ -54,6 +56,23 @@ def test_shards_are_joined_from_the_folder_the_index_or_their_names(tmp_path, na
     same(tk.read(index), WEIGHTS)
     index.unlink()
     same(tk.read(tmp_path), WEIGHTS)
+
+
+@pytest.mark.parametrize("stray", ["manifest.json", "vocab.index.json", "model.index.json"])
+@pytest.mark.parametrize("layout", ["one file", "shards", "shards of another name", "loose file"])
+def test_other_json_beside_the_weights_is_ignored(tmp_path, layout, stray):
+    match layout:
+        case "one file":
+            put(tmp_path, {"model.safetensors": WEIGHTS})
+        case "shards":
+            sharded(tmp_path)
+        case "shards of another name":
+            sharded(tmp_path, "llm")
+        case "loose file":
+            put(tmp_path, {"net.pt": WEIGHTS})
+    put(tmp_path, {"config.json": "{}", stray: '{"hello": 0, "world": 1}'})
+    tree = formats.parse(LocalStore(tmp_path)).tree
+    same({name: tensor.load() for name, tensor in tree.items()}, WEIGHTS)
 
 
 def test_links_to_blobs_are_followed(tmp_path):

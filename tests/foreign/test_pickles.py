@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import numpy as np
 import pytest
 import torch
+from torch.storage import _load_from_bytes
 
 import torchkeep as tk
 from tests.foreign.damage import refusals
@@ -182,7 +183,7 @@ def test_no_function_that_a_file_names_is_called(through, file, tmp_path):
 def test_a_pickle_inside_a_pickle_is_not_run_either(file, tmp_path):
     marker = tmp_path / "marker"
     WRITERS["older"](Calls(os.mkdir, (str(marker),)), file, 2)
-    torch.save(Calls(torch.storage._load_from_bytes, (file.read_bytes(),)), file)
+    torch.save(Calls(_load_from_bytes, (file.read_bytes(),)), file)
     with pytest.raises(tk.DamagedError):
         tk.read(file)
     assert not marker.exists()

@@ -10,6 +10,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+from torch._utils import _rebuild_device_tensor_from_numpy
 
 import torchkeep as tk
 from tests.foreign.damage import refusals
@@ -177,7 +178,7 @@ def test_a_tensor_that_its_device_saved_as_an_array_reads(file):
     class OnDevice:
         def __reduce__(self):
             array = torch.arange(3.0).numpy()
-            return torch._utils._rebuild_device_tensor_from_numpy, (array, torch.bfloat16, "xla:0", False)
+            return _rebuild_device_tensor_from_numpy, (array, torch.bfloat16, "xla:0", False)
 
     torch.save(OnDevice(), file)
     assert_same(tk.read(file), torch.arange(3.0).bfloat16())
@@ -209,7 +210,7 @@ def test_a_whole_pickled_module_is_a_record_whose_weights_load(save, file):
     save(source, file)
     found = tk.read(file)
     assert found.class_name == "torch.nn.modules.container.Sequential"
-    assert_same(found._modules["0"]._parameters["weight"], source[0].weight.detach())
+    assert_same(found.fields["_modules"]["0"].fields["_parameters"]["weight"], source[0].weight.detach())
     tk.load_weights(target, file)
     assert_same(target.state_dict(), source.state_dict())
 

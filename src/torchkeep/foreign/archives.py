@@ -1,4 +1,4 @@
-"""The members of zip and tar files, as spans. Only the directory is read until a member is."""
+"""Lists the members of zip and tar files as spans. Only an archive's directory is read until a member is needed."""
 
 import struct
 import tarfile
@@ -6,38 +6,41 @@ import threading
 import zipfile
 import zlib
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchkeep.errors import TorchkeepError, UnsupportedError
-from torchkeep.foreign.spans import BLOCK, Span, as_file, damaged, ends_early
+from torchkeep.foreign.parsing import as_file, damaged, ends_early
+from torchkeep.foreign.spans import BLOCK, Span
 from torchkeep.storage.store import Reader, read_bytes
 
 ZIP_MAGIC = b"PK\x03\x04"
 MAX_INFLATION = 32
 """How many times larger than the archive its pickle and code may be, past `FREE_INFLATION`."""
 FREE_INFLATION = 1 << 20
-_END_MAGIC = b"PK\x05\x06"
-_END = struct.Struct("<10xH10x")
-_UTF_8 = 0x800
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+"""What precedes each member: the magic number, the length of its name, and the length of its extra fields."""
+_NAME_LENGTH_BYTES = slice(26, 28)
+_END_MAGIC = b"PK\x05\x06"
+_END_RECORD = struct.Struct("<10xH10x")
+"""The last record of a zip, of which only the number of entries is needed."""
+_MAX_COMMENT_BYTES = 0xFFFF
+_COUNT_IS_IN_ZIP64 = 0xFFFF
+_ENCRYPTED_FLAG = 0x1
+_UTF_8_FLAG = 0x800
 _BEST_DEFLATE_RATIO = 1032
-_INPUT = 64 << 10
+_COMPRESSED_BYTES_AT_ONCE = 64 << 10
+
+
+def first_zip_name(head: bytes) -> bytes:
+    """Return the name of a zip's first member from the file's first bytes, so that a cut file has one too."""
+    length = int.from_bytes(head[_NAME_LENGTH_BYTES], "little")
+    return head[_LOCAL_HEADER.size : _LOCAL_HEADER.size + length]
 
 
 def zip_members(reader: Reader) -> dict[str, Span]:
-    try:
-        with zipfile.ZipFile(as_file(reader)) as archive:
-            entries = archive.infolist()
-    except TorchkeepError:
-        raise
-    except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError, struct.error) as error:
-        # zipfile takes a failed read for a file that is not a zip.
-        if isinstance(error.__context__, TorchkeepError):
-            raise error.__context__ from None
-        fact = "its zip directory is missing or broken, so it is probably cut short or only half downloaded"
-        if "zip64" in str(error).lower():  # newer releases of zipfile stop here for what is told apart below
-            fact = "its zip directory is broken, or it is several zip files joined, as a .distcp file is"
-        raise damaged(reader.location, fact) from None
+    """Return the files in a zip by name, after checking that its directory is consistent."""
+    entries = _read_zip_directory(reader)
     # zipfile reads the last directory, and takes whatever precedes that archive for a preamble.
     if entries and min(entry.header_offset for entry in entries) > 0:
         raise UnsupportedError(
@@ -45,35 +48,36 @@ def zip_members(reader: Reader) -> dict[str, Span]:
             "is. If it is one, give the folder that holds it; otherwise get another copy of it."
         )
     # The directory has no checksum. With a wrong length in it, one entry swallows the next.
-    if not entries or len(entries) < _promised_entries(reader):
+    if not entries or len(entries) < _promised_entry_count(reader):
         raise damaged(reader.location, "its zip directory is broken")
-    entries = [entry for entry in entries if entry.file_size or not entry.filename.endswith("/")]
-    if sum(entry.compress_size for entry in entries) > reader.size:
+    files = [entry for entry in entries if entry.file_size or not entry.filename.endswith("/")]
+    if sum(entry.compress_size for entry in files) > reader.size:
         raise damaged(reader.location, "its members claim more bytes than it has")
-    if len({entry.header_offset for entry in entries}) < len(entries):
+    if len({entry.header_offset for entry in files}) < len(files):
         raise damaged(reader.location, "two of its members lie in one place")
-    return {entry.filename: _member(reader, entry) for entry in entries}
+    return {entry.filename: _zip_member(reader, entry) for entry in files}
 
 
-def check_inflation(reader: Reader, size: int) -> None:
-    """For members that are parsed, which takes far more time and memory than their bytes."""
-    if size > FREE_INFLATION + MAX_INFLATION * reader.size:
+def check_inflation(archive: Reader, size: int) -> None:
+    """Refuse to parse `size` bytes out of a far smaller archive, since parsing takes much more time and memory."""
+    if size > FREE_INFLATION + MAX_INFLATION * archive.size:
         raise UnsupportedError(
-            f"{reader.location} has a pickle that inflates to {size:,} bytes, which is past the limit for its "
+            f"{archive.location} has a pickle that inflates to {size:,} bytes, which is past the limit for its "
             "size. Zip it again without compression."
         )
 
 
 def tar_members(reader: Reader) -> dict[str, Span]:
+    """Return the files in an uncompressed tar by name."""
     members = {}
     try:
         with tarfile.open(fileobj=as_file(reader), mode="r:") as archive:
-            last = -1
+            previous_offset = -1
             for entry in archive:
                 # A negative size would lead back to an earlier header, for ever.
-                if entry.size < 0 or entry.offset <= last:
+                if entry.size < 0 or entry.offset <= previous_offset:
                     raise tarfile.ReadError
-                last = entry.offset
+                previous_offset = entry.offset
                 if entry.isfile():
                     members[entry.name] = Span(reader, entry.offset_data, entry.size, name=entry.name)
     except TorchkeepError:
@@ -84,78 +88,131 @@ def tar_members(reader: Reader) -> dict[str, Span]:
     return members
 
 
-def _promised_entries(reader: Reader) -> int:
-    """As a zip's last record counts them, or 0 where it leaves that to a zip64 record."""
-    size = min(reader.size, _END.size + 0xFFFF)
-    tail = read_bytes(reader, reader.size - _END.size, _END.size)
-    if not tail.startswith(_END_MAGIC):  # a comment follows it
-        tail = read_bytes(reader, reader.size - size, size)
-        tail = tail[tail.rfind(_END_MAGIC) :]
-    return _END.unpack_from(tail)[0] % 0xFFFF if len(tail) >= _END.size else 0
+def _read_zip_directory(reader: Reader) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(as_file(reader)) as archive:
+            return archive.infolist()
+    except TorchkeepError:
+        raise
+    except (zipfile.BadZipFile, ValueError, OverflowError, NotImplementedError, struct.error) as error:
+        # zipfile takes a failed read for a file that is not a zip.
+        if isinstance(error.__context__, TorchkeepError):
+            raise error.__context__ from None
+        fact = "its zip directory is missing or broken, so it is probably cut short or only half downloaded"
+        if "zip64" in str(error).lower():  # Newer releases of zipfile refuse joined zips before we can tell them apart.
+            fact = "its zip directory is broken, or it is several zip files joined, as a .distcp file is"
+        raise damaged(reader.location, fact) from None
 
 
-def _member(reader: Reader, entry: zipfile.ZipInfo) -> Span:
-    name, deflated = entry.filename, entry.compress_type == zipfile.ZIP_DEFLATED
-    if entry.flag_bits & 1 or not (deflated or entry.compress_type == zipfile.ZIP_STORED):
+def _promised_entry_count(reader: Reader) -> int:
+    """Return how many entries a zip's last record counts, or 0 if it does not say."""
+    record = read_bytes(reader, reader.size - _END_RECORD.size, _END_RECORD.size)
+    if not record.startswith(_END_MAGIC):  # A comment follows the record.
+        tail_size = min(reader.size, _END_RECORD.size + _MAX_COMMENT_BYTES)
+        tail = read_bytes(reader, reader.size - tail_size, tail_size)
+        record = tail[tail.rfind(_END_MAGIC) :]
+    if len(record) < _END_RECORD.size:
+        return 0
+    (count,) = _END_RECORD.unpack_from(record)
+    if count == _COUNT_IS_IN_ZIP64:
+        return 0
+    return count
+
+
+def _zip_member(reader: Reader, entry: zipfile.ZipInfo) -> Span:
+    name = entry.filename
+    if entry.flag_bits & _ENCRYPTED_FLAG or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise UnsupportedError(
             f"{reader.location} has {name} encrypted, or compressed by another method than deflate. "
             "Unzip it and zip it again with the default settings."
         )
-    if entry.file_size > entry.compress_size * (_BEST_DEFLATE_RATIO if deflated else 1):
+    contents: Reader = _RawMember(reader, entry)
+    largest_possible = entry.compress_size
+    if entry.compress_type == zipfile.ZIP_DEFLATED:
+        contents = _InflatedMember(contents, entry)
+        largest_possible *= _BEST_DEFLATE_RATIO
+    if entry.file_size > largest_possible:
         raise damaged(reader.location, f"{name} claims more bytes than are stored for it")
-    stored = _Stored(reader, entry)
     # With its CRCs switched off, torch writes zeros in their place.
     crc = entry.CRC or None
-    return Span(_Inflated(stored, entry) if deflated else stored, 0, entry.file_size, crc, name=name)
+    return Span(contents, 0, entry.file_size, crc, name=name)
 
 
-class _Stored:
-    """A member's bytes as they are in the archive. Where they start is looked up at the first read."""
+class _RawMember:
+    """A `Reader` of a member's bytes as they are in the zip. Where they start is looked up at the first read."""
 
-    def __init__(self, reader: Reader, entry: zipfile.ZipInfo) -> None:
-        self.location, self.size = reader.location, entry.compress_size
-        self._reader, self._entry = reader, entry
+    def __init__(self, archive: Reader, entry: zipfile.ZipInfo) -> None:
+        self.location = archive.location
+        self.size = entry.compress_size
+        self._archive = archive
+        self._entry = entry
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self._data.read_into(start, buffer)
 
     @cached_property
     def _data(self) -> Span:
-        header = Span(self._reader, self._entry.header_offset, _LOCAL_HEADER.size)
-        magic, name, extra = _LOCAL_HEADER.unpack(header.contents())
-        # No CRC covers a name, but each is stored twice.
-        listed = self._entry.orig_filename.encode("utf-8" if self._entry.flag_bits & _UTF_8 else "cp437")
-        if magic != ZIP_MAGIC or read_bytes(self._reader, self._entry.header_offset + header.size, name) != listed:
+        header = Span(self._archive, self._entry.header_offset, _LOCAL_HEADER.size)
+        magic, name_length, extra_length = _LOCAL_HEADER.unpack(header.contents())
+        name_start = self._entry.header_offset + header.size
+        # No CRC covers a name, but each is stored twice: here, and in the directory.
+        listed_name = self._name_in_directory()
+        if magic != ZIP_MAGIC or read_bytes(self._archive, name_start, name_length) != listed_name:
             raise damaged(self.location, f"{self._entry.filename} is not where its zip directory says")
-        return Span(self._reader, self._entry.header_offset + header.size + name + extra, self.size)
+        return Span(self._archive, name_start + name_length + extra_length, self.size)
+
+    def _name_in_directory(self) -> bytes:
+        if self._entry.flag_bits & _UTF_8_FLAG:
+            return self._entry.orig_filename.encode("utf-8")
+        return self._entry.orig_filename.encode("cp437")
 
 
-class _Inflated:
-    """A deflated member. The decompressor's state is kept at the start of each block, so reads can begin there."""
+class _RestartPoint(NamedTuple):
+    """How far decompression had got at the start of a block."""
 
-    def __init__(self, stored: Reader, entry: zipfile.ZipInfo) -> None:
-        self.location, self.size = stored.location, entry.file_size
-        self._stored, self._name = stored, entry.filename
-        self._marks: list[tuple[Any, int]] = [(None, 0)]
+    decompressor: Any
+    """`None` for the first block."""
+    consumed: int
+    """How many compressed bytes lie before the block."""
+
+
+class _InflatedMember:
+    """A `Reader` of a deflated member. The decompressor's state is kept for each block, so reads can begin there."""
+
+    def __init__(self, compressed: Reader, entry: zipfile.ZipInfo) -> None:
+        self.location = compressed.location
+        self.size = entry.file_size
+        self._compressed = compressed
+        self._name = entry.filename
+        self._restart_points = [_RestartPoint(None, 0)]
         self._lock = threading.Lock()
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         stop = start + len(buffer)
         with self._lock:
-            block = min(start // BLOCK, len(self._marks) - 1)
-            mark, used = self._marks[block]
-            state, at = mark.copy() if mark else zlib.decompressobj(-zlib.MAX_WBITS), block * BLOCK
-            while at < stop:
-                source = read_bytes(self._stored, used, min(_INPUT, self._stored.size - used))
+            block = min(start // BLOCK, len(self._restart_points) - 1)
+            kept_decompressor, consumed = self._restart_points[block]
+            if kept_decompressor is None:
+                decompressor = zlib.decompressobj(-zlib.MAX_WBITS)
+            else:
+                decompressor = kept_decompressor.copy()
+
+            position = block * BLOCK
+            while position < stop:
+                source_size = min(_COMPRESSED_BYTES_AT_ONCE, self._compressed.size - consumed)
+                source = read_bytes(self._compressed, consumed, source_size)
+                left_in_block = BLOCK - position % BLOCK
                 try:
-                    data = state.decompress(source, min(stop - at, BLOCK - at % BLOCK))
+                    data = decompressor.decompress(source, min(stop - position, left_in_block))
                 except zlib.error:
                     raise damaged(self.location, f"{self._name} cannot be decompressed") from None
-                if not data and (state.eof or not source):
+                if not data and (decompressor.eof or not source):
                     raise ends_early(self.location)
-                used += len(source) - len(state.unconsumed_tail)
-                if (skip := max(0, start - at)) < len(data):
-                    buffer[at + skip - start : at + len(data) - start] = memoryview(data)[skip:]
-                at += len(data)
-                if at == len(self._marks) * BLOCK:
-                    self._marks.append((state.copy(), used))
+                consumed += len(source) - len(decompressor.unconsumed_tail)
+
+                unwanted = max(0, start - position)  # the bytes between the restart point and `start`
+                if unwanted < len(data):
+                    buffer[position + unwanted - start : position + len(data) - start] = memoryview(data)[unwanted:]
+                position += len(data)
+                if position == len(self._restart_points) * BLOCK:
+                    self._restart_points.append(_RestartPoint(decompressor.copy(), consumed))

@@ -1,7 +1,11 @@
-"""A torch.distributed.checkpoint folder: pickled metadata, and data files of `torch.save` containers end to end."""
+"""Reads a torch.distributed.checkpoint folder.
+
+Its pickled `.metadata` lists the entries, the chunks that each tensor is cut into, and where each is stored. Its data
+files are `torch.save` containers laid end to end, one for each chunk or other value.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
@@ -10,10 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkeep.errors import DamagedError, TorchkeepError, UnsupportedError
-from torchkeep.foreign import files, pickles, torch_files
+from torchkeep.foreign import single_file, torch_files
 from torchkeep.foreign.documents import MAX_DEPTH, inner_path
-from torchkeep.foreign.parsed import Parsed
-from torchkeep.foreign.strided import Span
+from torchkeep.foreign.parsing import Parsed
+from torchkeep.foreign.pickle_tree import parse_pickle
+from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, nonzero_product
 from torchkeep.record import Record
 from torchkeep.storage.store import Location, Store, join
 from torchkeep.tensors.boxes import Box, Shape
@@ -21,21 +26,37 @@ from torchkeep.tensors.lazy import LazyTensor, Read
 from torchkeep.tree import Trainable
 
 _METADATA = ".metadata"
-_MOST_OPEN = 64
-_MOST_CUT_DIMENSIONS = 8
-_MOST_GAPS = 100_000
-_LARGE = 16 << 20
+_DATA_SUFFIX = ".distcp"
+_MEGATRON_COMMON = "common.pt"
+"""Where Megatron keeps what is the same on every rank."""
+_MAX_OPEN_FILES = 64
+_MAX_CUT_AXES = 8
+_MAX_MISSING_ITEMS = 100_000
+_ELEMENT_LIMIT = 1 << 59
+_WORTH_SEVERAL_THREADS = 16 << 20
 
 
-class _Place(NamedTuple):
-    file: str
+class _Container(NamedTuple):
+    """Where in a data file one chunk or other value is stored."""
+
+    path: str
     location: Location
     start: int
     size: int
 
 
+_Containers = Mapping[tuple[Any, Shape], _Container]
+"""By an entry's name and a chunk's offset. The offset of a value that is no tensor is `()`."""
+
+
 def recognises(names: Collection[str]) -> bool:
-    return _METADATA in names or any(name.endswith(".distcp") for name in names)
+    """Whether a folder with these files is such a checkpoint, complete or not."""
+    return _METADATA in names or any(name.endswith(_DATA_SUFFIX) for name in names)
+
+
+def is_part(name: str) -> bool:
+    """Whether reading such a checkpoint may need the file of this name."""
+    return name.endswith((_METADATA, _DATA_SUFFIX)) or name == _MEGATRON_COMMON
 
 
 def parse(store: Store, folder: str = "") -> Parsed:
@@ -46,168 +67,232 @@ def parse(store: Store, folder: str = "") -> Parsed:
             "or a copy left that hidden file behind."
         )
     reader = store.open(join(folder, _METADATA))
-    metadata = pickles.parse(reader)
-    data = _DataFiles(store, folder, sizes)
+    metadata = parse_pickle(reader)
     try:
-        fields = metadata.tree.fields
-        places = {
-            (index.fqn, _sizes(index.fields.get("offset") or ())): data.place(stored)
-            for index, stored in fields["storage_data"].items()
-        }
-        if len(set(places.values())) != len(places):
-            raise ValueError("two entries share their bytes")
-        classes, flat = set(metadata.classes), {}
-        for name, entry in fields["state_dict_metadata"].items():
-            if "chunks" in entry.fields:
-                flat[name] = _JoinedTensor(name, entry, places, data.parse)
-            else:
-                value = data.parse(places[name, ()])
-                flat[name] = value.tree
-                classes |= value.classes
-        tree = _nest(flat, fields.get("planner_data"))
+        tree, classes = _read_entries(metadata.tree.fields, _DataFiles(store, folder, sizes))
     except TorchkeepError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise DamagedError(
             f"{reader.location} is damaged: it does not describe a checkpoint ({error!s:.200}). Copy it again."
         ) from None
-    if "common.pt" in sizes:  # Megatron keeps here what is the same on every rank.
-        rest = files.parse(store.open(join(folder, "common.pt")))
-        if isinstance(rest.tree, dict):
-            tree |= {key: value for key, value in rest.tree.items() if key not in tree}
-            classes |= rest.classes
+    classes |= metadata.classes
+    if _MEGATRON_COMMON in sizes:
+        common = single_file.parse(store.open(join(folder, _MEGATRON_COMMON)))
+        if isinstance(common.tree, dict):
+            for key, value in common.tree.items():
+                tree.setdefault(key, value)
+            classes |= common.classes
     return Parsed("torch.distributed.checkpoint", tree, checksums=True, classes=frozenset(classes))
 
 
 class _DataFiles:
-    def __init__(self, store: Store, folder: str, sizes: dict[str, int]) -> None:
-        self._store, self._folder, self._sizes = store, folder, sizes
-        # A large job writes more files than a process may hold open.
-        self._open = lru_cache(_MOST_OPEN)(store.open)
+    """The data files of one checkpoint, opened as they are needed."""
 
-    def place(self, stored: Record) -> _Place:
-        name = inner_path(stored.relative_path, self._store.location(join(self._folder, _METADATA)))
-        start, size = _sizes((stored.offset, stored.length))
+    def __init__(self, store: Store, folder: str, sizes: dict[str, int]) -> None:
+        self._store = store
+        self._folder = folder
+        self._sizes = sizes
+        # A large job writes more files than a process may hold open.
+        self._open = lru_cache(_MAX_OPEN_FILES)(store.open)
+
+    def locate(self, storage_info: Record) -> _Container:
+        """Check that the bytes which the metadata points to exist and can be read, and return where they are."""
+        name = inner_path(storage_info.relative_path, self._store.location(join(self._folder, _METADATA)))
+        start, size = _whole_numbers((storage_info.offset, storage_info.length))
         path = join(self._folder, name)
         location = self._store.location(path)
-        if name not in self._sizes:
+        if name not in self._sizes:  # It may be in a subfolder, which was not listed.
             if not self._store.is_file(path):
                 raise DamagedError(f"{location} is missing. Copy the files of every rank into one folder.")
             self._sizes[name] = self._open(path).size
-        if stored.fields.get("transform_descriptors") or not size:
+        if storage_info.fields.get("transform_descriptors") or not size:
             raise UnsupportedError(
                 f"{location} was written with a stream transform or in another serialization format. "
                 "Load it with torch.distributed.checkpoint, and save it again with the default writer."
             )
         if start + size > self._sizes[name]:
             raise DamagedError(f"{location} is damaged: it is cut short, and has no byte {start + size:,}.")
-        return _Place(path, location, start, size)
+        return _Container(path, location, start, size)
 
-    def parse(self, place: _Place) -> Parsed:
-        return torch_files.parse(Span(self._open(place.file), place.start, place.size))
+    def parse(self, container: _Container) -> Parsed:
+        return torch_files.parse(Span(self._open(container.path), container.start, container.size))
+
+
+def _read_entries(metadata: Mapping[str, Any], data_files: _DataFiles) -> tuple[dict[Any, Any], set[str]]:
+    """Return the tree that the metadata describes, and the classes that its values name.
+
+    If the metadata does not add up, this raises `ValueError`, `TypeError`, `LookupError` or `AttributeError`.
+    """
+    containers = {}
+    for index, storage_info in metadata["storage_data"].items():
+        name = index.fqn
+        offset = _whole_numbers(index.fields.get("offset") or ())
+        containers[name, offset] = data_files.locate(storage_info)
+    if len(set(containers.values())) != len(containers):
+        raise ValueError("two entries share their bytes")
+
+    flat: dict[str, Any] = {}
+    classes: set[str] = set()
+    for name, entry in metadata["state_dict_metadata"].items():
+        if "chunks" in entry.fields:
+            flat[name] = _JoinedTensor(name, entry, containers, data_files)
+        else:
+            value = data_files.parse(containers[name, ()])
+            flat[name] = value.tree
+            classes |= value.classes
+    return _unflatten(flat, metadata.get("planner_data")), classes
 
 
 class _JoinedTensor(LazyTensor):
-    def __init__(
-        self, name: str, entry: Record, places: dict[tuple[Any, Shape], _Place], parse: Callable[[_Place], Parsed]
-    ) -> None:
-        """Raises `ValueError`, `TypeError`, `LookupError` or `AttributeError` if the entry does not add up."""
-        self._name, self._parse = name, parse
-        self.dtype, self.shape = _dtype(entry.properties), _sizes(entry.size)
-        boxes = [Box(_sizes(chunk.offsets), _sizes(chunk.sizes)) for chunk in entry.chunks]
-        self._chunks = {box: places[name, box.offset] for box in boxes if all(box.shape)}
-        if prod(size or 1 for size in self.shape) >= 1 << 59 or not _tile(self._chunks, self.shape):
+    """A tensor that is joined from its chunks. A chunk's container is not parsed until the chunk is read."""
+
+    def __init__(self, name: str, entry: Record, containers: _Containers, data_files: _DataFiles) -> None:
+        self._name = name
+        self._data_files = data_files
+        self.dtype = _dtype_in(entry.properties)
+        self.shape = _whole_numbers(entry.size)
+        boxes = [Box(_whole_numbers(chunk.offsets), _whole_numbers(chunk.sizes)) for chunk in entry.chunks]
+        self._chunks = {box: containers[name, box.offset] for box in boxes if all(box.shape)}
+        if nonzero_product(self.shape) >= _ELEMENT_LIMIT or not _cover_exactly(self._chunks, self.shape):
             raise ValueError(f"the chunks of {name} do not cover it")
-        if any(prod(box.shape) * self.dtype.itemsize > place.size for box, place in self._chunks.items()):
-            raise ValueError(f"a chunk of {name} is larger than its bytes")
+        for box, container in self._chunks.items():
+            if prod(box.shape) * self.dtype.itemsize > container.size:
+                raise ValueError(f"a chunk of {name} is larger than its bytes")
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        for held, place in self._chunks.items():
-            if shared := held.overlap(box):
-                steps = partial(self._chunk_reads, held, shared, None if into is None else shared.of(into, box.offset))
-                if place.size >= _LARGE:  # worth sharing between threads
-                    yield from steps()
-                else:
-                    yield place.size, partial(_take, steps)
+        for chunk_box, container in self._chunks.items():
+            wanted = chunk_box.overlap(box)
+            if wanted is None:
+                continue
+            target = None
+            if into is not None:
+                target = wanted.of(into, box.offset)
+            chunk_reads = partial(self._chunk_reads, chunk_box, wanted, target)
+            if container.size >= _WORTH_SEVERAL_THREADS:
+                yield from chunk_reads()
+            else:
+                yield container.size, partial(_run_as_one_step, chunk_reads)
 
-    def _chunk_reads(self, held: Box, shared: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        place = self._chunks[held]
-        chunk = self._parse(place).tree
-        chunk = chunk.tensor if isinstance(chunk, Trainable) else chunk
-        if not isinstance(chunk, LazyTensor) or (chunk.dtype, tuple(chunk.shape)) != (self.dtype, held.shape):
-            raise DamagedError(f"{place.location} is damaged: its part of {self._name} is not what {_METADATA} says.")
-        yield from chunk.reads(shared.moved(tuple(-first for first in held.offset)), into)
+    def _chunk_reads(self, chunk_box: Box, wanted: Box, into: torch.Tensor | None) -> Iterator[Read]:
+        container = self._chunks[chunk_box]
+        chunk = self._data_files.parse(container).tree
+        if isinstance(chunk, Trainable):
+            chunk = chunk.tensor
+        if not isinstance(chunk, LazyTensor) or chunk.dtype != self.dtype or tuple(chunk.shape) != chunk_box.shape:
+            raise DamagedError(
+                f"{container.location} is damaged: its part of {self._name} is not what {_METADATA} says."
+            )
+        within_chunk = wanted.moved(tuple(-start for start in chunk_box.offset))
+        yield from chunk.reads(within_chunk, into)
 
 
-def _take(steps: Callable[[], Iterator[Read]]) -> None:
-    for _, step in steps():
+def _run_as_one_step(reads: Callable[[], Iterator[Read]]) -> None:
+    for _, step in reads():
         step()
 
 
-def _sizes(numbers: Any) -> Shape:
-    if len(numbers) > 64 or not all(type(number) is int and number >= 0 for number in numbers):
+def _whole_numbers(numbers: Any) -> Shape:
+    if len(numbers) > MAX_DIMENSIONS or not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError("a size is not a whole number")
     return tuple(numbers)
 
 
-def _dtype(properties: Record) -> torch.dtype:
-    # Older releases pickled these as fields, and newer ones as a tuple.
+def _dtype_in(properties: Record) -> torch.dtype:
+    # Older releases pickled a tensor's properties as fields, and newer ones as a tuple.
+    candidates: list[Any] = []
     for value in (*properties.fields.values(), *properties.args):
-        for item in value if isinstance(value, tuple) else (value,):
-            if isinstance(item, torch.dtype):
-                return item
+        if isinstance(value, tuple):
+            candidates.extend(value)
+        else:
+            candidates.append(value)
+    for candidate in candidates:
+        if isinstance(candidate, torch.dtype):
+            return candidate
     raise ValueError("a tensor has no dtype that this torch knows")
 
 
-def _tile(boxes: Collection[Box], shape: Shape) -> bool:
-    """Whether each element lies in exactly one box: just then do their signed corners cancel those of the whole."""
-    if not all(shape) or not boxes:
-        return not all(shape) and not boxes
-    cut = sorted(
-        {axis for box in boxes for axis, (at, n, size) in enumerate(zip(*box, shape, strict=True)) if at or n != size}
-    )
-    if len(cut) > _MOST_CUT_DIMENSIONS:
+def _cover_exactly(boxes: Collection[Box], shape: Shape) -> bool:
+    """Whether each element of a tensor lies in exactly one of the boxes.
+
+    Comparing every pair of boxes would be too slow. Instead, the corners of each box are counted as +1 and -1 in turn.
+    Corners that neighbours share cancel out, and the boxes fit exactly when only the whole tensor's corners are left.
+    """
+    if not all(shape):
+        return not boxes
+    if not boxes:
         return False
-    corners: Counter[Shape] = Counter()
-    for box, weight in [(Box.whole(shape), -1), *((box, 1) for box in boxes)]:
-        for far in product((0, 1), repeat=len(cut)):
-            corner = tuple(box.offset[axis] + end * box.shape[axis] for axis, end in zip(cut, far, strict=True))
-            corners[corner] += -weight if sum(far) % 2 else weight
-    return not any(corners.values())
+    cut_axes = _cut_axes(boxes, shape)
+    if len(cut_axes) > _MAX_CUT_AXES:  # Each axis doubles the number of corners.
+        return False
+    counts: Counter[Shape] = Counter()
+    for box in boxes:
+        for corner, sign in _signed_corners(box, cut_axes):
+            counts[corner] += sign
+    for corner, sign in _signed_corners(Box.whole(shape), cut_axes):
+        counts[corner] -= sign
+    return not any(counts.values())
+
+
+def _cut_axes(boxes: Collection[Box], shape: Shape) -> list[int]:
+    """Return the axes along which some box does not span the whole tensor."""
+    axes = set()
+    for box in boxes:
+        for axis, (start, length, full_length) in enumerate(zip(box.offset, box.shape, shape, strict=True)):
+            if start != 0 or length != full_length:
+                axes.add(axis)
+    return sorted(axes)
+
+
+def _signed_corners(box: Box, axes: list[int]) -> Iterator[tuple[Shape, int]]:
+    """Yield a box's corners along these axes. The sign changes with each axis at whose far end the corner lies."""
+    for ends in product((0, 1), repeat=len(axes)):
+        corner = tuple(box.offset[axis] + end * box.shape[axis] for axis, end in zip(axes, ends, strict=True))
+        yield corner, (-1) ** sum(ends)
 
 
 class _Branch(dict[Any, Any]):
-    """A level that `_nest` made, as opposed to a dict that was saved whole."""
+    """A level of the tree that `_unflatten` made, as opposed to a dict that was saved whole."""
 
 
-def _nest(flat: dict[str, Any], paths: Any) -> dict[Any, Any]:
-    """The planner flattened the state, and kept each entry's path. A number in a path is a place in a list."""
+def _unflatten(flat: dict[str, Any], paths: Any) -> dict[Any, Any]:
+    """Nest the entries again. The planner flattened the state, and kept each entry's path in `paths`."""
     root = _Branch()
     for name, value in flat.items():
-        path = paths.get(name) if isinstance(paths, dict) else None
-        *steps, last = path if isinstance(path, tuple | list) else (name,)
-        if len(steps) >= MAX_DEPTH or not all(type(step) in (str, int) for step in (*steps, last)):
+        *parents, last = _path_of(name, paths)
+        if len(parents) >= MAX_DEPTH or not all(type(key) in (str, int) for key in (*parents, last)):
             raise ValueError(f"the path of {name} is not valid")
         branch = root
-        for step in steps:
-            branch = branch.setdefault(step, _Branch())
+        for key in parents:
+            branch = branch.setdefault(key, _Branch())
             if type(branch) is not _Branch:
                 raise ValueError(f"{name} lies inside another entry")
         if last in branch:
             raise ValueError(f"{name} has the path of another entry")
         branch[last] = value
+    return _with_plain_containers(root)
 
-    gaps = 0
 
-    def plain(node: Any) -> Any:
-        nonlocal gaps
+def _path_of(name: str, paths: Any) -> tuple[Any, ...]:
+    if isinstance(paths, dict) and isinstance(paths.get(name), tuple | list):
+        return tuple(paths[name])
+    return (name,)
+
+
+def _with_plain_containers(root: _Branch) -> dict[Any, Any]:
+    """Turn each branch below the root into a list if its keys are positions, and otherwise into a dict."""
+    missing_items = 0
+
+    def convert(node: Any) -> Any:
+        nonlocal missing_items
         if type(node) is not _Branch:
             return node
         if not all(type(key) is int and key >= 0 for key in node):
-            return {key: plain(item) for key, item in node.items()}
-        gaps += max(node) + 1 - len(node)  # The planner drops a list's empty dicts.
-        if gaps > _MOST_GAPS:
+            return {key: convert(item) for key, item in node.items()}
+        length = max(node) + 1
+        missing_items += length - len(node)  # The planner drops a list's empty dicts.
+        if missing_items > _MAX_MISSING_ITEMS:
             raise ValueError("a list lacks most of its items")
-        return [plain(node.get(index)) for index in range(max(node) + 1)]
+        return [convert(node.get(index)) for index in range(length)]
 
-    return {key: plain(item) for key, item in root.items()}
+    return {key: convert(item) for key, item in root.items()}

@@ -1,173 +1,362 @@
-"""Bringing a checkpoint at a URL to this machine."""
+"""Downloads a checkpoint from an http(s) or hf:// URL into a cache on this machine.
+
+If the server cannot be asked, a copy that was downloaded earlier is used, with a warning. No message shows a password
+or a signature from a URL.
+"""
 
 import hashlib
 import json
 import os
 import re
+import shutil
 import time
-import uuid
 from base64 import b64encode
+from collections.abc import Collection
 from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 from torchkeep import progress
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
-from torchkeep.foreign import files, hub, not_a_checkpoint
+from torchkeep.errors import (
+    DamagedError,
+    NotFoundError,
+    StorageError,
+    TorchkeepError,
+    UnsupportedError,
+    UsageError,
+    warn,
+)
+from torchkeep.foreign import dcp, formats, hugging_face, single_file
+from torchkeep.foreign.documents import stays_inside
+from torchkeep.storage.atomic import DRAFT_PREFIX, written_whole
 from torchkeep.storage.local import LocalStore
-from torchkeep.storage.local_files import explained
+from torchkeep.storage.local_files import LocalReader, explained
+from torchkeep.storage.store import join
 
-_TIMEOUT = 30
+_TIMEOUT_SECONDS = 30
 _BLOCK = 1 << 20
-_ABANDONED = 24 * 3600
-_VALIDATORS = ".validators"
-_CONDITIONS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
-_URL_MARKS = "%/:=&?~+!$,;'@()*[]"
+_ABANDONED_AFTER_SECONDS = 24 * 3600
+_VALIDATORS_FILE = ".validators"
+"""Lies beside a cached file, and holds the headers with which to ask the server whether that file has changed."""
+_CONDITION_FOR_HEADER = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
+_LEFT_UNQUOTED = "%/:=&?~+!$,;'@()*[]"
+_HUB_SOURCE = re.compile(
+    r"(?i:hf)://(?P<repository>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.*?))?/?"
+)
+
+
+class _TransferFailed(Exception):
+    """The connection failed during a download. It is no `OSError`, which would be taken for a failure of the disk."""
 
 
 def localise(source: str) -> str | None:
-    """The path of the downloaded file or folder, or `None` if the source is no http(s) or hf:// URL."""
-    scheme = source.partition("://")[0].lower() if "://" in source else None
-    if scheme == "hf":
-        return hub.download(source)
-    if scheme not in ("http", "https"):
+    """Download a source and return the path of its file or folder, or `None` if it is no http(s) or hf:// URL."""
+    scheme, separator, _ = source.partition("://")
+    scheme = scheme.lower()
+    if not separator or scheme not in ("hf", "http", "https"):
         return None
+    if scheme == "hf":
+        return str(_download_from_hub(source))
     try:
         url = urlsplit(source)
-        valid = bool(url.hostname) and url.port != 0
+        is_valid = bool(url.hostname) and url.port != 0
     except ValueError:
-        valid = False
-    if not valid:
+        is_valid = False
+    if not is_valid:
         raise UsageError(f"The {scheme}:// URL has no valid host and port. Check it.")
-    return str(_fetch(url))
+    return str(_download_url(url))
 
 
-def _fetch(url: SplitResult) -> Path:
+def _download_url(url: SplitResult) -> Path:
     # Passwords and signatures travel in the parts that are left out.
-    shown = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-    path = _place(url)
-    cached = os.path.isfile(path)
+    shown_url = f"{url.scheme}://{_host_and_port(url)}{url.path}"
+    path = _cache_path(url)
+    is_cached = os.path.isfile(path)
     try:
-        with build_opener(_Redirects).open(_request(url, path if cached else None), timeout=_TIMEOUT) as response:
-            _receive(response, path, shown)
+        request = _make_request(url)
+        if is_cached:
+            _ask_only_if_changed(request, path)
+        with build_opener(_SafeRedirects).open(request, timeout=_TIMEOUT_SECONDS) as response:
+            _receive(response, path, shown_url)
         return path
     except HTTPError as error:
         error.close()
-        if error.code == 304 and cached:
+        if error.code == 304 and is_cached:
             return path
         if error.code in (404, 410):
-            raise NotFoundError(f"{shown} does not exist (HTTP {error.code}). Check the URL.") from None
+            raise NotFoundError(f"{shown_url} does not exist (HTTP {error.code}). Check the URL.") from None
         fact = f"the server answered HTTP {error.code}"
         if error.code in (401, 403):
             fact += ", so the link needs permission or has expired"
     except (DamagedError, UnsupportedError):
-        if not cached:
+        if not is_cached:
             raise
         fact = "the server sent something that is no checkpoint"
-    except StorageError:
+    except TorchkeepError:  # The cache could not be written.
         raise
-    except OSError as error:
+    except (OSError, _TransferFailed) as error:
         fact = str(getattr(error, "reason", None) or error)
     except (HTTPException, ValueError) as error:  # Their text may quote the URL.
         fact = f"the exchange with the server failed ({type(error).__name__})"
-    if not cached:
-        raise StorageError(f"Could not download {shown}: {fact}. Check the URL and the connection, and try again.")
-    warn(f"Could not check {shown} for changes: {fact}. Using the copy downloaded earlier, {path}.")
+    if not is_cached:
+        raise StorageError(f"Could not download {shown_url}: {fact}. Check the URL and the connection, and try again.")
+    warn(f"Could not check {shown_url} for changes: {fact}. Using the copy downloaded earlier, {path}.")
     return path
 
 
-def _place(url: SplitResult) -> Path:
+def _host_and_port(url: SplitResult) -> str:
+    _credentials, _, host_and_port = url.netloc.rpartition("@")
+    return host_and_port
+
+
+def _cache_path(url: SplitResult) -> Path:
+    """Return where a URL's file is kept. Whatever the URL calls it, its name cannot lead out of the cache."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
-    key = hashlib.sha256(url._replace(fragment="").geturl().encode(errors="replace")).hexdigest()[:32]
-    name = re.sub(r"[^\w.=+-]", "_", unquote(url.path.rpartition("/")[2]), flags=re.ASCII)[-150:].strip(".")
-    return cache / "torchkeep" / key / (name or "download")
+    address = url._replace(fragment="").geturl()
+    folder = hashlib.sha256(address.encode(errors="replace")).hexdigest()[:32]
+    given_name = unquote(url.path.split("/")[-1])
+    safe_name = re.sub(r"[^\w.=+-]", "_", given_name, flags=re.ASCII)[-150:].strip(".")
+    return cache / "torchkeep" / folder / (safe_name or "download")
 
 
-def _request(url: SplitResult, cached: Path | None) -> Request:
-    address = url._replace(
-        netloc=url.netloc.rpartition("@")[2],
-        path=quote(url.path, _URL_MARKS),
-        query=quote(url.query, _URL_MARKS),
-        fragment="",
-    )
+def _make_request(url: SplitResult) -> Request:
+    path, query = quote(url.path, _LEFT_UNQUOTED), quote(url.query, _LEFT_UNQUOTED)
+    address = SplitResult(url.scheme, _host_and_port(url), path, query, fragment="")
     request = Request(address.geturl(), headers={"User-Agent": "torchkeep"})
     if url.username is not None:
-        secret = f"{unquote(url.username)}:{unquote(url.password or '')}"
-        request.add_unredirected_header("Authorization", f"Basic {b64encode(secret.encode()).decode()}")
-    if cached:
-        with suppress(OSError, ValueError, LookupError, TypeError):  # Without them, it is downloaded again.
-            known = json.loads(cached.with_name(_VALIDATORS).read_bytes())
-            if known["file"] == _identity(cached):
-                for header, condition in _CONDITIONS.items():
-                    if known[header]:
-                        request.add_header(condition, known[header])
+        credentials = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        request.add_unredirected_header("Authorization", f"Basic {b64encode(credentials.encode()).decode()}")
     return request
 
 
-class _Redirects(HTTPRedirectHandler):
+def _ask_only_if_changed(request: Request, cached: Path) -> None:
+    """Make the request conditional. If the cached file was changed or has no validators, it is downloaded again."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        validators = json.loads(cached.with_name(_VALIDATORS_FILE).read_bytes())
+        if validators["file"] != _size_and_time(cached):
+            return
+        for header, condition in _CONDITION_FOR_HEADER.items():
+            if validators[header]:
+                request.add_header(condition, validators[header])
+
+
+def _size_and_time(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+class _SafeRedirects(HTTPRedirectHandler):
+    """Never leaves https for another scheme, and passes a password on only to the same site."""
+
     def redirect_request(self, req: Request, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Request | None:
         old, new = urlsplit(req.full_url), urlsplit(newurl)
         if new.scheme not in ("https", old.scheme):
             raise OSError(f"it redirects from {old.scheme} to {new.scheme}, which is not secure")
         request = super().redirect_request(req, fp, code, msg, headers, newurl)
-        if request and old[:2] == new[:2] and (secret := req.get_header("Authorization")):
-            request.add_unredirected_header("Authorization", secret)
+        authorization = req.get_header("Authorization")
+        is_same_site = old.scheme == new.scheme and old.netloc == new.netloc
+        if request and authorization and is_same_site:
+            request.add_unredirected_header("Authorization", authorization)
         return request
 
 
-def _receive(response: HTTPResponse, path: Path, shown: str) -> None:
-    """Several processes may do this at once: each writes a file of its own, and renames it when it is whole."""
-    store, partial = LocalStore(path.parent), f".{uuid.uuid4().hex}.part"
-    store.make_folder()
-    for left in path.parent.glob(".*.part"):
-        with suppress(OSError):
-            if time.time() - left.stat().st_mtime > _ABANDONED:
-                left.unlink()
+def _receive(response: HTTPResponse, path: Path, shown_url: str) -> None:
+    """Put the response's body in the cache. Several processes may do this at once, since each has its own draft."""
+    _delete_abandoned_drafts(path.parent)
     try:
-        _copy(response, path.with_name(partial), path.name)
-        _refuse_impostor(store, partial, shown)
-        known = {"file": _identity(path.with_name(partial))} | {name: response.headers[name] for name in _CONDITIONS}
+        with written_whole(path, replace=True) as draft:
+            _write_body(response, draft)
+            _require_checkpoint(draft, shown_url)
+            validators: dict[str, Any] = {"file": _size_and_time(draft)}
+        for header in _CONDITION_FOR_HEADER:
+            validators[header] = response.headers[header]
         with explained("write", path):
-            os.replace(path.with_name(partial), path)
-            path.with_name(_VALIDATORS).write_text(json.dumps(known))
+            path.with_name(_VALIDATORS_FILE).write_text(json.dumps(validators))
     finally:
-        store.delete(partial)
-        store.delete_folder("")
+        with suppress(OSError):  # It goes only if it is empty, as it is after a first download has failed.
+            path.parent.rmdir()
 
 
-def _copy(response: HTTPResponse, path: Path, label: str) -> None:
-    expected, done = response.length, 0
-    with explained("write", path):
-        file = path.open("xb")
+def _delete_abandoned_drafts(folder: Path) -> None:
+    """Delete what killed processes left behind. A draft that was written to recently may still be in use."""
+    cutoff = time.time() - _ABANDONED_AFTER_SECONDS
+    with suppress(OSError):
+        for scratch in folder.glob(f"{DRAFT_PREFIX}*"):
+            with suppress(OSError):
+                if all(path.stat().st_mtime < cutoff for path in (scratch, *scratch.iterdir())):
+                    shutil.rmtree(scratch)
+        for draft in folder.glob(".*.part"):  # Earlier releases, which share this cache, name their drafts so.
+            with suppress(OSError):
+                if draft.stat().st_mtime < cutoff:
+                    draft.unlink()
+
+
+def _write_body(response: HTTPResponse, draft: Path) -> None:
+    expected = response.length
+    received = 0
+    with draft.open("xb") as file, progress.bar(draft.name, expected) as advance:
+        while block := _read_block(response):
+            file.write(block)
+            received += len(block)
+            advance(len(block))
+    if expected is not None and received != expected:
+        raise _TransferFailed(f"the connection ended after {received:,} of {expected:,} bytes")
+
+
+def _read_block(response: HTTPResponse) -> bytes:
     try:
-        with progress.bar(label, expected) as advance:
-            while block := response.read(_BLOCK):
-                with explained("write", path):
-                    file.write(block)
-                done += len(block)
-                advance(len(block))
-        if expected is not None and done != expected:
-            raise ConnectionError(f"the connection ended after {done:,} of {expected:,} bytes")
-        with explained("write", path):
-            file.flush()
-            os.fsync(file.fileno())
-    finally:
-        with suppress(OSError):
-            file.close()
+        return response.read(_BLOCK)
+    except OSError as error:
+        raise _TransferFailed(getattr(error, "reason", None) or error) from None
 
 
-def _refuse_impostor(store: LocalStore, name: str, shown: str) -> None:
-    """An error page sent as a success must not enter the cache, nor replace a good copy."""
-    reader = store.open(name)
-    if not files.recognises(reader):
-        error = not_a_checkpoint.refusal(reader)
-        raise type(error)(str(error).replace(str(reader.location), shown))
+def _require_checkpoint(draft: Path, shown_url: str) -> None:
+    """Refuse an error page that was sent as a success. It must not enter the cache, nor replace a good copy."""
+    reader = LocalReader(draft)
+    if not single_file.recognises(reader):
+        error = single_file.not_a_checkpoint(reader)
+        raise type(error)(str(error).replace(str(reader.location), shown_url))
 
 
-def _identity(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+class _HubAddress(NamedTuple):
+    """The parts of hf://owner/name[@revision][/path]."""
+
+    source: str
+    """All of it, as the user gave it."""
+    repository: str
+    revision: str | None
+    path: str
+
+
+def _download_from_hub(source: str) -> Path:
+    address = _parse_hub_address(source)
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise UnsupportedError(f'Reading {source} needs huggingface_hub: pip install "torchkeep[hub]"') from None
+    try:
+        return _fetch_hub_files(address)
+    except TorchkeepError:
+        raise
+    except Exception as error:  # Its errors share no base, and change with its HTTP library.
+        kind = type(error).__name__
+        if kind == "HFValidationError":
+            raise UsageError(f"{source} does not name a repository: {error}") from None
+        if kind in ("RepositoryNotFoundError", "RevisionNotFoundError"):
+            raise NotFoundError(
+                f"{source} does not exist, or is private. Check the name and revision, or run `hf auth login`."
+            ) from None
+        if kind == "GatedRepoError":
+            raise StorageError(f"{source} is gated. Accept its terms on the Hub, and run `hf auth login`.") from None
+        fact = _describe_hub_error(error)
+    cached = _cached_hub_path(address)
+    if cached is None:
+        raise StorageError(f"Could not download {source}: {fact}. Check the connection, and try again.")
+    if not huggingface_hub.constants.HF_HUB_OFFLINE:
+        warn(f"Could not check {source} for changes: {fact}. Using the copy downloaded earlier, {cached}.")
+    return cached
+
+
+def _parse_hub_address(source: str) -> _HubAddress:
+    match = _HUB_SOURCE.fullmatch(source)
+    if not match or (match["path"] and not stays_inside(match["path"])):
+        raise UsageError(f"{source} is not of the form hf://owner/name[@revision][/path].")
+    revision = match["revision"]
+    if revision is not None:
+        revision = unquote(revision)
+    return _HubAddress(source, match["repository"], revision, match["path"] or "")
+
+
+def _describe_hub_error(error: Exception) -> str:
+    """Say what went wrong without the error's own text, which may hold a signed URL."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status:
+        return f"HTTP {status}"
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _fetch_hub_files(address: _HubAddress) -> Path:
+    """Fetch only the files that reading this address needs, and return the file or folder to read."""
+    from huggingface_hub import HfApi, hf_hub_download
+
+    info = HfApi().model_info(address.repository, revision=address.revision, timeout=_TIMEOUT_SECONDS)
+    available = {file.rfilename for file in info.siblings or [] if stays_inside(file.rfilename)}
+    if address.path in available:
+        folder, _, name = address.path.rpartition("/")
+        needed = [name]
+    else:
+        folder = address.path
+        prefix = join(folder, "")
+        needed = _needed_hub_files(
+            address, [path.removeprefix(prefix) for path in available if path.startswith(prefix)]
+        )
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(address.repository, join(folder, name), revision=address.revision))
+
+    fetched = [fetch(name) for name in needed]
+    for file in fetched:
+        if ".index." in file.name and file.suffix == ".json":
+            shards = set(hugging_face.weight_map(LocalReader(file)).values())
+            for shard in sorted(shards):
+                if join(folder, shard) in available:
+                    fetch(shard)
+    # The cache's folder may hold more than was asked for this time, so a single file is named where one is enough.
+    if len(fetched) == 1:
+        return fetched[0]
+    return fetched[0].parent
+
+
+def _needed_hub_files(address: _HubAddress, paths: Collection[str]) -> list[str]:
+    """Choose the files of one checkpoint, given the paths of all files inside the address's folder."""
+    names = sorted(path for path in paths if "/" not in path)
+    if dcp.recognises(names):
+        return [name for name in names if dcp.is_part(name)]
+    weights = hugging_face.choose(names)
+    if weights:
+        needed = [shard for name in weights.values() for shard in hugging_face.all_shards(name)]
+        if address.path:  # A repository's top is a published model, whatever its training left there.
+            needed += formats.training_parts(names).values()
+        return needed
+
+    checkpoint_files = [name for name in names if formats.is_checkpoint_name(name) and name != "training_args.bin"]
+    stems = {Path(name).stem for name in checkpoint_files}
+    if len(stems) == 1:  # It is one checkpoint, perhaps in several formats.
+        in_safetensors = [name for name in checkpoint_files if name.endswith(".safetensors")]
+        return in_safetensors or checkpoint_files[:1]
+    if checkpoint_files and set(checkpoint_files) == set(hugging_face.all_shards(checkpoint_files[0])):
+        return checkpoint_files
+
+    choices = sorted(path for path in paths if formats.is_checkpoint_name(Path(path).name))
+    if not choices:
+        raise NotFoundError(
+            f"{address.source} holds no PyTorch or safetensors checkpoint. Check the name and the path."
+        )
+    raise UsageError(
+        f"{address.source} holds {len(choices)} checkpoint files, among them {', '.join(choices[:6])}. "
+        f"Pick one, such as {address.source.rstrip('/')}/{choices[0]}."
+    )
+
+
+def _cached_hub_path(address: _HubAddress) -> Path | None:
+    """Return what huggingface_hub's cache holds for this address, if that is a checkpoint."""
+    from huggingface_hub import constants
+
+    # `snapshot_download` may refuse a snapshot that lacks some of the repository's files, as ours do.
+    cache = Path(constants.HF_HUB_CACHE, "models--" + address.repository.replace("/", "--"))
+    revision = address.revision or "main"
+    if not stays_inside(revision):
+        return None
+    try:
+        commit = (cache / "refs" / revision).read_text().strip()
+    except OSError:  # It is no branch or tag, so it may be a commit.
+        commit = revision
+    path = cache / "snapshots" / commit / address.path
+    names = LocalStore(path).sizes()
+    if path.is_file() or dcp.recognises(names) or any(map(formats.is_checkpoint_name, names)):
+        return path
+    return None

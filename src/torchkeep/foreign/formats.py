@@ -1,15 +1,252 @@
-"""The way in to every format that other tools write."""
+"""The way in to every format that other tools write.
 
-from torchkeep.foreign import files, folders, hugging_face
-from torchkeep.foreign.parsed import Parsed
-from torchkeep.storage.store import Store
+A file is told by its content, in `single_file`. A folder is told here, by the names in it: it may hold a model's
+weights, the parts of one training checkpoint, or several checkpoints of which the user has to pick one.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
+from torchkeep.foreign import dcp, hugging_face, single_file
+from torchkeep.foreign.documents import inner_path, parse_json
+from torchkeep.foreign.parsing import Parsed, combined
+from torchkeep.storage.store import Store, join, read_bytes
+
+_CHECKPOINT_NAME = re.compile(
+    r"(?P<stem>[^.].*?)(\.(pth?|ckpt)\.tar|\.(pth?|th|ckpt|bin|safetensors|pkl|pickle|np[yz]|tar))"
+)
+_NOT_WORTH_OPENING = re.compile(r"\..*|events\.out\..*|.*\.(json|jsonl|txt|md|py|sh|ya?ml|csv|log|png|jpg|zip|tmp)")
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload")
+_UNREADABLE_SUFFIXES = (".onnx", ".gguf", ".h5", ".nemo", ".tflite", ".gz", ".tgz", ".zip", ".msgpack")
+_MAX_OPENED = 200
+"""How many files of unknown kind, and how many subfolders, are looked into."""
+
+_TRAINING_STEM = re.compile(
+    r"(optimizer|optim|opt|(lr_)?scheduler|(grad_)?scaler|trainer_state|rng_state|random_states)(_\d+)?"
+)
+"""The files that only a training checkpoint has."""
+_PART_STEM = re.compile(
+    r"model|optimizer|optim|opt|(lr_)?scheduler|(grad_)?scaler|(model_)?ema|ema_model|train|trainer|"
+    r"train(er|ing)?_state|(training_)?args|config|meta|metadata|extra_state|rng|(rng_state|random_states)(_\d+)?"
+)
+"""The files that are named for a part of a checkpoint."""
+_ACCELERATE_STEM = re.compile(r"(sampler|dl_state_dict|custom_checkpoint)(_\d+)?")
+_OPTIMIZER_STEMS = {"optimizer", "optim", "opt"}
+_POINT_IN_A_RUN = re.compile(r"\d|best|last|final")
+_FSDP_FOLDERS = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}
+"""The parts that Accelerate saves with torch.distributed.checkpoint, by their keys in the tree."""
+
+_DEEPSPEED_STATES = "model_states.pt"
+_DEEPSPEED_LATEST = "latest"
+_MAX_TAG_BYTES = 255
 
 
 def parse(store: Store) -> Parsed:
-    """Read the outline of the file or folder at the store's root. Its tensors stay where they are."""
+    """Read the structure of the file or folder at the store's root. Its tensors stay where they are."""
     if not store.is_file():
-        return folders.parse(store)
+        return _parse_folder(store)
     reader = store.open("")
     if hugging_face.is_index(reader):
         return hugging_face.parse_index(store.at(".."), reader)
-    return files.parse(reader)
+    return single_file.parse(reader)
+
+
+def is_checkpoint_name(name: str) -> bool:
+    """Whether a file's name has one of the suffixes that checkpoints have."""
+    return _CHECKPOINT_NAME.fullmatch(name) is not None
+
+
+def training_parts(names: Collection[str]) -> dict[str, str]:
+    """Return the files beside a model's weights that make them a training checkpoint, by their keys in the tree."""
+    parts = {_stem(name): name for name in sorted(names) if _is_part_beside_weights(name)}
+    # Published weights often come with their training_args.bin, and are still only weights.
+    if not any(_TRAINING_STEM.fullmatch(stem) for stem in parts):
+        return {}
+    return parts
+
+
+def _is_part_beside_weights(name: str) -> bool:
+    if not is_checkpoint_name(name) and name != "trainer_state.json":
+        return False
+    stem = _stem(name)
+    if hugging_face.is_weights(name) or stem == "model":
+        return False
+    return any(pattern.fullmatch(stem) for pattern in (_TRAINING_STEM, _PART_STEM, _ACCELERATE_STEM))
+
+
+def _stem(name: str) -> str:
+    match = _CHECKPOINT_NAME.fullmatch(name)
+    if match:
+        return match["stem"]
+    return name.removesuffix(".json")
+
+
+def _parse_folder(store: Store) -> Parsed:
+    files = store.sizes()
+    if dcp.recognises(files):
+        return dcp.parse(store)
+    folders = sorted(set(store.names()) - set(files))
+
+    weights = hugging_face.choose(files)
+    fsdp_parts = {key: name for key, name in _FSDP_FOLDERS.items() if name in folders}
+    if weights or "model" in fsdp_parts:
+        other_parts = training_parts(files)
+        if other_parts or fsdp_parts:
+            return _parse_parts(store, fsdp_parts | weights | other_parts, weights.values(), fsdp_parts.values())
+        if len(weights) == 1:
+            return hugging_face.parse(store, weights["model"])
+        raise _pick_one_error(store, list(weights.values()))
+
+    tag = _deepspeed_tag(store, files)
+    if tag is not None:
+        return _parse_deepspeed(store, tag)
+    if any(name.endswith(_DEEPSPEED_STATES) for name in files):
+        return _parse_deepspeed(store, "")
+    return _parse_loose_files(store, files, folders)
+
+
+def _parse_parts(
+    store: Store, name_of: Mapping[str, str], weight_files: Collection[str] = (), fsdp_folders: Collection[str] = ()
+) -> Parsed:
+    """Read a checkpoint whose parts are files or folders of their own. `name_of` has the name for each key."""
+    parts = {}
+    for key, name in name_of.items():
+        if name in weight_files:
+            parts[key] = hugging_face.parse(store, name)
+        elif name in fsdp_folders:
+            part = dcp.parse(store, name)
+            if list(part.tree) == [key]:  # Accelerate saves {"model": weights}, and the key should not come twice.
+                part = replace(part, tree=part.tree[key])
+            parts[key] = part
+        elif name.endswith(".json"):
+            parts[key] = Parsed("JSON", parse_json(store.open(name)), checksums=True)
+        else:
+            try:
+                parts[key] = single_file.parse(store.open(name))
+            except (DamagedError, UnsupportedError) as error:
+                if key != "training_args":  # Nothing is restored from that one, so it may be left out.
+                    raise
+                warn(f"Reading {store.location()} without {name}: {error}")
+
+    if "trainer_state" in parts:
+        format = "Trainer folder"
+    elif "random_states_0" in parts:
+        format = "Accelerate folder"
+    else:
+        format = "checkpoint folder"
+    return combined(format, {key: part.tree for key, part in parts.items()}, parts.values())
+
+
+def _deepspeed_tag(store: Store, sizes: Mapping[str, int]) -> str | None:
+    """Return the subfolder that DeepSpeed's file `latest` names, or `None` if there is no such file.
+
+    Other tools give that name to a checkpoint, or to a file with the name of another file in it.
+    """
+    if _DEEPSPEED_LATEST not in sizes or sizes[_DEEPSPEED_LATEST] > _MAX_TAG_BYTES:
+        return None
+    reader = store.open(_DEEPSPEED_LATEST)
+    if single_file.recognises(reader):
+        return None
+    tag = read_bytes(reader).decode(errors="replace").strip()
+    if tag in sizes:
+        return None
+    return inner_path(tag, store.location(_DEEPSPEED_LATEST))
+
+
+def _parse_deepspeed(store: Store, tag: str) -> Parsed:
+    names = sorted(name for name in store.sizes(tag) if name.endswith(_DEEPSPEED_STATES))
+    if not names:
+        raise DamagedError(
+            f"{store.location()} is damaged: its file `latest` names {tag}, which holds no *{_DEEPSPEED_STATES}. "
+            "Give the folder of another step."
+        )
+    # ZeRO's ranks each write such a file. If the names differ in anything else, the model has been cut up.
+    names_without_rank = {re.sub(r"zero_pp_rank_\d+_", "", name) for name in names}
+    if len(names_without_rank) > 1:
+        raise UnsupportedError(
+            f"{store.location(tag)} holds a DeepSpeed model that is split over {len(names)} files by tensor, pipeline "
+            "or expert parallelism. Merge it with the code that trained it, or give one of the files."
+        )
+    return replace(single_file.parse(store.open(join(tag, names[0]))), format="DeepSpeed folder")
+
+
+def _parse_loose_files(store: Store, files: Collection[str], folders: list[str]) -> Parsed:
+    """Read a folder that follows no library's layout, if it holds just one checkpoint. Otherwise say what it holds."""
+    checkpoint_files = [name for name in files if is_checkpoint_name(name)]
+    unknown_files = sorted(
+        name for name in files if not is_checkpoint_name(name) and not _NOT_WORTH_OPENING.fullmatch(name)
+    )
+    for name in unknown_files[:_MAX_OPENED]:
+        if not name.endswith(_UNFINISHED_SUFFIXES) and single_file.recognises(store.open(name)):
+            checkpoint_files.append(name)
+
+    by_stem = {_stem(name): name for name in sorted(checkpoint_files)}
+    stems_are_distinct = len(by_stem) == len(checkpoint_files)
+    if len(checkpoint_files) > 1 and stems_are_distinct and _are_parts_of_one_checkpoint(by_stem):
+        return _parse_parts(store, by_stem | training_parts(files))
+
+    checkpoint_folders = [f"{name}/" for name in folders[:_MAX_OPENED] if _may_hold_checkpoint(store, name)]
+    if checkpoint_files and not checkpoint_folders:
+        first = checkpoint_files[0]
+        if set(checkpoint_files) <= set(hugging_face.all_shards(first)):  # one file, or the shards of one model
+            return hugging_face.parse(store, first)
+    if checkpoint_files or checkpoint_folders:
+        raise _pick_one_error(store, checkpoint_files + checkpoint_folders)
+
+    for name in unknown_files:
+        if name.endswith(_UNFINISHED_SUFFIXES):
+            raise DamagedError(f"{store.location(name)} is a download that has not finished. Get it again.")
+    for name in sorted(files):
+        if name.endswith(_UNREADABLE_SUFFIXES):  # Unless the suffix misleads, the error says what the file is.
+            return single_file.parse(store.open(name))
+    if files or folders:
+        raise NotFoundError(
+            f"{store.location()} holds no checkpoint, only {_abridged([*files, *folders])}. Check the path."
+        )
+    raise NotFoundError(f"There is no checkpoint at {store.location()}. Check the path.")
+
+
+def _are_parts_of_one_checkpoint(stems: Collection[str]) -> bool:
+    unknown_stems = [stem for stem in stems if not _PART_STEM.fullmatch(stem)]
+    if not unknown_stems:
+        return True
+    # With an optimizer in a file of its own, the others are its networks, unless they are named for points in a run.
+    has_optimizer = not _OPTIMIZER_STEMS.isdisjoint(stems)
+    return has_optimizer and not any(_POINT_IN_A_RUN.search(stem) for stem in unknown_stems)
+
+
+def _may_hold_checkpoint(store: Store, folder: str) -> bool:
+    if folder.startswith("."):
+        return False
+    try:
+        names = store.sizes(folder)
+    except StorageError:  # Some folders, such as lost+found, may not be listed.
+        return False
+    return dcp.recognises(names) or any(map(is_checkpoint_name, names))
+
+
+def _pick_one_error(store: Store, names: list[str]) -> UsageError:
+    example = store.location(_sorted_by_numbers(names)[-1].rstrip("/"))
+    if len(names) == 1:
+        return UsageError(f"{store.location()} is not itself a checkpoint, but holds one. Pick it: {example}.")
+    return UsageError(
+        f"{store.location()} holds {len(names)} separate checkpoints: {_abridged(names)}. Pick one, such as {example}."
+    )
+
+
+def _sorted_by_numbers(names: list[str]) -> list[str]:
+    """Sort names so that "step-9" comes before "step-10"."""
+
+    def with_padded_numbers(name: str) -> str:
+        return re.sub(r"\d+", lambda digits: digits.group().zfill(20), name)
+
+    return sorted(names, key=with_padded_numbers)
+
+
+def _abridged(names: list[str]) -> str:
+    names = _sorted_by_numbers(names)
+    if len(names) > 6:
+        names = [*names[:3], "...", *names[-2:]]
+    return ", ".join(names)

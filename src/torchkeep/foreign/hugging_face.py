@@ -1,14 +1,15 @@
-"""Weights as Hugging Face's libraries lay them out: one file, or shards and an index."""
+"""Reads weights as Hugging Face's libraries lay them out: one file, or shards and an index."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from torchkeep.errors import DamagedError
-from torchkeep.foreign import files
+from torchkeep.foreign import single_file
 from torchkeep.foreign.documents import inner_path, parse_json
-from torchkeep.foreign.parsed import Parsed
-from torchkeep.storage.store import Reader, Store, read_bytes
+from torchkeep.foreign.parsing import Parsed, combined, first_bytes
+from torchkeep.storage.store import Reader, Store
 
 _STEMS = (
     "model",
@@ -19,87 +20,108 @@ _STEMS = (
     "pytorch_model_fsdp",
     "adapter_model",
 )
-_WEIGHTS = re.compile(
-    rf"(?P<stem>{'|'.join(_STEMS)})(?P<number>_[1-9]\d*)?(?P<variant>\.[a-z]\w*)?(?P<shard>-\d+-of-\d+)?"
-    r"(?P<late>\.[a-z]\w*)?\.(?P<format>safetensors|bin)(?P<index>\.index(?P<last>\.\w+)?\.json)?"
+"""How the names of weight files start, in order of preference."""
+_WEIGHTS_NAME = re.compile(
+    rf"""
+    (?P<stem>{"|".join(_STEMS)})
+    (?P<number>_[1-9]\d*)?                  # Accelerate numbers the models after the first
+    (?P<variant>\.[a-z]\w*)?                # such as .fp16, which releases have put in three different places
+    (?P<shard>-\d+-of-\d+)?
+    (?P<variant_after_shard>\.[a-z]\w*)?
+    \.(?P<format>safetensors|bin)
+    (?P<index>\.index(?P<variant_in_index>\.\w+)?\.json)?
+    """,
+    re.VERBOSE,
 )
-_SHARD = re.compile(r"-(\d+)-of-(\d{1,5})(?=\.)")
-_PEEK = 64 << 10
+_SHARD_NUMBERS = re.compile(r"-(?P<number>\d+)-of-(?P<total>\d{1,5})(?=\.)")
+_INDEX_HEAD_BYTES = 64 << 10
 
 
 def is_weights(name: str) -> bool:
-    return _WEIGHTS.fullmatch(name) is not None
+    """Whether this is one of the names that the libraries give to weights, their shards or their index."""
+    return _WEIGHTS_NAME.fullmatch(name) is not None
 
 
 def choose(names: Collection[str]) -> dict[str, str]:
-    """The file to start from for each model in a folder: "model", and "model_1" and so on if there are more."""
-    best: dict[str, tuple[Any, ...]] = {}
-    for found in filter(None, map(_WEIGHTS.fullmatch, names)):
-        rank = (
-            found["stem"] == "adapter_model",
-            found["variant"] or found["late"] or found["last"] or "",
-            found["format"] != "safetensors",
-            _STEMS.index(found["stem"]),
-            bool(found["shard"]),
-            bool(found["index"]),
-            found.string,
-        )
-        key = "model" + (found["number"] or "")
-        best[key] = min(rank, best.get(key, rank))
-    if "model" in best:
-        return {key: best[key][-1] for key in sorted(best)}
-    indexes = sorted(name for name in names if name.endswith(".safetensors.index.json"))
-    return {"model": indexes[0]} if len(indexes) == 1 else {}
+    """Choose the file to start from for each model in a folder.
+
+    The keys are "model", and "model_1" and so on if there are more. The result is empty if there are no such weights.
+    """
+    candidates = defaultdict(list)
+    for name in names:
+        match = _WEIGHTS_NAME.fullmatch(name)
+        if match:
+            candidates["model" + (match["number"] or "")].append(match)
+    if "model" in candidates:
+        return {key: min(candidates[key], key=_preference).string for key in sorted(candidates)}
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    if len(indexes) == 1:
+        return {"model": indexes[0]}
+    return {}
 
 
-def siblings(name: str) -> list[str]:
-    """All the shards that a shard's name tells of. Any other file stands alone."""
-    found = _SHARD.search(name)
-    if not found or not 1 <= int(found[1]) <= int(found[2]):
+def _preference(match: re.Match[str]) -> tuple[Any, ...]:
+    """Return a sort key that is least for the best file: a whole model, of no variant, in safetensors, unsharded."""
+    is_adapter = match["stem"] == "adapter_model"
+    variant = match["variant"] or match["variant_after_shard"] or match["variant_in_index"] or ""
+    is_pickled = match["format"] != "safetensors"
+    is_shard = match["shard"] is not None
+    is_an_index = match["index"] is not None
+    return is_adapter, variant, is_pickled, _STEMS.index(match["stem"]), is_shard, is_an_index, match.string
+
+
+def all_shards(name: str) -> list[str]:
+    """Given a name such as "model-00001-of-00003.bin", return those of all its shards. Any other name stands alone."""
+    match = _SHARD_NUMBERS.search(name)
+    if not match:
         return [name]
-    before, after = name[: found.start(1)], name[found.end(1) :]
-    return [f"{before}{number:0{len(found[1])}}{after}" for number in range(1, int(found[2]) + 1)]
+    total = int(match["total"])
+    if not 1 <= int(match["number"]) <= total:
+        return [name]
+    before, after = name[: match.start("number")], name[match.end("number") :]
+    width = len(match["number"])
+    return [f"{before}{number:0{width}}{after}" for number in range(1, total + 1)]
 
 
 def is_index(reader: Reader) -> bool:
-    head = read_bytes(reader, 0, min(reader.size, _PEEK))
+    """Whether a file is an index of shards. Its content decides, since other files are called `*.index.json` too."""
+    head = first_bytes(reader, _INDEX_HEAD_BYTES)
     return head.lstrip().startswith(b"{") and b"\0" not in head and b'"weight_map"' in head
 
 
 def weight_map(index: Reader) -> dict[str, str]:
+    """Return the shard of each weight, as an index gives it. No shard's name leads out of the index's folder."""
     match parse_json(index):
-        case {"weight_map": dict(places)} if places:
-            for file in {file if isinstance(file, str) else None for file in places.values()}:
-                inner_path(file, index.location)
-            return places
+        case {"weight_map": dict(shard_of)} if shard_of:
+            checked = set()  # Very many weights share a few shards.
+            for shard in shard_of.values():
+                if not isinstance(shard, str) or shard not in checked:
+                    checked.add(inner_path(shard, index.location))
+            return shard_of
     raise DamagedError(f"{index.location} is damaged: it has no weight_map. Download or copy it again.")
 
 
 def parse(store: Store, name: str) -> Parsed:
-    """The weights that start from this file."""
+    """Read the weights that start from this file, which may be an index, a shard, or the only file."""
     if name.endswith(".json"):
         return parse_index(store, store.open(name))
-    names = siblings(name)
-    return files.parse(store.open(name)) if len(names) == 1 else _join(store, names, {})
+    shard_names = all_shards(name)
+    if len(shard_names) == 1:
+        return single_file.parse(store.open(name))
+    return _join_shards(store, shard_names, shard_of={})
 
 
 def parse_index(store: Store, index: Reader) -> Parsed:
-    places = weight_map(index)
-    return _join(store, sorted(set(places.values())), places)
+    """Read the weights that an index lists. `store` is the folder of the index."""
+    shard_of = weight_map(index)
+    return _join_shards(store, sorted(set(shard_of.values())), shard_of)
 
 
-def _join(store: Store, names: list[str], places: Mapping[str, str]) -> Parsed:
-    shards = {}
-    for name in names:
-        if not store.is_file(name):
-            raise DamagedError(
-                f"{store.location()} is damaged: its shard {name} is missing. Download or copy the whole folder."
-            )
-        shards[name] = files.parse(store.open(name))
-        if not isinstance(shards[name].tree, dict):
-            raise DamagedError(f"{store.location(name)} is damaged: it should be a shard, and holds no named weights.")
+def _join_shards(store: Store, shard_names: list[str], shard_of: Mapping[str, str]) -> Parsed:
+    """Join the shards' weights. Those in `shard_of` must be where it says; any others follow them."""
+    shards = {name: _parse_shard(store, name) for name in shard_names}
     tree = {}
-    for key, name in places.items():
+    for key, name in shard_of.items():
         if key not in shards[name].tree:
             raise DamagedError(
                 f"{store.location(name)} is damaged: it lacks {key:.200}, which the index puts there. "
@@ -109,9 +131,16 @@ def _join(store: Store, names: list[str], places: Mapping[str, str]) -> Parsed:
     for shard in shards.values():
         for key, value in shard.tree.items():
             tree.setdefault(key, value)
-    return combined(f"sharded {shards[names[0]].format}", tree, shards.values())
+    first_shard = shards[shard_names[0]]
+    return combined(f"sharded {first_shard.format}", tree, shards.values())
 
 
-def combined(format: str, tree: Any, parts: Collection[Parsed]) -> Parsed:
-    classes = frozenset(name for part in parts for name in part.classes)
-    return Parsed(format, tree, all(part.checksums for part in parts), classes)
+def _parse_shard(store: Store, name: str) -> Parsed:
+    if not store.is_file(name):
+        raise DamagedError(
+            f"{store.location()} is damaged: its shard {name} is missing. Download or copy the whole folder."
+        )
+    shard = single_file.parse(store.open(name))
+    if not isinstance(shard.tree, dict):
+        raise DamagedError(f"{store.location(name)} is damaged: it should be a shard, and holds no named weights.")
+    return shard

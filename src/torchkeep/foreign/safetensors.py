@@ -1,83 +1,105 @@
-"""The safetensors format: a length, a JSON header of that length, then the tensors' bytes."""
+"""Reads the safetensors format: a length, a JSON header of that length, then the tensors' bytes."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchkeep.errors import DamagedError, UnsupportedError
 from torchkeep.foreign.documents import parse_json
-from torchkeep.foreign.parsed import Parsed
-from torchkeep.foreign.strided import Span, StridedTensor
+from torchkeep.foreign.parsing import Parsed, first_bytes
+from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, StridedTensor, nonzero_product
 from torchkeep.storage.store import Reader, read_bytes
 from torchkeep.tensors import dtypes
 
-_MAX_DIMENSIONS = 64
-_NEWER = {
+_LENGTH_BYTES = 8
+_ELEMENT_LIMIT = 1 << 59
+_NEWER_DTYPES = {
     "C64": "complex64",
     "F4": "float4_e2m1fn_x2",
     "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
-_DTYPES = {code: dtype for dtype, code in dtypes.SAFETENSORS.items()} | {
-    code: dtypes.BY_NAME[name] for code, name in _NEWER.items() if name in dtypes.BY_NAME
-}
+_DTYPES = {code: dtype for dtype, code in dtypes.SAFETENSORS.items()}
+_DTYPES |= {code: dtypes.BY_NAME[name] for code, name in _NEWER_DTYPES.items() if name in dtypes.BY_NAME}
+
+
+class _HeaderEntry(NamedTuple):
+    """What the header says of one tensor. `start` and `stop` count bytes from the end of the header."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    start: int
+    stop: int
 
 
 def recognises(reader: Reader) -> bool:
-    return reader.size > 8 and read_bytes(reader, 4, 5) == b"\0\0\0\0{"
+    return has_signature(first_bytes(reader, _LENGTH_BYTES + 1))
+
+
+def has_signature(head: bytes) -> bool:
+    """Whether a file starts with a 64-bit length under 4 GiB, followed by a JSON object."""
+    return head[4:9] == b"\0\0\0\0{"
 
 
 def parse(reader: Reader) -> Parsed:
-    start = 8 + int.from_bytes(read_bytes(reader, 0, 8), "little")
-    if start > reader.size:
-        raise _cut_short(reader, start)
-    header = parse_json(reader, 8, start - 8)
+    header_size = int.from_bytes(read_bytes(reader, 0, _LENGTH_BYTES), "little")
+    data_start = _LENGTH_BYTES + header_size
+    if data_start > reader.size:
+        raise _cut_short(reader, data_start)
+    header = parse_json(reader, _LENGTH_BYTES, header_size)
     header.pop("__metadata__", None)
-    entries = {name: _entry(reader, name, entry) for name, entry in header.items()}
+    entries = {name: _header_entry(reader, name, fields) for name, fields in header.items()}
 
-    end = 0
-    for first, last in sorted(entry[2:] for entry in entries.values()):
-        if first != end:
+    data_size = 0
+    for start, stop in sorted((entry.start, entry.stop) for entry in entries.values()):
+        if start != data_size:
             raise _damaged(reader, "its tensors overlap or leave a gap")
-        end = last
-    if start + end > reader.size:
-        raise _cut_short(reader, start + end)
-    if start + end < reader.size:
-        raise _damaged(reader, f"{reader.size - start - end:,} bytes follow its last tensor")
+        data_size = stop
+    expected_size = data_start + data_size
+    if reader.size < expected_size:
+        raise _cut_short(reader, expected_size)
+    if reader.size > expected_size:
+        raise _damaged(reader, f"{reader.size - expected_size:,} bytes follow its last tensor")
 
-    tree = {
-        name: StridedTensor(Span(reader, start + first, last - first), dtype, shape, name=name)
-        for name, (dtype, shape, first, last) in entries.items()
-    }
+    tree = {}
+    for name, entry in entries.items():
+        span = Span(reader, data_start + entry.start, entry.stop - entry.start)
+        tree[name] = StridedTensor(span, entry.dtype, entry.shape, name=name)
     return Parsed("safetensors", tree)
 
 
-def _entry(reader: Reader, name: str, entry: Any) -> tuple[torch.dtype, tuple[int, ...], int, int]:
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [first, last]} if (
-            len(shape) <= _MAX_DIMENSIONS
-            and all(type(number) is int and number >= 0 for number in (*shape, first, last))
-            and prod(size or 1 for size in shape) < 1 << 59
-        ):
-            pass
+def _header_entry(reader: Reader, name: str, fields: Any) -> _HeaderEntry:
+    match fields:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, stop]}:
+            is_valid = _are_possible(shape, start, stop)
         case _:
-            raise _damaged(reader, f"its header does not describe {name:.200}")
+            is_valid = False
+    if not is_valid:
+        raise _damaged(reader, f"its header does not describe {name:.200}")
     dtype = _DTYPES.get(code)
     if dtype is None:
         raise UnsupportedError(
             f"{reader.location} holds {name:.200} as {code:.20}, a dtype that this torch lacks. Upgrade torch."
         )
-    if code == "F4":  # The file counts values, and torch pairs of them.
+    if code == "F4":  # The file counts 4-bit values, and torch counts pairs of them.
         if not shape or shape[-1] % 2:
             raise UnsupportedError(
                 f"{reader.location} holds {name:.200} in rows of 4-bit values that torch cannot pair."
             )
         shape[-1] //= 2
-    if last - first != prod(shape) * dtype.itemsize:
+    if stop - start != prod(shape) * dtype.itemsize:
         raise _damaged(reader, f"the shape of {name:.200} does not fit its bytes")
-    return dtype, tuple(shape), first, last
+    return _HeaderEntry(dtype, tuple(shape), start, stop)
+
+
+def _are_possible(shape: list[Any], start: Any, stop: Any) -> bool:
+    return (
+        len(shape) <= MAX_DIMENSIONS
+        and all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+        and nonzero_product(shape) < _ELEMENT_LIMIT
+    )
 
 
 def _cut_short(reader: Reader, needed: int) -> DamagedError:
