@@ -1,1 +1,1 @@
-"""Live objects to a plain tree, and back."""
+"""Turns the live objects of a training script into a plain tree, and restores them from one."""

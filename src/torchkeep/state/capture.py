@@ -1,4 +1,7 @@
-"""Live objects to tagged JSON and named tensors. What could not be restored is refused here, by its key path."""
+"""Turning live objects into tagged JSON and named tensors.
+
+What could not be restored is refused here, by its path. An object with state of its own goes to its handler.
+"""
 
 import functools
 import math
@@ -12,16 +15,22 @@ import torch
 from torch import nn
 
 from torchkeep.errors import UnsupportedError
-from torchkeep.state import generators, instances, live, modules, optimizers, scalars, zero
+from torchkeep.state import instances, live
+from torchkeep.state.decode import DEFAULT_FACTORIES, SPELLINGS
 from torchkeep.state.gradients import GradientWatch
+from torchkeep.state.handlers import handler_for
+from torchkeep.state.handlers.protocol import Handler, StateNames
 from torchkeep.state.selections import PerRank
 from torchkeep.state.stored_names import class_name
+from torchkeep.state.wrappers import unwrap
 from torchkeep.tensors import dtypes, raw, shards, special
 from torchkeep.tensors.layout import Spec
 from torchkeep.tree import SEQUENCES, Captured, child
 
 _DEEPEST = 100
-_INLINE_BYTES = 256
+# Arrays and bytes up to these sizes are written into the JSON, and larger ones become tensors.
+_LARGEST_INLINE_ARRAY = 256
+_LARGEST_INLINE_BYTES = 4096
 _DICT_TAGS = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter", defaultdict: "default_dict"}
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type)
 _LIVE = {"$": "live"}
@@ -30,85 +39,133 @@ _LIVE = {"$": "live"}
 def capture(
     entries: Mapping[str, Any], gradients: GradientWatch | None = None, per_rank: Collection[str] = ()
 ) -> dict[str, Captured]:
+    """Return what is to be written of each entry. Its tensors are still the live ones, and the rest is a copy."""
     names = live.ParameterNames(entries)
-    others = {id(live.module_of(v) if isinstance(v, nn.Module) else v) for v in entries.values() if live.kind_of(v)}
+    entry_ids = {_object_id(value) for value in entries.values() if handler_for(value)}
     with raw.untracked():
         return {
-            name: Encoder(name, names, others, gradients).run(value, name in per_rank)
+            name: Encoder(name, names, entry_ids, gradients).run(value, name in per_rank)
             for name, value in entries.items()
         }
 
 
+def _object_id(value: object) -> int:
+    """Return an id that a module shares with its wrappers."""
+    if isinstance(value, nn.Module):
+        return id(unwrap(value))
+    return id(value)
+
+
 class Encoder:
-    def __init__(self, entry: str, names: live.ParameterNames, entries: set[int], gradients: GradientWatch | None):
-        self._entry, self._names, self._entries, self._gradients = entry, names, entries, gradients
+    """Encodes one entry.
+
+    Args:
+        entry_ids: The ids of the objects that are entries. Where another entry refers to one, it is not stored again.
+    """
+
+    def __init__(self, entry: str, names: StateNames, entry_ids: set[int], gradients: GradientWatch | None) -> None:
+        self.names = names
+        self.gradients = gradients
+        self._entry = entry
+        self._entry_ids = entry_ids
         self._captured = Captured()
         self._stored: dict[Hashable, dict[str, Any]] = {}
-        self._first_at: dict[int, torch.Tensor] = {}
-        self._inside: list[int] = []
-        # In a scheduler or a parameter group, a function is part of the set-up, which the script runs again.
+        """The reference to each tensor that has been stored, so that tied tensors are stored once."""
+        self._first_at_address: dict[int, torch.Tensor] = {}
+        self._ancestor_ids: list[int] = []
         self._code_is_rebuilt = False
 
     def run(self, value: Any, per_rank: bool) -> Captured:
         self._captured.per_rank = per_rank
-        if isinstance(value, defaultdict):  # restored in place, so it keeps its factory
-            value = value if value.default_factory in scalars.FACTORIES.values() else dict(value)
+        if isinstance(value, defaultdict) and value.default_factory not in DEFAULT_FACTORIES.values():
+            value = dict(value)  # an entry is restored in place, so it keeps its factory
         self._captured.value = self._encode(value, self._entry)
         return self._captured
 
-    def _encode(self, value: Any, path: str) -> Any:
-        kind = type(value)
-        if value is None or kind is str or kind is bool:
-            return value
-        if (kind is int and abs(value) < 1 << 53) or (kind is float and math.isfinite(value)):
-            return value
-        if kind is bytes and len(value) > 16 * _INLINE_BYTES:
-            return {
-                "$": "long_bytes",
-                "data": self._tensor(raw.tensor_of(memoryview(bytearray(value)), torch.uint8), path),
-            }
-        if spelling := scalars.BY_TYPE.get(kind):
-            return {"$": spelling.tag, "text": spelling.write(value)}
-        if isinstance(value, torch.Tensor):
-            return self._any_tensor(value, path)
-        if id(value) in self._inside and live.kind_of(value):
-            return _LIVE
-        if id(value) in self._inside or len(self._inside) >= _DEEPEST:
-            self._refuse(path, f"it contains itself, or is nested over {_DEEPEST} deep", "Save a flatter form of it.")
-        self._inside.append(id(value))
-        encoded = self._container(value, path)
-        self._inside.pop()
+    def encode_part(self, value: Any, path: str, *, code_is_rebuilt: bool | None = None) -> Any:
+        """Encode a value that a handler has taken out of its object.
+
+        Args:
+            code_is_rebuilt: Whether a function in the value is left out rather than refused. In a scheduler or a
+                parameter group it is part of the set-up, which the script runs again. By default, as around the object.
+        """
+        outer = self._code_is_rebuilt
+        if code_is_rebuilt is not None:
+            self._code_is_rebuilt = code_is_rebuilt
+        encoded = self._encode(value, path)
+        self._code_is_rebuilt = outer
         return encoded
 
-    def _container(self, value: Any, path: str) -> Any:
-        kind = type(value)
-        if kind in _DICT_TAGS:
+    def _encode(self, value: Any, path: str) -> Any:
+        value_type = type(value)
+        if value is None or value_type is str or value_type is bool:
+            return value
+        if (value_type is int and abs(value) < 1 << 53) or (value_type is float and math.isfinite(value)):
+            return value  # every reader of JSON keeps these exact
+        if value_type is bytes and len(value) > _LARGEST_INLINE_BYTES:
+            data = raw.tensor_of(memoryview(bytearray(value)), torch.uint8)
+            return {"$": "long_bytes", "data": self.encode_tensor(data, path)}
+        if spelling := SPELLINGS.get(value_type):
+            return {"$": spelling.tag, "text": spelling.write(value)}
+        if isinstance(value, torch.Tensor):
+            return self._tensor_outside_module(value, path)
+        contains_itself = id(value) in self._ancestor_ids
+        if contains_itself and handler_for(value):
+            return _LIVE
+        if contains_itself or len(self._ancestor_ids) >= _DEEPEST:
+            self._refuse(path, f"it contains itself, or is nested over {_DEEPEST} deep", "Save a flatter form of it.")
+        self._ancestor_ids.append(id(value))
+        encoded = self._compound(value, path)
+        self._ancestor_ids.pop()
+        return encoded
+
+    def _compound(self, value: Any, path: str) -> Any:
+        """Encode a value that may have other values inside it."""
+        value_type = type(value)
+        if value_type in _DICT_TAGS:
             return self._dict(value, path)
-        if kind in SEQUENCES:
-            encode = self._key if kind in (set, frozenset) else self._encode
-            items = [encode(item, f"{path}[{index}]") for index, item in enumerate(value)]
-            limit = {"maxlen": value.maxlen} if kind is deque else {}
-            return items if kind is list else {"$": kind.__name__, "items": items, **limit}
-        if kind is slice:
+        if value_type in SEQUENCES:
+            return self._sequence(value, path)
+        if value_type is slice:
             return {"$": "slice", "items": self._encode([value.start, value.stop, value.step], path)}
-        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
-            return self._array(value, path)
+        if value_type in (np.ndarray, np.memmap):
+            return self._array("array", np.asarray(value), path)
+        if isinstance(value, np.generic):
+            return self._array("numpy_scalar", np.asarray(value), path)
         if isinstance(value, np.dtype) and not value.hasobject:
             return {"$": "numpy_dtype", "dtype": self._encode(np.lib.format.dtype_to_descr(value), path)}
-        if stateful := live.kind_of(value):
-            return self._stateful(stateful, value, path)
-        if instance := instances.kind_of(value):
-            content = self._encode(instances.contents(value), path)
-            return {"$": "instance", "kind": instance, "class": class_name(kind), "contents": content}
+        if handler := handler_for(value):
+            return self._stateful(handler, value, path)
+        if instance_kind := instances.kind_of(value):
+            contents = self._encode(instances.contents(value), path)
+            return {"$": "instance", "kind": instance_kind, "class": class_name(value_type), "contents": contents}
         if self._code_is_rebuilt and isinstance(value, _CODE):
             return _LIVE
-        if kind is PerRank:
+        if value_type is PerRank:
             self._refuse(path, "per_rank() is for whole entries", "Make it an entry of its own.")
         self._refuse(
             path,
-            f"it is of type {kind.__name__}, which only pickling could store",
+            f"it is of type {value_type.__name__}, which only pickling could store",
             "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes().",
         )
+
+    def _stateful(self, handler: Handler, value: Any, path: str) -> Any:
+        # An EMA that holds the model, or a scheduler that holds its optimizer, refers to another entry.
+        if path != self._entry and _object_id(value) in self._entry_ids:
+            return _LIVE
+        return handler.capture(value, path, self)
+
+    def _sequence(self, value: Any, path: str) -> Any:
+        encode_item = self._encode
+        if isinstance(value, set | frozenset):
+            encode_item = self._key
+        items = [encode_item(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        if type(value) is list:
+            return items
+        encoded: dict[str, Any] = {"$": type(value).__name__, "items": items}
+        if type(value) is deque:
+            encoded["maxlen"] = value.maxlen
+        return encoded
 
     def _dict(self, value: dict[Any, Any], path: str) -> Any:
         if type(value) is dict and "$" not in value and all(type(key) is str for key in value):
@@ -116,60 +173,35 @@ class Encoder:
         items = [[self._key(key, path), self._encode(item, child(path, key))] for key, item in value.items()]
         encoded = {"$": _DICT_TAGS[type(value)], "items": items}
         if isinstance(value, defaultdict) and value.default_factory is not None:
-            if value.default_factory not in scalars.FACTORIES.values():
+            if value.default_factory not in DEFAULT_FACTORIES.values():
                 self._refuse(
                     path,
-                    f"it is a defaultdict whose factory is not one of {', '.join(scalars.FACTORIES)}",
+                    f"it is a defaultdict whose factory is not one of {', '.join(DEFAULT_FACTORIES)}",
                     "Make it an entry of its own, where it keeps its factory, or use a plain dict.",
                 )
             encoded["factory"] = value.default_factory.__name__
         return encoded
 
-    def _key(self, key: Any, path: str) -> Any:
-        if any(isinstance(part, torch.Tensor) or live.kind_of(part) for part in (key if type(key) is tuple else [key])):
+    def _key(self, value: Any, path: str) -> Any:
+        """Encode a key of a dict, or a member of a set."""
+        parts = (value,)
+        if type(value) is tuple:
+            parts = value
+        if any(isinstance(part, torch.Tensor) or handler_for(part) for part in parts):
             self._refuse(path, "it is keyed by tensors or objects, which have no identity in a file", "Use names.")
-        return self._encode(key, path)
+        return self._encode(value, path)
 
-    def _stateful(self, kind: str, value: Any, path: str) -> Any:
-        # An EMA that holds the model, or a scheduler its optimizer, refers to another entry.
-        if (
-            path != self._entry
-            and id(live.module_of(value) if isinstance(value, nn.Module) else value) in self._entries
-        ):
-            return _LIVE
-        if kind == "generator":
-            return {
-                "$": kind,
-                "class": generators.describe(value),
-                "state": self._encode(generators.get_state(value), path),
-            }
-        if kind == "module":
-            outline = self._names.outline(value)
-            (state, details), weights = modules.take(value, outline, path), outline.parameters
-            encoded = {name: self._in_module(item, f"{path}.{name}", name in weights) for name, item in state.items()}
-            name = class_name(type(live.module_of(value)))
-            return {"$": kind, "class": name, "state": encoded, "details": self._encode(details, path)}
-        outer = self._code_is_rebuilt
-        self._code_is_rebuilt = kind == "optimizer" or optimizers.scheduled_by(value) is not None
-        state, details = zero.state_dict(value) if kind == "optimizer" else value.state_dict(), {}
-        name = class_name(type(value))
-        if kind == "optimizer":
-            kind, name, state, details = optimizers.take(value, state, self._names, self._gradients)
-        encoded = {"$": kind, "class": name, "state": self._encode(state, path), "details": self._encode(details, path)}
-        self._code_is_rebuilt = outer
+    def _tensor_outside_module(self, tensor: torch.Tensor, path: str) -> Any:
+        """Encode a tensor together with whether it is trained, which no module is there to remember."""
+        is_parameter = isinstance(tensor, nn.Parameter)
+        is_trained = tensor.requires_grad and tensor.is_leaf
+        encoded = self.encode_tensor(tensor, path, weight=is_parameter)
+        if is_parameter or is_trained:
+            return {"$": "trainable", "tensor": encoded, "parameter": is_parameter, "requires_grad": is_trained}
         return encoded
 
-    def _in_module(self, value: Any, path: str, weight: bool) -> Any:
-        return self._tensor(value, path, weight) if isinstance(value, torch.Tensor) else self._encode(value, path)
-
-    def _any_tensor(self, tensor: torch.Tensor, path: str) -> Any:
-        parameter, trains = isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf
-        encoded = self._tensor(tensor, path, weight=parameter)
-        if parameter or trains:
-            return {"$": "trainable", "tensor": encoded, "parameter": parameter, "requires_grad": trains}
-        return encoded
-
-    def _tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
+    def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
+        """Store a tensor's values, and return the reference to them. A `weight` is a parameter of a model."""
         if type(tensor) is not torch.Tensor and type(tensor) is not nn.Parameter:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
@@ -181,18 +213,31 @@ class Encoder:
         if tensor.is_meta:
             self._refuse(path, "it is on the meta device, and has no values", "Initialise or load it first.")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
-            apart = None if tensor.is_nested else special.take_apart(tensor)
-            if apart is None:
-                self._refuse(path, "tensors of its kind cannot be stored", "Convert it to a dense tensor.")
-            return {"$": "special_tensor", "kind": apart[0], "parts": self._encode(apart[1], path)}
-        # Most tensors are alone at their address, and that is far quicker to find out than their identity.
-        address = tensor.data_ptr()
-        first = self._first_at.setdefault(address, tensor) if address else None
-        alike = first is tensor or (first is not None and raw.identity(first) == raw.identity(tensor))
-        key = address if alike else raw.identity(tensor)
+            return self._special_tensor(tensor, path)
+        key = self._tie_key(tensor)
         if key not in self._stored:
             self._stored[key] = self._store(tensor, path, weight)
         return self._stored[key]
+
+    def _tie_key(self, tensor: torch.Tensor) -> Hashable:
+        """Return a key that is equal for tied tensors."""
+        # Most tensors are alone at their address, and that is far quicker to find out than their identity.
+        address = tensor.data_ptr()
+        if address:
+            first = self._first_at_address.setdefault(address, tensor)
+            if first is tensor or raw.identity(first) == raw.identity(tensor):
+                return address
+        return raw.identity(tensor)
+
+    def _special_tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        """Encode a sparse or quantised tensor as the dense tensors that it is made of."""
+        taken_apart = None
+        if not tensor.is_nested:
+            taken_apart = special.take_apart(tensor)
+        if taken_apart is None:
+            self._refuse(path, "tensors of its kind cannot be stored", "Convert it to a dense tensor.")
+        kind, parts = taken_apart
+        return {"$": "special_tensor", "kind": kind, "parts": self._encode(parts, path)}
 
     def _shard(self, tensor: Any, path: str, weight: bool) -> Any:
         part = shards.local(tensor)
@@ -228,21 +273,21 @@ class Encoder:
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))
         return reference
 
-    def _array(self, value: np.ndarray[Any, Any] | np.generic, path: str) -> Any:
-        array = np.asarray(value)
-        encoded: dict[str, Any] = {"$": "array" if isinstance(value, np.ndarray) else "numpy_scalar"}
-        encoded["shape"] = list(array.shape)
+    def _array(self, tag: str, array: np.ndarray[Any, Any], path: str) -> Any:
+        encoded: dict[str, Any] = {"$": tag, "shape": list(array.shape)}
         if array.dtype == object:
             return {**encoded, "items": self._encode(list(array.flat), path)}
         if array.dtype.hasobject:
             self._refuse(path, f"its dtype {array.dtype} holds objects", "Convert it to a list.")
         encoded["dtype"] = self._encode(np.lib.format.dtype_to_descr(array.dtype), path)
-        if array.nbytes <= _INLINE_BYTES:
-            return {**encoded, "bytes": scalars.BY_TYPE[bytes].write(array.tobytes())}
-        flat = np.require(array, requirements=["C", "A", "W"]).reshape(-1).view(np.uint8)
-        same = dtypes.BY_NAME.get(array.dtype.name) if array.dtype.isnative else None
-        tensor = raw.tensor_of(flat.data, same or torch.uint8)
-        return {**encoded, "data": self._tensor(tensor.view(array.shape) if same else tensor, path)}
+        if array.nbytes <= _LARGEST_INLINE_ARRAY:
+            return {**encoded, "bytes": SPELLINGS[bytes].write(array.tobytes())}
+        memory = np.require(array, requirements=["C", "A", "W"]).reshape(-1).view(np.uint8).data
+        if array.dtype.isnative and array.dtype.name in dtypes.BY_NAME:
+            tensor = raw.tensor_of(memory, dtypes.BY_NAME[array.dtype.name]).view(array.shape)
+        else:  # torch has no such dtype
+            tensor = raw.tensor_of(memory, torch.uint8)
+        return {**encoded, "data": self.encode_tensor(tensor, path)}
 
     def _refuse(self, path: str, fact: str, advice: str) -> NoReturn:
         raise UnsupportedError(f"Cannot save {path}: {fact}. {advice}")

@@ -1,17 +1,27 @@
-"""Tagged JSON to a saved tree. No tensor is read, and nothing is built that a file names."""
+"""Turning tagged JSON into a saved tree. No tensor is read, and nothing is built that a file names.
+
+The spellings of simple values are here in both directions, so that `capture` writes only what this file can read.
+"""
 
 import base64
+import datetime
+import decimal
+import fractions
+import pathlib
+import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchkeep.manifest.manifest import expect
-from torchkeep.state import instances, scalars
-from torchkeep.tensors import raw, special
+from torchkeep.state import instances
+from torchkeep.state.handlers import BY_KIND
+from torchkeep.tensors import dtypes, raw, special
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
 
@@ -22,40 +32,99 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "slice": lambda items: slice(*items),
 }
 _DICTS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-_FIELDS = {"items": list, "parts": list, "shape": list, "text": str, "bytes": str}
+_FIELD_TYPES = {"items": list, "parts": list, "shape": list, "text": str, "bytes": str}
 _DEEPEST = 420
-"""In JSON. A state is at most 100 deep, and each of its levels takes up to three, with a few more around them."""
+"""The limit on nesting in JSON. A state is at most 100 deep, each level takes up to three, and a few surround them."""
+
+
+class Spelling(NamedTuple):
+    """How a value that has nothing inside it, and that JSON has no form for, becomes a tag and a piece of text."""
+
+    tag: str
+    write: Callable[[Any], str]
+    read: Callable[[str], Any]
+
+
+def _integers(text: str) -> list[int]:
+    return [int(word) for word in text.split()]
+
+
+def _read_path(pure_class: type[pathlib.PurePath], text: str) -> pathlib.PurePath:
+    if isinstance(pathlib.Path(), pure_class):
+        return pathlib.Path(text)
+    return pure_class(text)  # a path from the other family of systems can only be a pure one here
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+SPELLINGS: dict[type, Spelling] = {
+    int: Spelling("int", hex, lambda text: int(text, 16)),
+    float: Spelling("float", repr, float),
+    complex: Spelling("complex", repr, complex),
+    bytes: Spelling("bytes", _base64, base64.b64decode),
+    bytearray: Spelling("bytearray", _base64, lambda text: bytearray(base64.b64decode(text))),
+    range: Spelling("range", lambda r: f"{r.start} {r.stop} {r.step}", lambda text: range(*_integers(text))),
+    pathlib.PosixPath: Spelling("posix_path", str, partial(_read_path, pathlib.PurePosixPath)),
+    pathlib.WindowsPath: Spelling("windows_path", str, partial(_read_path, pathlib.PureWindowsPath)),
+    pathlib.PurePosixPath: Spelling("pure_posix_path", str, pathlib.PurePosixPath),
+    pathlib.PureWindowsPath: Spelling("pure_windows_path", str, pathlib.PureWindowsPath),
+    decimal.Decimal: Spelling("decimal", str, decimal.Decimal),
+    fractions.Fraction: Spelling(
+        "fraction", lambda f: f"{f.numerator} {f.denominator}", lambda text: fractions.Fraction(*_integers(text))
+    ),
+    uuid.UUID: Spelling("uuid", str, uuid.UUID),
+    datetime.datetime: Spelling("datetime", datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    datetime.date: Spelling("date", datetime.date.isoformat, datetime.date.fromisoformat),
+    datetime.time: Spelling("time", datetime.time.isoformat, datetime.time.fromisoformat),
+    datetime.timedelta: Spelling(
+        "timedelta",
+        lambda span: f"{span.days} {span.seconds} {span.microseconds}",
+        lambda text: datetime.timedelta(*_integers(text)),
+    ),
+    torch.Size: Spelling("size", lambda size: " ".join(map(str, size)), lambda text: torch.Size(_integers(text))),
+    torch.dtype: Spelling("dtype", dtypes.NAMES.__getitem__, dtypes.BY_NAME.__getitem__),
+    torch.device: Spelling("device", str, torch.device),
+}
+_SPELLING_OF_TAG = {spelling.tag: spelling for spelling in SPELLINGS.values()}
+
+DEFAULT_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, tuple, int, float, bool, str)}
+"""What a `defaultdict` may make its missing values with."""
 
 
 def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int | None = None) -> Any:
-    """The tree as `rank` saved it, or else the first rank that had a value.
+    """Return the tree as `rank` saved it, or by default as the first rank that had a value did.
 
     JSON that torchkeep did not write raises one of Python's own errors.
     """
 
-    def inner(node: Any, depth: int) -> Any:
+    def decode_node(node: Any, depth: int) -> Any:
         if type(node) not in (list, dict):
             return node
-        if (depth := depth + 1) > _DEEPEST:
+        if depth > _DEEPEST:
             raise ValueError(f"it is nested over {_DEEPEST} deep")
         if isinstance(node, list):
-            return [inner(item, depth) for item in node]
+            return [decode_node(item, depth + 1) for item in node]
         tag = node.get("$")
         if tag is None:
-            return {key: inner(item, depth) for key, item in node.items()}
+            return {key: decode_node(item, depth + 1) for key, item in node.items()}
         if tag == "tensor":
-            return _described(tensors[node["name"]], node)
+            return _with_device_and_order(tensors[node["name"]], node)
         if tag == "per_rank":
-            values = node["values"]
-            return inner(
-                next((v for v in values if v is not None), None) if rank is None else values[rank % len(values)], depth
-            )
-        return _tagged(tag, {key: inner(item, depth) for key, item in node.items() if key != "$"})
+            return decode_node(_value_of_rank(node["values"], rank), depth + 1)
+        return _tagged(tag, {key: decode_node(item, depth + 1) for key, item in node.items() if key != "$"})
 
-    return inner(value, 0)
+    return decode_node(value, 1)
 
 
-def _described(tensor: LazyTensor, node: dict[str, Any]) -> LazyTensor:
+def _value_of_rank(values: list[Any], rank: int | None) -> Any:
+    if rank is None:
+        return next((value for value in values if value is not None), None)
+    return values[rank % len(values)]
+
+
+def _with_device_and_order(tensor: LazyTensor, node: dict[str, Any]) -> LazyTensor:
     if "device" in node:
         tensor.device = expect(node["device"], str)
     if "order" in node:
@@ -66,22 +135,25 @@ def _described(tensor: LazyTensor, node: dict[str, Any]) -> LazyTensor:
 
 
 def _tagged(tag: str, node: dict[str, Any]) -> Any:
+    """Build the value of a tagged node whose fields have been decoded."""
     for field, item in node.items():
-        if field in _FIELDS:  # a range in place of a list would be spelled out, however long
-            expect(item, _FIELDS[field])
-    if tag in scalars.BY_TAG:
-        return scalars.BY_TAG[tag].read(node["text"])
+        if field in _FIELD_TYPES:  # a range in place of a list would be spelled out, however long
+            expect(item, _FIELD_TYPES[field])
+    if tag in _SPELLING_OF_TAG:
+        return _SPELLING_OF_TAG[tag].read(node["text"])
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](node["items"])
     if tag in _DICTS:
         return _DICTS[tag](dict(node["items"]))
+    if tag in BY_KIND:
+        return Saved(tag, expect(node["class"], str), node["state"], expect(node.get("details", {}), dict))
     match tag:
         case "deque":
             return deque(node["items"], node["maxlen"])
         case "default_dict":
-            return defaultdict(scalars.FACTORIES[node["factory"]] if "factory" in node else None, node["items"])
-        case "module" | "optimizer" | "generator" | "object":
-            return Saved(tag, expect(node["class"], str), node["state"], expect(node.get("details", {}), dict))
+            if "factory" in node:
+                return defaultdict(DEFAULT_FACTORIES[node["factory"]], node["items"])
+            return defaultdict(None, node["items"])
         case "instance":
             instance = Instance(expect(node["kind"], str), expect(node["class"], str), node["contents"])
             if not instances.is_possible(instance):
@@ -99,7 +171,9 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
             return _array(node)
         case "numpy_scalar":
             array = _array(node)
-            return array[()] if isinstance(array, np.ndarray) else Assembled(lambda filled: filled[()], [array])
+            if isinstance(array, np.ndarray):
+                return array[()]
+            return Assembled(lambda filled: filled[()], [array])
         case "live":
             return Live()
     raise ValueError(f"unknown tag {tag!r}")
@@ -114,7 +188,9 @@ def _array(node: dict[str, Any]) -> Any:
     dtype = _dtype(node["dtype"])
     if "bytes" in node:
         array = np.ndarray(shape, dtype, bytearray(base64.b64decode(node["bytes"])))
-        return array.copy() if dtype.itemsize else array  # items of no size are copied one by one all the same
+        if not dtype.itemsize:  # items of no size would be copied one by one all the same
+            return array
+        return array.copy()
     if not isinstance(node["data"], LazyTensor) or node["data"].nbytes != prod(shape) * dtype.itemsize:
         raise ValueError("an array does not fit its data")
     np.broadcast_to(np.empty((), "u1"), shape)  # refuses a shape that NumPy cannot have, and allocates nothing

@@ -1,4 +1,4 @@
-"""Finding one's way among the user's live objects."""
+"""Finding the objects and tensors in the user's live state, and the names that they have there."""
 
 import argparse
 import dataclasses
@@ -14,54 +14,54 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep.errors import UnsupportedError, UsageError
-from torchkeep.state import generators, instances
-from torchkeep.state.outline import Outline
+from torchkeep.state import instances
+from torchkeep.state.handlers import handler_for
 from torchkeep.state.selections import Attributes, PerRank, Subset
-from torchkeep.state.wrappers import unwrap
+from torchkeep.state.selections import module_of as module_of
+from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
 
-_NEVER_STATEFUL = frozenset({int, float, str, bool, bytes, type(None), list, tuple, dict, torch.Tensor, np.ndarray})
+_MUTABLE = (dict, list, set, deque, torch.Tensor, np.ndarray, argparse.Namespace, SimpleNamespace)
 
 
 def kind_of(value: object) -> str | None:
-    """How it is saved, if it is one of the things that hold state."""
-    if type(value) in _NEVER_STATEFUL or isinstance(value, type):
+    """Return the kind under which an object with state is stored, such as "module", or `None` for any other value."""
+    handler = handler_for(value)
+    if handler is None:
         return None
-    if isinstance(value, nn.Module | Subset):
-        return "module"
-    if isinstance(value, Optimizer):
-        return "optimizer"
-    if isinstance(value, generators.Generator):
-        return "generator"
-    # Some config mappings invent any attribute that is asked of them.
-    owner = type(value) if isinstance(value, Mapping) else value
-    if callable(getattr(owner, "state_dict", None)) and callable(getattr(owner, "load_state_dict", None)):
-        return "object"
-    return None
+    return handler.kind
 
 
-def children(value: Any) -> dict[Any, Any]:
-    """What a container holds, under the keys that it is saved with."""
+def items_of(value: Any) -> dict[Any, Any]:
+    """Return what a live container holds, under the keys that it is saved with. Any other value holds nothing."""
     if isinstance(value, Attributes):
         return value.present()
     if isinstance(value, dict):
         return value
     if instances.kind_of(value) not in (None, "enum"):
         value = instances.contents(value)
-    return dict(enumerate(value)) if isinstance(value, list | tuple | deque) else value if type(value) is dict else {}
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    if type(value) is dict:
+        return value
+    return {}
 
 
 def entries_of(state: object) -> dict[str, Any]:
+    """Check the state that the user gave, and return its entries without `per_rank()` and without those of `None`."""
     if not isinstance(state, Mapping):
         raise UsageError(
             f'The state maps names to objects, as in {{"model": model}}; got a {type(state).__name__} instead.'
         )
-    for name in state:
+    entries = {}
+    for name, value in state.items():
         if not isinstance(name, str) or not name:
             raise UsageError(f"The names of the state's entries must be text, and {name!r:.40} is not.")
-    bare = {name: value.value if isinstance(value, PerRank) else value for name, value in state.items()}
-    entries = {name: value for name, value in bare.items() if value is not None}
+        if isinstance(value, PerRank):
+            value = value.value
+        if value is not None:
+            entries[name] = value
     if not entries:
         raise UnsupportedError("The state is empty, so there is nothing to save. Give it the model, at least.")
     return entries
@@ -72,8 +72,7 @@ def per_rank_names(state: Any) -> set[str]:
 
 
 def refuse_unless_mutable(name: str, value: object) -> None:
-    mutable = (dict, list, set, deque, torch.Tensor, np.ndarray, argparse.Namespace, SimpleNamespace)
-    if not (kind_of(value) or isinstance(value, mutable) or dataclasses.is_dataclass(type(value))):
+    if not (kind_of(value) or isinstance(value, _MUTABLE) or dataclasses.is_dataclass(type(value))):
         raise UnsupportedError(
             f"The entry {name!r}, of type {type(value).__name__}, cannot be restored in place. Keep a plain value in a "
             f"dict, as in progress = {{{name!r}: ...}}, and list the dict; for an object, use torchkeep.attributes()."
@@ -81,20 +80,27 @@ def refuse_unless_mutable(name: str, value: object) -> None:
 
 
 def walk(entries: Mapping[str, Any], *, into_objects: bool = False) -> Iterator[tuple[str, Any]]:
-    """The stateful objects and the tensors in the state, with their paths, in an order that only names decide."""
-    seen: dict[int, object] = {}
+    """Yield the path and value of each tensor and each object with state, in an order that only names decide.
+
+    Args:
+        into_objects: Whether to look inside the `state_dict` of an object that is no module, optimizer or generator.
+    """
+    seen: dict[int, object] = {}  # holds the values too, so that their ids are not reused
 
     def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = kind_of(value)
         if kind or isinstance(value, torch.Tensor):
             yield path, value
-        if id(value) in seen or (
-            kind and not isinstance(value, Attributes) and not (into_objects and kind == "object")
-        ):
+        if id(value) in seen:
+            return
+        if kind is None or isinstance(value, Attributes):
+            items = items_of(value)
+        elif kind == "object" and into_objects:
+            items = items_of(value.state_dict())
+        else:
             return
         seen[id(value)] = value
-        inside = children(value.state_dict() if kind and not isinstance(value, Attributes) else value)
-        for key, item in inside.items():
+        for key, item in items.items():
             if not isinstance(item, int | float | str | bytes | np.ndarray | None):
                 yield from visit(child(path, key), item)
 
@@ -103,72 +109,105 @@ def walk(entries: Mapping[str, Any], *, into_objects: bool = False) -> Iterator[
 
 
 def holds_state(value: object) -> bool:
-    """Whether it is, or contains, something that the script builds and a checkpoint only fills."""
-    return not isinstance(value, int | float | str | np.ndarray | None) and any(
-        isinstance(found, nn.Parameter) or kind_of(found) in ("module", "optimizer", "object")
-        for _, found in walk({"": value})
+    """Tell whether the value is, or contains, something that the script builds and a checkpoint only fills."""
+    if isinstance(value, int | float | str | np.ndarray | None):
+        return False
+    # A generator does not count, since a restore can make one.
+    return any(
+        isinstance(inner, nn.Parameter) or kind_of(inner) not in (None, "generator") for _, inner in walk({"": value})
     )
 
 
 def expected_size(entries: Mapping[str, Any]) -> int:
-    """About how many bytes this rank holds of the state, once its optimizers have taken a step."""
-    sizes: dict[object, int] = {}
+    """Estimate how many bytes this rank holds of the state, once its optimizers have taken a step."""
+    sizes: dict[object, int] = {}  # by id, so that what is shared counts once
     for _, value in walk(entries):
-        kind = kind_of(value)
-        if kind == "optimizer":
+        if isinstance(value, Optimizer):
             for group in value.param_groups:
-                moments = 2 if "betas" in group else int(bool(group.get("momentum"))) + ("alpha" in group)
-                sizes |= {(id(value), id(p)): moments * _size(p) for p in group["params"] if p.requires_grad}
-        elif isinstance(value, Subset):
-            sizes |= {id(p): _size(p) for name, p in Outline(value.module).parameters.items() if name in value.names}
-        elif kind in ("module", None):
-            sizes |= {id(t): _size(t) for t in ((*value.parameters(), *value.buffers()) if kind else (value,))}
+                count = _state_tensors_per_parameter(group)
+                sizes |= {(id(value), id(p)): count * _local_size(p) for p in group["params"] if p.requires_grad}
+        else:
+            sizes |= {id(tensor): _local_size(tensor) for tensor in _stored_tensors(value)}
     return sum(sizes.values())
 
 
-def _size(tensor: torch.Tensor) -> int:
-    return shards.local(tensor).nbytes if raw.can_fill(tensor) else 0
+def _state_tensors_per_parameter(group: dict[str, Any]) -> int:
+    if "betas" in group:  # Adam and its relatives
+        return 2
+    count = 0
+    if group.get("momentum"):
+        count += 1
+    if "alpha" in group:  # RMSprop
+        count += 1
+    return count
+
+
+def _stored_tensors(value: object) -> list[torch.Tensor]:
+    if isinstance(value, Subset):
+        parameters = ModuleContents(value.module).parameters
+        return [parameter for name, parameter in parameters.items() if name in value.names]
+    if isinstance(value, nn.Module):
+        return [*value.parameters(), *value.buffers()]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return []
+
+
+def _local_size(tensor: torch.Tensor) -> int:
+    if not raw.can_fill(tensor):
+        return 0
+    return shards.local(tensor).nbytes
 
 
 def kept_equal(entries: Mapping[str, Any]) -> set[int]:
-    """The addresses of the tensors that DDP keeps the same on all ranks: parameters, and their optimizers' state."""
-    held = [value for _, value in walk(entries)]
-    modules = [inner for value in held if isinstance(value, nn.Module) for inner in value.modules()]
-    parameters = {
-        parameter
-        for ddp in modules
-        if isinstance(ddp, nn.parallel.DistributedDataParallel)
-        for name, parameter in ddp.module.named_parameters()
-        if name not in ddp.parameters_to_ignore
-    }
-    states = [s for value in held if isinstance(value, Optimizer) for p, s in value.state.items() if p in parameters]
-    tensors = [*parameters, *(item for state in states for item in children(state).values())]
+    """Return the addresses of the tensors that DDP keeps the same on all ranks: parameters and optimizer state."""
+    values = [value for _, value in walk(entries)]
+    parameters: set[torch.Tensor] = set()
+    for value in values:
+        if isinstance(value, nn.Module):
+            parameters.update(_ddp_parameters(value))
+    tensors = list(parameters)
+    for value in values:
+        if isinstance(value, Optimizer):
+            for parameter, state in value.state.items():
+                if parameter in parameters:
+                    tensors += items_of(state).values()
     return {tensor.data_ptr() for tensor in tensors if raw.can_fill(tensor)}
 
 
+def _ddp_parameters(root: nn.Module) -> Iterator[torch.Tensor]:
+    for module in root.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            for name, parameter in module.module.named_parameters():
+                if name not in module.parameters_to_ignore:
+                    yield parameter
+
+
 class ParameterNames:
-    """What the state calls each parameter, which is how an optimizer's state finds its way back."""
+    """Knows what the state calls each parameter, which is how an optimizer's state finds its way back."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self._entries = entries
-        self._outlines: dict[int, Outline] = {}
+        self._contents: dict[int, ModuleContents] = {}
 
-    def outline(self, value: nn.Module | Subset) -> Outline:
-        module = module_of(value)
-        if id(module) not in self._outlines:
-            self._outlines[id(module)] = Outline(module)
-        return self._outlines[id(module)]
+    def contents_of(self, module: nn.Module) -> ModuleContents:
+        """Return the module's contents. It is gone through once, for naming and for saving."""
+        if id(module) not in self._contents:
+            self._contents[id(module)] = ModuleContents(module)
+        return self._contents[id(module)]
 
     def of(self, parameter: torch.Tensor) -> list[str]:
-        """All its names, the one to save it under first. None, if only the optimizer holds it."""
+        """Return all names of a parameter, first the one to save it under. It has none if only optimizers hold it."""
         if names := self._by_object.get(id(parameter)):
             return names
-        return [] if nn.parameter.is_lazy(parameter) else self._by_memory.get(raw.identity(parameter), [])
+        if nn.parameter.is_lazy(parameter):
+            return []
+        return self._by_memory.get(raw.identity(parameter), [])
 
     @cached_property
     def _by_object(self) -> dict[int, list[str]]:
         names: dict[int, list[str]] = {}
-        for name, tensor in self._named(into_objects=False):
+        for name, tensor in self._named_tensors(into_objects=False):
             names.setdefault(id(tensor), []).append(name)
         return names
 
@@ -176,19 +215,15 @@ class ParameterNames:
     def _by_memory(self) -> dict[object, list[str]]:
         """An object that is no module shows its parameters only as the detached tensors of its `state_dict`."""
         names: dict[object, list[str]] = {}
-        for name, tensor in self._named(into_objects=True):
+        for name, tensor in self._named_tensors(into_objects=True):
             if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
                 names.setdefault(raw.identity(tensor), []).append(name)
         return names
 
-    def _named(self, *, into_objects: bool) -> Iterator[tuple[str, torch.Tensor]]:
+    def _named_tensors(self, *, into_objects: bool) -> Iterator[tuple[str, torch.Tensor]]:
         for path, value in walk(self._entries, into_objects=into_objects):
             if isinstance(value, torch.Tensor):
                 yield path, value
             elif kind_of(value) == "module":
-                for name, parameter in self.outline(value).parameters.items():
+                for name, parameter in self.contents_of(module_of(value)).parameters.items():
                     yield f"{path}.{name}", parameter
-
-
-def module_of(value: nn.Module | Subset) -> nn.Module:
-    return value.module if isinstance(value, Subset) else unwrap(value)

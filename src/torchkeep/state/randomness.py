@@ -1,4 +1,4 @@
-"""The global random generators, as plain values that mean the same on every machine."""
+"""Reading and setting the global random generators, as plain values that mean the same on every machine."""
 
 import random
 import struct
@@ -18,9 +18,10 @@ class GlobalGenerators:
 
     def state_dict(self) -> dict[str, Any]:
         state = host_state()
-        for kind in _ACCELERATORS:
-            if _in_use(kind):
-                state["accelerator"] = {"type": kind, "state": to_bytes(_current_state(kind))}
+        for device_type in _ACCELERATORS:
+            if _in_use(device_type):
+                device_state = getattr(torch, device_type).get_rng_state()
+                state["accelerator"] = {"type": device_type, "state": to_bytes(device_state)}
                 break
         return state
 
@@ -31,7 +32,7 @@ class GlobalGenerators:
 
 
 def host_state() -> dict[str, Any]:
-    """The state of the three generators that live on the CPU. Two of these compare with `==`."""
+    """Return the state of the three generators on the CPU, in a form that can be compared with `==`."""
     version, words, gauss = random.getstate()
     return {
         "python": {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss},
@@ -74,6 +75,7 @@ def pack_arrays(state: Any) -> Any:
 
 
 def unpack_arrays(state: Any) -> Any:
+    """Reverse `pack_arrays`."""
     if not isinstance(state, Mapping):
         return state
     if state.keys() == {"dtype", "bytes"}:
@@ -82,25 +84,23 @@ def unpack_arrays(state: Any) -> Any:
     return {key: unpack_arrays(value) for key, value in state.items()}
 
 
-def _in_use(kind: str) -> bool:
+def _in_use(device_type: str) -> bool:
     # Asking CUDA or XPU for a state would start it, at a cost of seconds and of device memory. MPS has no such start.
-    device = getattr(torch, kind)
-    return device.is_available() if kind == "mps" else device.is_initialized()
+    backend = getattr(torch, device_type)
+    if device_type == "mps":
+        return backend.is_available()
+    return backend.is_initialized()
 
 
-def _current_state(kind: str) -> torch.Tensor:
-    return getattr(torch, kind).get_rng_state()
-
-
-def _set_accelerator_state(kind: str, state: bytes) -> None:
-    if kind not in _ACCELERATORS or not getattr(torch, kind).is_available():
+def _set_accelerator_state(device_type: str, state: bytes) -> None:
+    if device_type not in _ACCELERATORS or not getattr(torch, device_type).is_available():
         warn(
-            f"The checkpoint holds the random generator of a {kind} device, and this machine has none. "
-            f"Training goes on with other random numbers; resume on {kind} for an exact run."
+            f"The checkpoint holds the random generator of a {device_type} device, and this machine has none. "
+            f"Training goes on with other random numbers; resume on {device_type} for an exact run."
         )
         return
-    device = getattr(torch, kind)
-    if kind != "mps":
+    backend = getattr(torch, device_type)
+    if device_type != "mps":
         # Before the device starts, torch queues the call, and then runs an earlier `manual_seed` after it.
-        device.init()
-    device.set_rng_state(from_bytes(state))
+        backend.init()
+    backend.set_rng_state(from_bytes(state))

@@ -1,4 +1,4 @@
-"""What a load put where."""
+"""The report of what a load restored and what did not fit, and its short printed form."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +10,13 @@ _MOST_LINES = 8
 
 @dataclass(repr=False)
 class LoadReport:
-    """Each of `loaded`, `missing`, `unexpected` and `mismatched` is a collection of names. Print it to read it."""
+    """Says which names a load restored and which did not fit. Print it for a short summary.
+
+    Example:
+        >>> report = tk.load_weights(nn.Linear(2, 2), {"weight": torch.eye(2)}, strict=False)
+        >>> report.loaded, report.missing
+        (['weight'], ['bias'])
+    """
 
     source: str = ""
     loaded: list[str] = field(default_factory=list)
@@ -33,46 +39,72 @@ class LoadReport:
 
 
 def problem_lines(report: LoadReport) -> list[str]:
-    """Empty if everything fits."""
-    fine = report.loaded
-    rows = [("missing", name, "") for name in fold(report.missing, [*fine, *report.mismatched])]
-    rows += [("unexpected", name, "") for name in fold(report.unexpected, [*fine, *report.mismatched])]
-    by_reason: dict[str, list[str]] = {}
-    for name, reason in report.mismatched.items():
-        by_reason.setdefault(reason, []).append(name)
-    for reason, names in by_reason.items():
-        others = [*fine, *report.missing, *(name for name, why in report.mismatched.items() if why != reason)]
-        rows += [("does not fit", name, reason) for name in (fold(names, others) if len(names) > 2 else names)]
-    lines = []
-    for label in dict.fromkeys(row[0] for row in rows):
-        own = [f"  {label:<12}  {name}   {reason}".rstrip() for kind, name, reason in rows if kind == label]
-        lines += own if len(own) <= _MOST_LINES + 1 else [*own[:_MOST_LINES], f"  {label:<12}  and more like these"]
-    return lines
-
-
-def fold(names: Iterable[str], others: Iterable[str] = ()) -> list[str]:
-    """Shorten a list of names: a prefix that holds none of `others` stands for all that is under it."""
-    names = list(names)
-    if not names:
-        return []
-    shared = {prefix for name in others for prefix in prefixes(name)}
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        own = next((prefix for prefix in prefixes(name) if prefix not in shared), name.rpartition(".")[0])
-        groups.setdefault(own, []).append(name)
-    return [_folded(group) for group in groups.values()]
+    """Describe what is missing, is unexpected or does not fit. There are no lines if everything fits."""
+    on_both_sides = [*report.loaded, *report.mismatched]
+    return [
+        *_labelled("missing", _fold(report.missing, on_both_sides)),
+        *_labelled("unexpected", _fold(report.unexpected, on_both_sides)),
+        *_labelled("does not fit", _misfits(report)),
+    ]
 
 
 def prefixes(name: str) -> Iterator[str]:
+    """Yield "a" and "a.b" for the name "a.b.c"."""
     segments = name.split(".")
     return (".".join(segments[:count]) for count in range(1, len(segments)))
 
 
-def _folded(names: list[str]) -> str:
+def _misfits(report: LoadReport) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in report.mismatched.items():
+        by_reason.setdefault(reason, []).append(name)
+    texts = []
+    for reason, names in by_reason.items():
+        if len(names) > 2:
+            for_other_reasons = [name for name, other in report.mismatched.items() if other != reason]
+            names = _fold(names, [*report.loaded, *report.missing, *for_other_reasons])
+        texts += [f"{name}   {reason}" for name in names]
+    return texts
+
+
+def _labelled(label: str, texts: list[str]) -> list[str]:
+    if len(texts) > _MOST_LINES + 1:
+        texts = [*texts[:_MOST_LINES], "and more like these"]
+    return [f"  {label:<12}  {text}".rstrip() for text in texts]
+
+
+def _fold(names: list[str], others: Iterable[str]) -> list[str]:
+    """Shorten a list of names: a prefix that holds none of `others` stands for all that is under it."""
+    if not names:
+        return []
+    shared_prefixes = {prefix for name in others for prefix in prefixes(name)}
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        parent = name.rpartition(".")[0]
+        shortest_unshared = next((prefix for prefix in prefixes(name) if prefix not in shared_prefixes), parent)
+        groups.setdefault(shortest_unshared, []).append(name)
+    return [_as_one_name(group) for group in groups.values()]
+
+
+def _as_one_name(names: list[str]) -> str:
+    """Write several names as "head.{weight,bias}" if they are few, and otherwise as "encoder.* (96 names)"."""
     if len(names) == 1:
         return names[0]
-    prefix = next((p + "." for p in reversed([*prefixes(names[0])]) if all(n.startswith(p + ".") for n in names)), "")
-    rests = [name.removeprefix(prefix) for name in names]
-    if len(rests) <= 4 and not any("." in rest for rest in rests):
-        return f"{prefix}{{{','.join(rests)}}}" if prefix else ", ".join(rests)
-    return f"{prefix}* ({len(names):,} names)" if prefix else f"{', '.join(rests[:3])}, … ({len(names):,} names)"
+    prefix = _common_prefix(names)
+    endings = [name.removeprefix(prefix) for name in names]
+    are_few = len(endings) <= 4 and not any("." in ending for ending in endings)
+    if prefix and are_few:
+        return prefix + "{" + ",".join(endings) + "}"
+    if prefix:
+        return f"{prefix}* ({len(names):,} names)"
+    if are_few:
+        return ", ".join(endings)
+    return f"{', '.join(endings[:3])}, … ({len(names):,} names)"
+
+
+def _common_prefix(names: list[str]) -> str:
+    """Return the whole segments that all names begin with, each followed by its dot."""
+    for prefix in reversed(list(prefixes(names[0]))):
+        if all(name.startswith(f"{prefix}.") for name in names):
+            return f"{prefix}."
+    return ""

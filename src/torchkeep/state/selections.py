@@ -12,13 +12,18 @@ from torchkeep.state.wrappers import name_cleaner, unwrap
 from torchkeep.tensors import fingerprints
 
 _LARGEST_WATCHED_BUFFER = 1 << 20
+"""A subset hashes its base's buffers up to this many bytes at every save, to see whether training has changed them."""
 
 
 class Attributes:
+    """Gives some plain attributes of an object a `state_dict`. `attributes()` returns one."""
+
     def __init__(self, owner: object, names: tuple[str, ...]) -> None:
-        self.owner, self.names = owner, names
+        self.owner = owner
+        self.names = names
 
     def present(self) -> dict[str, Any]:
+        """Return the listed attributes that the object has at this moment."""
         return {name: getattr(self.owner, name) for name in self.names if hasattr(self.owner, name)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -35,64 +40,106 @@ class Attributes:
 
 
 def attributes(obj: object, *names: str) -> Attributes:
-    """State held in plain attributes of `obj`, such as a hand-written EMA or a replay buffer that grows."""
+    """Save and restore plain attributes of `obj`, such as those of a hand-written EMA or a replay buffer that grows.
+
+    Example:
+        >>> class Counter:
+        ...     tokens = 0
+        >>> counter = Counter()
+        >>> counter.tokens = 512
+        >>> with tk.Checkpointer("run", {"counter": tk.attributes(counter, "tokens")}) as ckpt:
+        ...     _ = ckpt.save(1)
+        >>> counter = Counter()
+        >>> with tk.Checkpointer("run", {"counter": tk.attributes(counter, "tokens")}) as ckpt:
+        ...     _ = ckpt.resume()
+        >>> counter.tokens
+        512
+    """
     if not names or not all(isinstance(name, str) and "." not in name for name in names):
         raise UsageError('Name the attributes to save, as in attributes(ema, "shadow", "count").')
-    frozen = getattr(getattr(obj, "__dataclass_params__", None), "frozen", False) or isinstance(obj, tuple)
     for name in names:
-        if frozen or getattr(getattr(type(obj), name, None), "fset", True) is None:
+        if _is_read_only(obj, name):
             raise UsageError(f"{type(obj).__name__}.{name} is read-only, so it could not be restored. Leave it out.")
     return Attributes(obj, names)
 
 
+def _is_read_only(obj: object, name: str) -> bool:
+    is_frozen_dataclass = getattr(getattr(obj, "__dataclass_params__", None), "frozen", False)
+    descriptor = getattr(type(obj), name, None)
+    is_property_without_setter = getattr(descriptor, "fset", True) is None
+    return is_frozen_dataclass or isinstance(obj, tuple) or is_property_without_setter
+
+
 class PerRank:
+    """Marks an entry of which each rank has its own. `per_rank()` returns one."""
+
     def __init__(self, value: object) -> None:
         self.value = value
 
 
 def per_rank(obj: object) -> PerRank:
-    """An entry that differs between ranks. It may be `None` on some."""
-    return obj if isinstance(obj, PerRank) else PerRank(obj)
+    """Mark an entry that differs between ranks, so that each rank gets its own back. It may be `None` on some.
+
+    Example:
+        >>> seen = {"samples": 96}
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2), "seen": tk.per_rank(seen)}) as ckpt:
+        ...     _ = ckpt.save(1)
+        >>> tk.read("run")["seen"]
+        {'samples': 96}
+    """
+    if isinstance(obj, PerRank):
+        return obj
+    return PerRank(obj)
 
 
 class Subset:
+    """The names of a model that are stored. The rest is its base. `subset()` returns one."""
+
     def __init__(self, module: nn.Module, names: frozenset[str]) -> None:
-        self.wrapped, self.names = module, names
-        self.module = module = unwrap(module)
+        self.wrapped = module
+        self.module = unwrap(module)
+        self.names = names
         self._warned = False
-        self._fingerprints: dict[str, str] = {}
-        clean = name_cleaner(module)
-        buffers = {clean(name): value for name, value in module.named_buffers(remove_duplicate=False)}
-        self._buffers = {
-            name: fingerprints.of_whole(value)
-            for name, value in buffers.items()
-            if name not in names
-            and sum(part.nbytes for part in fingerprints.dense_parts(value)) <= _LARGEST_WATCHED_BUFFER
-        }
+        self._base_fingerprints: dict[str, str] = {}
+        self._watched_buffers: dict[str, str] = {}
+        """The fingerprints that the small buffers of the base had at the start."""
+        clean = name_cleaner(self.module)
+        for wrapped_name, buffer in self.module.named_buffers(remove_duplicate=False):
+            name = clean(wrapped_name)
+            if name in names:
+                continue
+            if sum(part.nbytes for part in fingerprints.dense_parts(buffer)) <= _LARGEST_WATCHED_BUFFER:
+                self._watched_buffers[name] = fingerprints.of_whole(buffer)
 
     def select(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """What to store. A frozen BatchNorm still updates its statistics, and then they are no part of the base."""
-        return {
-            name: value
-            for name, value in state.items()
-            if name in self.names or (name in self._buffers and fingerprints.of_whole(value) != self._buffers[name])
-        }
+        """Return the part of the model's state that is to be stored.
+
+        A frozen BatchNorm still updates its statistics. Once it has, they are stored, and are no part of the base.
+        """
+        return {name: value for name, value in state.items() if name in self.names or self._has_changed(name, value)}
+
+    def _has_changed(self, name: str, value: object) -> bool:
+        return name in self._watched_buffers and fingerprints.of_whole(value) != self._watched_buffers[name]
 
     def base(self, state: Mapping[str, Any], stored: Collection[str]) -> str:
-        """A fingerprint of all that is not stored, taken when first needed so that the base may load until then."""
-        rest = sorted(name for name in state if name not in stored)
-        for name in rest:
-            if name not in self._fingerprints or name in self._buffers:
-                self._fingerprints[name] = fingerprints.of_whole(state[name])
-        return digest(" ".join(f"{name} {self._fingerprints[name]}" for name in rest).encode())
+        """Return a fingerprint of all that is not stored.
+
+        Each weight is hashed once, when that is first needed, so the script may load the base until then.
+        """
+        base_names = sorted(name for name in state if name not in stored)
+        for name in base_names:
+            if name not in self._base_fingerprints or name in self._watched_buffers:
+                self._base_fingerprints[name] = fingerprints.of_whole(state[name])
+        return digest(" ".join(f"{name} {self._base_fingerprints[name]}" for name in base_names).encode())
 
     def forget_base(self) -> None:
-        self._fingerprints.clear()
+        self._base_fingerprints.clear()
 
     def warn_of_trainable_base(self, parameters: Mapping[str, nn.Parameter], path: str) -> None:
         if self._warned:
             return
-        if left_out := [name for name, value in parameters.items() if value.requires_grad and name not in self.names]:
+        left_out = [name for name, value in parameters.items() if value.requires_grad and name not in self.names]
+        if left_out:
             self._warned = True
             warn(
                 f"{path} leaves out parameters that are trainable: {listed(left_out)}. If they change, the run cannot "
@@ -101,27 +148,43 @@ class Subset:
 
 
 def subset(model: nn.Module, *patterns: str) -> Subset:
-    """Store only the names under these prefixes or globs; with none, the buffers and what is trainable now.
+    """Store only the part of a model that is under these prefixes or globs.
 
-    The rest is fingerprinted once, and a resume checks that it is the same.
+    With no patterns, that is the buffers and whatever is trainable at this call. The rest is fingerprinted once, and a
+    resume checks that it is the same.
+
+    Example:
+        >>> model = nn.ModuleDict({"base": nn.Linear(4, 4).requires_grad_(False), "head": nn.Linear(4, 2)})
+        >>> with tk.Checkpointer("run", {"model": tk.subset(model, "head")}) as ckpt:
+        ...     _ = ckpt.save(1)
+        >>> list(tk.read("run")["model"])
+        ['head.weight', 'head.bias']
     """
     if not isinstance(model, nn.Module) or not all(isinstance(pattern, str) for pattern in patterns):
         raise UsageError('subset() takes a module and patterns, as in subset(model, "head", "*.lora_*").')
     wrapped, model = model, unwrap(model)
-    every = named_state(model)
+    all_names = list(named_state(model))
     for pattern in patterns:
-        if not any(matches(name, [pattern]) for name in every):
-            raise UsageError(f"No name in the model matches {pattern!r}. It has {listed(every)}.")
+        if not any(matches(name, [pattern]) for name in all_names):
+            raise UsageError(f"No name in the model matches {pattern!r}. It has {listed(all_names)}.")
     if patterns:
-        return Subset(wrapped, frozenset(name for name in every if matches(name, patterns)))
+        return Subset(wrapped, frozenset(name for name in all_names if matches(name, patterns)))
     clean = name_cleaner(model)
     frozen = [clean(name) for name, value in model.named_parameters(remove_duplicate=False) if not value.requires_grad]
-    names = frozenset(every).difference(frozen)
+    names = frozenset(all_names).difference(frozen)
     if not names:
         raise UsageError("The model has no trainable parameter and no buffer. Call subset() after adding the adapter.")
     return Subset(wrapped, names)
 
 
+def module_of(value: nn.Module | Subset) -> nn.Module:
+    """Return the module that an entry stands for, without any wrappers at its top."""
+    if isinstance(value, Subset):
+        return value.module
+    return unwrap(value)
+
+
 def named_state(module: nn.Module) -> dict[str, Any]:
+    """Return the module's `state_dict`, under names without wrappers."""
     clean = name_cleaner(module)
     return {clean(name): value for name, value in module.state_dict().items()}

@@ -25,11 +25,12 @@ _FORMAT_1_MODULES = {
 
 
 def class_name(kind: type) -> str:
+    """Return the name under which a class is stored."""
     if kind.__module__.startswith("torchkeep.") and kind.__qualname__ in _FORMAT_1_MODULES:
         return own_class_name(kind.__qualname__)
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def own_class_name(name: str) -> str:
-    """The stored name of one of torchkeep's classes, for code that must not import the class."""
+    """Return the stored name of one of torchkeep's classes, for code that must not import the class."""
     return f"{_FORMAT_1_MODULES[name]}:{name}"
