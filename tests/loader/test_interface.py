@@ -13,13 +13,14 @@ import torchkeep as tk
 from tests.loader.loaders import Augmented, Stream, noise, shuffled
 from tests.loader.test_loops import OneAhead
 from tests.processes import in_new_process
+from torchkeep.loader.resumable import start_at_epoch
 
 
 def test_it_counts_what_is_completed():
     loader = tk.resumable(shuffled())
     assert [(loader.epoch, loader.position) for _ in loader] == [(0, 1), (0, 2), (0, 3), (0, 4)]
     assert (loader.epoch, loader.position) == (1, 0)
-    loader._start_epoch(7)
+    start_at_epoch(loader, 7)
     assert [loader.epoch for _ in loader] == [7] * 4
 
 

@@ -1,5 +1,25 @@
 """A data loader that continues in the middle of an epoch.
 
-From the outside in: `resumable` counts epochs, `passes` runs one of them through whatever wraps the `DataLoader`,
-`feed` stands in for the `DataLoader`'s iterator, and `workers` and `fetcher` read the samples.
+These words have one meaning in this package:
+
+- A **pass** is one iteration over the loader, from `iter(loader)` until the batches run out or the iterator is let go.
+  Several can be open at once. The **position** of a pass is the number of batches that it has given, counting those
+  from before a resume.
+- An **epoch** is a pass that training uses. It is completed when its pass ends, even if a `break` cuts it short. A
+  resume continues the epoch in a new pass that starts at the saved position.
+- A **preview** is a pass that only looks at the data, as `next(iter(loader))` does. It is not counted.
+
+Each pass has a `Role`, and a `Driver` that says whether a `LOOP` or single calls to `NEXT` take its batches:
+
+    UNDECIDED --> TRAINING    it is an epoch; `forever` and `one_epoch` open their passes in this role
+              --> PREVIEW     it counts for nothing; if its iterator is used again, it is UNDECIDED again
+
+The files, from the outside in:
+
+- `resumable` is the public face, and `compatibility` checks a saved state against the loader that is to take it.
+- `guesses` infers the role and the driver of a pass from what the user's code does. Nothing else guesses.
+- `epochs` is the model above. It is told each role and driver, and works without `guesses`.
+- `pipeline` reads the batches of one pass, through whatever wraps the `DataLoader`.
+- `loader_iterator` replaces the `DataLoader`'s own iterator, and `worker_pool` reads the samples for it.
+- `sampler_recording` brings a sampler back to a saved point, and `part_states` saves what the batches depend on.
 """

@@ -1,38 +1,226 @@
-"""Call `set_epoch` on a sampler, unless the training loop does."""
+"""The model of epochs and passes: which epoch the loader is in, how far it has got, and the stored form of both.
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+Nothing here looks at the user's code. Whoever opens a pass says what it is for, and says when it ends.
+"""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-class EpochSetter:
-    """The loop's own calls are recognised by their trace: the sampler's attributes changed between two passes."""
-
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._parts = {path: part for path, part in parts.items() if callable(getattr(part, "set_epoch", None))}
-        self._seen: dict[str, dict[str, Any]] = {}
-        self.set_by_user: set[str] = set()
-        self.look()
-
-    def look(self) -> None:
-        """Take the attributes as they are now for our own doing."""
-        self._seen = {path: _attributes(part) for path, part in self._parts.items()}
-
-    def reset(self, set_by_user: Iterable[str]) -> None:
-        self.set_by_user = set(set_by_user)
-        self.look()
-
-    def set_epoch(self, epoch: int) -> None:
-        self.set_by_user |= {path for path, part in self._parts.items() if _attributes(part) != self._seen[path]}
-        for path, part in self._parts.items():
-            # An outer part passes the call inwards, where it would undo the user's.
-            theirs = any(f"{other}.".startswith(f"{path}.") for other in self.set_by_user)
-            if epoch and not theirs:
-                part.set_epoch(epoch)
-        self.look()
+from torchkeep.loader.compatibility import STATE_VERSION
+from torchkeep.loader.part_states import Snapshot
+from torchkeep.loader.pipeline import PassReader, Pipeline
 
 
-def _attributes(part: Any) -> dict[str, Any]:
-    attributes = getattr(part, "__dict__", {})
-    if type(attributes.get("epoch")) is int:
-        return {"epoch": attributes["epoch"]}
-    return {name: value if isinstance(value, int | str) else id(value) for name, value in attributes.items()}
+class Role(Enum):
+    """What a pass is for."""
+
+    UNDECIDED = auto()
+    """It may yet turn out to be either of the others. If it ends in this role, it counts as an epoch."""
+    TRAINING = auto()
+    """It is an epoch, however early it ends."""
+    PREVIEW = auto()
+    """It only looked at the data, and counts for nothing."""
+
+
+class Driver(Enum):
+    """What takes the batches of a pass."""
+
+    LOOP = auto()
+    """A loop, which will come back for more. A pass that opens meanwhile is nested in this one."""
+    NEXT = auto()
+    """Single calls to `next`, any of which may be the last."""
+
+
+class ResumePoint(NamedTuple):
+    """What it takes to go back to just before the first pass after a resume."""
+
+    state: Mapping[str, Any]
+    generators: Snapshot
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over the loader. It counts the batches taken, which may be fewer than a wrapper has read."""
+
+    epoch: int
+    role: Role
+    driver: Driver
+    reader: PassReader
+    start_position: int = 0
+    """The number of this epoch's batches that were taken before the resume."""
+    taken: int = 0
+    """The number of batches taken from this pass."""
+    resumed_from: ResumePoint | None = None
+
+    @property
+    def position(self) -> int:
+        return self.start_position + self.taken
+
+
+class Epochs:
+    """Opens and ends the passes over one loader, and counts those that are epochs."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.open_passes: list[Pass] = []
+        """The passes under way. The one that gave a batch most recently is last."""
+        self.kept_pass: Pass | None = None
+        """The pass of `forever`, which outlives the loops over it."""
+        self.pending_state: Mapping[str, Any] | None = None
+        """A loaded state from which no pass has gone on yet."""
+        self.has_trained = False
+        """Whether this process has taken a batch for training, or completed an epoch."""
+        self.training_driver = Driver.LOOP
+        """What took the first batch for training."""
+        self._completed = 0
+
+    def current(self) -> Pass | None:
+        """Return the open pass that training is in, as opposed to a look at the data from inside it.
+
+        That is the latest pass known to be training, or else the outermost loop, or else the latest pass.
+        """
+        for candidate in reversed(self.open_passes):
+            if candidate.role is Role.TRAINING:
+                return candidate
+        loops = self.open_loops()
+        if loops:
+            return loops[0]
+        if self.open_passes:
+            return self.open_passes[-1]
+        return None
+
+    def current_loop(self) -> Pass | None:
+        """Return the current pass if a loop drives it. A pass that opens now is nested in that one."""
+        current = self.current()
+        if current is not None and current.driver is Driver.LOOP:
+            return current
+        return None
+
+    def open_loops(self) -> list[Pass]:
+        return [each for each in self.open_passes if each.driver is Driver.LOOP]
+
+    def completed(self) -> int:
+        """Return the number of epochs completed, which is also the number of the epoch under way."""
+        current = self.current()
+        if current is None:
+            return self._completed
+        return current.epoch
+
+    def position(self) -> int:
+        """Return the number of batches taken in the epoch under way."""
+        current = self.current()
+        if current is not None:
+            return current.position
+        if self.pending_state is not None:
+            return self.pending_state["position"]
+        return 0
+
+    def open(self, role: Role, driver: Driver, set_epoch: Callable[[int], None] | None = None) -> Pass:
+        """Open a pass. It goes on from the pending state if there is one, and otherwise begins the next epoch.
+
+        `set_epoch` is called with the pass's epoch before the sampler is asked for anything.
+        """
+        epoch = self._completed
+        outer = self.current()
+        if outer is not None:
+            epoch = outer.epoch + 1
+        reader = PassReader(self.pipeline, nested=self.current_loop() is not None)
+        new = Pass(epoch, role, driver, reader)
+
+        self.pipeline.find_parts()
+        generators = self.pipeline.part_states.generators()
+        if set_epoch is not None:
+            set_epoch(epoch)
+
+        saved = self.pending_state
+        if saved is None or saved["pass"] is None:
+            reader.begin()
+        else:
+            new.start_position = saved["position"]
+            reader.resume(saved["pass"], saved["position"], then_restore={**saved["own"], **generators})
+        if saved is not None:
+            new.resumed_from = ResumePoint(saved, generators)
+        self.pending_state = None
+        self.open_passes.append(new)
+        return new
+
+    def take(self, active: Pass) -> Any:
+        """Return the next batch of a pass, or raise `StopIteration`, after which the caller ends the pass.
+
+        A pass that has ended but was left readable is open again once it gives a batch.
+        """
+        batch = active.reader.next_batch()
+        active.taken += 1
+        if not self.open_passes or self.open_passes[-1] is not active:
+            self._make_latest(active)
+        if not self.has_trained and active.role is Role.TRAINING:
+            self.mark_training(active)
+        return batch
+
+    def mark_training(self, active: Pass) -> None:
+        """Record that the batches taken from this pass are for training."""
+        active.role = Role.TRAINING
+        if not self.has_trained:
+            self.has_trained = True
+            self.training_driver = active.driver
+
+    def end(self, ended: Pass, *, leave_readable: bool = False) -> None:
+        """End a pass, which completes its epoch unless it is a preview or is nested in a loop.
+
+        Ending a pass again changes nothing. `leave_readable` is for a pass whose iterator someone still holds.
+        """
+        if not leave_readable:
+            ended.reader.close()
+        if ended not in self.open_passes:
+            return
+        self.open_passes.remove(ended)
+        is_nested = any(loop.epoch < ended.epoch for loop in self.open_loops())
+        if ended.role is Role.PREVIEW or is_nested:
+            return
+        self._completed = max(self._completed, ended.epoch + 1)
+        self.has_trained = True
+        self.open_passes = [each for each in self.open_passes if each.epoch > ended.epoch]
+
+    def state(self) -> dict[str, Any]:
+        """Return the place in the data, as plain values."""
+        current = self.current()
+        if current is None and self.pending_state is not None:
+            return dict(self.pending_state)
+        state = {
+            "version": STATE_VERSION,
+            "epoch": self.completed(),
+            "position": self.position(),
+            "shape": self.pipeline.shape(),
+            "own": self.pipeline.part_states.own(),
+            "pass": None,
+            "persistent": None,
+        }
+        if current is None:
+            state["persistent"] = self.pipeline.persistent_workers_state()
+        else:
+            state["pass"] = current.reader.state(current.position)
+        return state
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Drop the open passes, and make the next pass go on from `state`."""
+        self.start_at(state["epoch"])
+        self.pipeline.load(state["own"], state["persistent"])
+        self.pending_state = state
+
+    def start_at(self, epoch: int) -> None:
+        """Drop the open passes, and make the next pass begin `epoch`."""
+        dropped = self.open_passes
+        self.open_passes = []
+        self.kept_pass = None
+        for each in dropped:
+            each.reader.close()
+        self._completed = epoch
+        self.pending_state = None
+
+    def _make_latest(self, active: Pass) -> None:
+        if active.role is Role.PREVIEW:
+            active.role = Role.UNDECIDED
+        others = [each for each in self.open_passes if each is not active]
+        self.open_passes = [*others, active]

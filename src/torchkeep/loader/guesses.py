@@ -1,0 +1,357 @@
+"""Everything that is guessed about the user's loop.
+
+The iterator protocol does not say whether a pass is an epoch or a preview, why it was left, or who calls `set_epoch`.
+Each guess here is one function or method, whose docstring names the evidence that it goes by. The answers go to
+`Epochs`, which does the counting. A resumed script runs again from its top, previews included, so what was learnt about
+the script is stored with the place in the data.
+"""
+
+import dis
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torchkeep.errors import warn
+from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
+
+# `yield from` is YIELD_FROM in Python 3.10 and SEND later. Without computed gotos, 3.10 fuses an instruction with the
+# FOR_ITER that follows it, and the frame still shows the first.
+_LOOP_INSTRUCTIONS = {"FOR_ITER", "GET_ITER", "SEND", "YIELD_FROM"}
+
+
+class WatchedPass(NamedTuple):
+    """A pass that the user opened with `iter`, and how things stood at that moment."""
+
+    opened: Pass
+    previews_before: int
+    began_in_except_block: bool
+
+
+class LoopWatcher:
+    """Turns what the user's code does with the loader into calls to `Epochs`."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self.epochs = epochs
+        self._epoch_setter = EpochSetter(epochs.pipeline.sampling_parts())
+        self._previews = 0  # Those that this process made before it began to train.
+        self._saved_previews = 0  # The same number for the run whose state was loaded.
+        self._epoch_was_read = False
+        self._state_when_left: dict[str, Any] | None = None  # Where the latest pass was left early.
+
+    # What happens to the loader.
+
+    def iterate(self) -> Iterator[Any]:
+        return _WatchedIterator(self, self._open_undecided())
+
+    def open_for_training(self) -> Pass:
+        """Open a pass that is known to be an epoch. Its batches are taken from `Epochs` directly."""
+        return self._open(Role.TRAINING, Driver.LOOP)
+
+    def take(self, watched: WatchedPass) -> Any:
+        active = watched.opened
+        if active.taken == 1 and self._was_undone_by_mistake(active):
+            self.epochs.pending_state = None
+            warn(
+                "The first batch after the resume was taken for a preview, and its iterator is now in use again, so "
+                "the resume is not exact. Train with a `for` loop or `forever()` for an exact run."
+            )
+        try:
+            batch = self.epochs.take(active)
+        except StopIteration:
+            self.end(active)
+            raise
+        if active.role is Role.UNDECIDED and self._proves_to_be_training(active):
+            if not self.epochs.has_trained:
+                # Looks at the data during the first step are not made again after a resume.
+                self._previews = watched.previews_before
+            self.epochs.mark_training(active)
+        return batch
+
+    def replace_empty_pass(self, empty: Pass) -> WatchedPass | None:
+        """Open the next epoch in place of a pass that had no batch, if a preview is waiting for one."""
+        if not self._is_preview_of_finished_epoch(empty):
+            return None
+        replacement = self._open_undecided()
+        replacement.opened.driver = empty.driver
+        replacement.opened.resumed_from = empty.resumed_from
+        empty.resumed_from = None
+        return replacement
+
+    def leave(self, watched: WatchedPass) -> None:
+        """End a pass whose iterator was let go. Whether a `break` or an exception did that shows only later."""
+        try:
+            if self._may_be_interrupted_epoch(watched):
+                self._state_when_left = self.state()
+        finally:
+            self._end_early(watched.opened, leave_readable=False)
+
+    def end(self, ended: Pass, *, leave_readable: bool = False) -> None:
+        """End a pass in the role that it has."""
+        was_open = ended in self.epochs.open_passes
+        self.epochs.end(ended, leave_readable=leave_readable)
+        if not was_open:
+            return
+        if ended.role is Role.PREVIEW:
+            self._after_preview(ended)
+        self._epoch_setter.note_attributes()
+
+    def epoch_for_user(self) -> int:
+        """Return `loader.epoch`. That the user reads it is evidence too: a loop over epochs may have begun."""
+        self._epoch_was_read = True
+        current = self.epochs.current()
+        if current is not None and current.resumed_from is not None and _is_undecided_without_loop(current):
+            # A preview that is still held may have run on into the next epoch.
+            return current.resumed_from.state["epoch"]
+        return self.epochs.completed()
+
+    def state(self) -> dict[str, Any]:
+        """Return the state of `Epochs`, with what has been learnt about the script."""
+        current = self.epochs.current()
+        if current is None and self.epochs.pending_state is not None:
+            return self.epochs.state()
+        if current is None and self._state_when_left is not None and _is_handling_exception():
+            return dict(self._state_when_left)
+        maybe_preview = current is not None and self._looks_like_held_preview(current) and current.start_position == 0
+        return self.epochs.state() | {
+            "epoch_set_by_user": sorted(self._epoch_setter.set_by_user),
+            "previews": max(self._previews, self._saved_previews),
+            "by_next": self.epochs.training_driver is Driver.NEXT,
+            "maybe_preview": maybe_preview,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._state_when_left = None
+        self.epochs.load(state)
+        self._epoch_setter.reset(state["epoch_set_by_user"])
+        self._saved_previews = state["previews"]
+        self.epochs.training_driver = Driver.NEXT if state.get("by_next") else Driver.LOOP
+
+    def start_at(self, epoch: int) -> None:
+        self._state_when_left = None
+        self.epochs.start_at(epoch)
+
+    def _open_undecided(self) -> WatchedPass:
+        new = self._open(Role.UNDECIDED, Driver.NEXT)
+        return WatchedPass(new, self._previews, began_in_except_block=_is_in_except_block())
+
+    def _open(self, role: Role, driver: Driver) -> Pass:
+        held_previews = [each for each in self.epochs.open_passes if self._looks_like_held_preview(each)]
+        for held in held_previews:
+            self._end_early(held, leave_readable=True)
+        if self._next_pass_is_look_from_loop():
+            new = self.epochs.open(role, driver)
+        else:
+            new = self.epochs.open(role, driver, self._epoch_setter.set_epoch)
+        if new.resumed_from is not None and not _had_begun_training(new.resumed_from.state):
+            new.resumed_from = None
+        self._state_when_left = None
+        self._epoch_setter.note_attributes()
+        return new
+
+    def _end_early(self, ended: Pass, *, leave_readable: bool) -> None:
+        if self._was_preview(ended):
+            ended.role = Role.PREVIEW
+        self.end(ended, leave_readable=leave_readable)
+
+    def _after_preview(self, preview: Pass) -> None:
+        if not self.epochs.has_trained and not self.epochs.open_loops():
+            self._previews += 1
+        resume_point, preview.resumed_from = preview.resumed_from, None
+        if resume_point is not None:
+            self._go_back_to(resume_point)
+
+    def _go_back_to(self, resume_point: ResumePoint) -> None:
+        """Undo a preview that followed a resume, because the unbroken run made it before its first step, not here."""
+        state = resume_point.state
+        if state.get("maybe_preview"):
+            # The pass that was saved was this same preview, so the saved run had not begun the epoch.
+            state = {**state, "pass": None, "position": 0, "maybe_preview": False, "previews": self._previews}
+        self.load(state)
+        self.epochs.pipeline.part_states.restore(resume_point.generators)
+
+    # The guesses.
+
+    def _expects_preview(self) -> bool:
+        """Guess that a preview is still to come: the saved run began with more of them than this one has made."""
+        return self._previews < self._saved_previews
+
+    def _proves_to_be_training(self, undecided: Pass) -> bool:
+        """Guess that a pass which has just given a batch is an epoch.
+
+        A second batch shows it, since a preview takes one. The first is enough if the pass continues the saved epoch of
+        a run that trained with `next`, and no preview is still to come: the saved run was in this very pass.
+        """
+        if undecided.taken > 1:
+            return True
+        continues_saved_epoch = undecided.resumed_from is not None and undecided.start_position > 0
+        return continues_saved_epoch and self.epochs.training_driver is Driver.NEXT and not self._expects_preview()
+
+    def _looks_like_held_preview(self, held: Pass) -> bool:
+        """Guess that an open pass is the preview `it = iter(loader); next(it)`, and that nobody will come back to it.
+
+        The evidence is that no loop drives it and it has given at most one batch. Once training has been seen to take
+        its own batches with `next`, a batch taken that way is no sign of a preview.
+        """
+        if not _is_undecided_without_loop(held):
+            return False
+        trains_with_next = self.epochs.has_trained and self.epochs.training_driver is Driver.NEXT
+        return not (trains_with_next and held.taken > 0)
+
+    def _was_preview(self, left: Pass) -> bool:
+        """Guess that a pass which was left early was a preview, and not an epoch cut short.
+
+        The evidence is that it gave at most one batch. But the rest of a resumed epoch may well be cut short at its
+        first batch. That was a preview only if the batch was taken with `next`, or if a preview is still to come.
+        """
+        if left.role is Role.TRAINING:
+            return False
+        if left.start_position == 0:
+            return True
+        return (left.taken == 1 and left.driver is Driver.NEXT) or self._expects_preview()
+
+    def _was_undone_by_mistake(self, active: Pass) -> bool:
+        """Guess that a pass was wrongly undone as a preview: it has ended, a state is pending, yet it is read again."""
+        return active not in self.epochs.open_passes and self.epochs.pending_state is not None
+
+    def _is_preview_of_finished_epoch(self, empty: Pass) -> bool:
+        """Guess that a resumed pass with no batch left is a preview. Training needs that empty pass, a preview a batch.
+
+        The evidence is that a preview is still to come. A loop is taken for training all the same once the user has
+        read `loader.epoch`, because until then a loop over epochs cannot have begun.
+        """
+        in_loop_over_epochs = empty.driver is Driver.LOOP and self._epoch_was_read
+        return empty.resumed_from is not None and self._expects_preview() and not in_loop_over_epochs
+
+    def _next_pass_is_look_from_loop(self) -> bool:
+        """Guess that the pass about to open is not the next epoch: a loop is under way and has batches left."""
+        loop = self.epochs.current_loop()
+        return loop is not None and loop.position != self.epochs.pipeline.shape()["batches"]
+
+    def _may_be_interrupted_epoch(self, watched: WatchedPass) -> bool:
+        """Guess that a pass being left is an epoch that should go on, if an exception turns out to be the cause.
+
+        The evidence is that it is the current pass, and that a loop or training has taken a batch from it. If it began
+        inside an `except` block, an exception says nothing about how it was left.
+        """
+        left = watched.opened
+        if left is not self.epochs.current() or left.taken == 0 or watched.began_in_except_block:
+            return False
+        return not _is_undecided_without_loop(left)
+
+
+def _is_undecided_without_loop(candidate: Pass) -> bool:
+    return candidate.role is Role.UNDECIDED and candidate.driver is Driver.NEXT
+
+
+def _had_begun_training(state: Mapping[str, Any]) -> bool:
+    """Guess that a saved run had begun to train, by its being in a pass or past its first epoch.
+
+    Otherwise no preview is undone after the resume: a run that has only ever taken single batches is not previewing.
+    """
+    return state["epoch"] != 0 or state["pass"] is not None
+
+
+def _is_handling_exception() -> bool:
+    """Guess that an exception left the latest pass, and not a `break`, by one being handled during the save."""
+    return sys.exc_info()[1] is not None
+
+
+def _is_in_except_block() -> bool:
+    """Guess that the user is in an `except` block. A `StopIteration` only means that the loader is being restarted."""
+    error = sys.exc_info()[1]
+    return error is not None and not isinstance(error, StopIteration)
+
+
+def _driver_of(frame: FrameType | None) -> Driver:
+    """Guess whether a loop or a lone `next` asks for a batch, by the instruction that the asking frame is running.
+
+    A `for` or a `yield from` is a loop, also through `enumerate` or `zip`. It matters for a pass that has given one
+    batch when a second pass begins. A loop will come back for more, so the second pass is a look at the data. An
+    iterator that is merely held was itself the look.
+    """
+    if frame is None:
+        return Driver.NEXT
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    # A long loop's instruction has a prefix, at which Python 3.10 leaves the frame.
+    while code[offset] == dis.EXTENDED_ARG:
+        offset += 2
+    if dis.opname[code[offset]] in _LOOP_INSTRUCTIONS:
+        return Driver.LOOP
+    return Driver.NEXT
+
+
+class _WatchedIterator(Iterator[Any]):
+    """What `iter(loader)` returns. A `break` lets go of it, which is how the loader learns that the pass is over."""
+
+    def __init__(self, watcher: LoopWatcher, watched: WatchedPass) -> None:
+        self._watcher = watcher
+        self._watched = watched
+
+    def __next__(self) -> Any:
+        active = self._watched.opened
+        if active.taken:
+            return self._watcher.take(self._watched)
+        active.driver = _driver_of(sys._getframe().f_back)
+        try:
+            return self._watcher.take(self._watched)
+        except StopIteration:
+            replacement = self._watcher.replace_empty_pass(active)
+            if replacement is None:
+                raise
+        self._watched = replacement
+        return self._watcher.take(replacement)
+
+    def __len__(self) -> int:
+        return len(self._watcher.epochs.pipeline.iterable)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self._watcher.leave(self._watched)
+
+
+class EpochSetter:
+    """Calls `set_epoch` on the samplers and wrappers that have it, unless the user's loop does."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = {path: part for path, part in parts.items() if callable(getattr(part, "set_epoch", None))}
+        self._noted: dict[str, dict[str, Any]] = {}
+        self.set_by_user: set[str] = set()
+        self.note_attributes()
+
+    def note_attributes(self) -> None:
+        """Remember the parts' attributes, so that no change up to this point is taken for the user's."""
+        self._noted = {path: _comparable_attributes(part) for path, part in self._parts.items()}
+
+    def reset(self, set_by_user: Iterable[str]) -> None:
+        self.set_by_user = set(set_by_user)
+        self.note_attributes()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.set_by_user.update(path for path in self._parts if self._user_has_set_epoch(path))
+        for path, part in self._parts.items():
+            if epoch != 0 and not self._would_undo_users_call(path):
+                part.set_epoch(epoch)
+        self.note_attributes()
+
+    def _user_has_set_epoch(self, path: str) -> bool:
+        """Guess that the loop calls this part's `set_epoch`, by its attributes having changed between two passes."""
+        return _comparable_attributes(self._parts[path]) != self._noted[path]
+
+    def _would_undo_users_call(self, path: str) -> bool:
+        """Return whether the user sets this part's epoch, or that of a part inside it, to which it passes the call."""
+        return any(other == path or other.startswith(f"{path}.") for other in self.set_by_user)
+
+
+def _comparable_attributes(part: Any) -> dict[str, Any]:
+    """Return the attributes in which a call to `set_epoch` would show: `epoch` if there is one, and otherwise all."""
+    attributes = getattr(part, "__dict__", {})
+    if type(attributes.get("epoch")) is int:
+        return {"epoch": attributes["epoch"]}
+    comparable = {}
+    for name, value in attributes.items():
+        if isinstance(value, int | str):
+            comparable[name] = value
+        else:
+            comparable[name] = id(value)
+    return comparable
