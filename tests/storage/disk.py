@@ -6,6 +6,7 @@ It replaces functions of `os` for good, so use it in a process of its own.
 """
 
 import errno
+import inspect
 import itertools
 import os
 import pathlib
@@ -162,7 +163,7 @@ class Disk:
 
 def _callers():
     """Names a sync by the calls that lead to it, from the first one outside the storage package."""
-    frame, names = sys._getframe(), []
+    frame, names = inspect.currentframe(), []
     while frame := frame.f_back:
         module = frame.f_globals["__name__"]
         if module.startswith("torchkeep."):

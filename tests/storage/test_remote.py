@@ -51,8 +51,8 @@ def place(request, name, tmp_path):
 
 
 @pytest.fixture
-def little_patience(monkeypatch):
-    monkeypatch.setattr(remote_connection, "PATIENCE", 0.3)
+def short_retries(monkeypatch):
+    monkeypatch.setattr(remote_connection, "RETRY_SECONDS", 0.3)
 
 
 def weights(mebibytes):
@@ -253,7 +253,7 @@ def every_use(url, options):
     yield lambda: save_steps(url, [], storage_options=options)
 
 
-@pytest.mark.usefixtures("little_patience")
+@pytest.mark.usefixtures("short_retries")
 @pytest.mark.parametrize(
     ("fault", "advice"), [("down", "Check the network"), ("bucket", "bucket does not exist"), ("key", "credentials")]
 )
@@ -370,7 +370,7 @@ def test_an_upload_outlasts_a_restart_of_the_server(s3, relay, name):
     assert torch.equal(tk.read(s3.url(name), storage_options=s3.options)["weights"], state["weights"])
 
 
-@pytest.mark.usefixtures("little_patience")
+@pytest.mark.usefixtures("short_retries")
 def test_a_failed_upload_leaves_nothing_and_the_last_checkpoint_stands(s3, relay, name):
     def cut(data, client):
         if b"partNumber=2" in data[:500]:

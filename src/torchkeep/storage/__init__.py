@@ -1,1 +1,1 @@
-"""Durable bytes behind one small interface."""
+"""Stores bytes durably, on a local disk or in a bucket, behind one interface: `store.Store`."""

@@ -25,7 +25,7 @@ def written_whole(path: Path, *, replace: bool = False) -> Iterator[Path]:
     `path` that exists is a `UsageError`.
     """
     if os.path.lexists(path) and not replace:
-        raise _taken(path)
+        raise _already_exists(path)
     with explained("create", path.parent):
         make_folders(path.parent, sync_existing=True)
     scratch = path.parent / f"{DRAFT_PREFIX}{secrets.token_hex(4)}"
@@ -38,7 +38,7 @@ def written_whole(path: Path, *, replace: bool = False) -> Iterator[Path]:
             try:
                 put_in_place(draft, path, replace=replace)
             except FileExistsError:
-                raise _taken(path) from None
+                raise _already_exists(path) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -69,7 +69,8 @@ def _move_over(draft: Path, path: Path) -> None:
     if not (involves_a_folder and os.path.lexists(path)):
         os.replace(draft, path)
         return
-    # Only a file can replace a file in one step. The old one stays, under another name, until the new one is in place.
+    # Only a file can replace a file in one step. So what is there is kept, under another name, until the draft has
+    # taken its place.
     aside = path.parent / f"{DRAFT_PREFIX}{secrets.token_hex(4)}.old"
     os.rename(path, aside)
     try:
@@ -105,5 +106,5 @@ def _sync_file(path: Path) -> None:
         sync(file.fileno())
 
 
-def _taken(path: Path) -> UsageError:
+def _already_exists(path: Path) -> UsageError:
     return UsageError(f"{path} already exists. Choose a new path, or delete that one.")

@@ -1,4 +1,4 @@
-"""A directory on a local or mounted file system, which may lack renames, locks or directory syncs."""
+"""Implements `Store` for a local or mounted file system, which may lack renames, locks or directory syncs."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchkeep.errors import RivalError, StorageError
-from torchkeep.storage.atomic import put_in_place
+from torchkeep.storage.atomic import DRAFT_PREFIX, put_in_place
 from torchkeep.storage.local_files import LocalReader, LocalWriter, create_file, explained, make_folders, sync_folder
 from torchkeep.storage.store import UNPUBLISHED
 
@@ -19,6 +19,8 @@ if sys.platform != "win32":
 
 
 class LocalStore:
+    """A directory on this machine. `Store` says what each method guarantees."""
+
     checks_its_own_bytes = False
     has_real_folders = True
 
@@ -30,17 +32,22 @@ class LocalStore:
         return self._root / path
 
     def at(self, path: str) -> "LocalStore":
-        return LocalStore(self._root.parent if path == ".." else self._root / path)
+        if path == "..":
+            return LocalStore(self._root.parent)
+        return LocalStore(self._root / path)
 
     def impatient(self) -> "LocalStore":
         return self
 
     def probe(self) -> None:
         with explained("write to", self._root):
-            nearest = next(step for step in (self._root, *self._root.parents) if os.path.lexists(step))
-            if nearest != self._root or not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-                os.rmdir(tempfile.mkdtemp(prefix=".torchkeep-", dir=nearest))
-            usage = shutil.disk_usage(nearest)
+            nearest_existing = next(path for path in (self._root, *self._root.parents) if os.path.lexists(path))
+            is_plainly_writable = (
+                nearest_existing == self._root and self._root.is_dir() and os.access(self._root, os.W_OK | os.X_OK)
+            )
+            if not is_plainly_writable:  # trying it gives the real error, if there is one
+                os.rmdir(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=nearest_existing))
+            usage = shutil.disk_usage(nearest_existing)
             if usage.total and not usage.free:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -94,7 +101,10 @@ class LocalStore:
     def append_lines(self, path: str, lines: bytes) -> None:
         with explained("write", self._root / path), open(self._root / path, "a+b") as file:
             file.seek(max(file.tell() - 1, 0))
-            file.write(lines if file.read(1) in (b"", b"\n") else b"\n" + lines)  # a kill may have cut a line short
+            last_byte = file.read(1)
+            if last_byte not in (b"", b"\n"):  # a kill has cut the last line short
+                lines = b"\n" + lines
+            file.write(lines)
 
     def make_folder(self, folder: str = "") -> None:
         path = self._root / folder
@@ -116,7 +126,8 @@ class LocalStore:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        # lockf, because the orphaned loader workers of a killed job would keep an flock.
+        # This uses lockf, because the orphaned loader workers of a killed job would keep an flock.
+        # Where the file system has no locks, the job goes on without one.
         descriptor = None
         try:
             if sys.platform != "win32":
@@ -136,11 +147,11 @@ class LocalStore:
                     os.close(descriptor)
 
     def _refuse_broken_link(self) -> None:
-        """A link to a disk that is not mounted must not look like a run that has not started."""
-        for step in (self._root, *self._root.parents):
-            if step.is_symlink() and not step.exists():
+        """Raise if the root is behind a link to a disk that is not mounted, which must not look like a new run."""
+        for path in (self._root, *self._root.parents):
+            if path.is_symlink() and not path.exists():
                 error = StorageError(
-                    f"{step} is a link to {os.readlink(step)}, which does not exist. Mount or create it first."
+                    f"{path} is a link to {os.readlink(path)}, which does not exist. Mount or create it first."
                 )
                 error.errno = errno.ENOENT
                 raise error

@@ -1,4 +1,4 @@
-"""One local file, read or written with as few copies as the system allows."""
+"""Reads, writes and syncs local files, with as few copies as the system allows."""
 
 import errno
 import os
@@ -17,12 +17,12 @@ if sys.platform != "win32":
     import resource
 
 NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EXDEV}
-"""The ways in which a file system says that it lacks an operation."""
+"""The error numbers with which a file system says that it lacks an operation."""
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_WORTH_DIRECT = 1 << 20
-_BOUNCE = 16 << 20
+_SMALLEST_DIRECT_WRITE = 1 << 20
+_BUFFER_SIZE = 16 << 20
 _LARGEST_CALL = 1 << 30
 
 _NEXT_STEPS = {
@@ -38,6 +38,7 @@ _NEXT_STEPS = {
 
 
 def explain(action: str, path: Location, error: OSError) -> StorageError:
+    """Turn an error of the system into a `StorageError` that gives the path, the fact and the next step."""
     advice = _NEXT_STEPS.get(error.errno or 0, "Check the disk or mount, then try again.")
     failure = StorageError(f"Cannot {action} {path}: {error.strerror or error}. {advice}")
     failure.errno = error.errno
@@ -46,6 +47,7 @@ def explain(action: str, path: Location, error: OSError) -> StorageError:
 
 @contextmanager
 def explained(action: str, path: Location) -> Iterator[None]:
+    """Raise any `OSError` from the block as a `StorageError`; see `explain`."""
     try:
         yield
     except OSError as error:
@@ -55,7 +57,10 @@ def explained(action: str, path: Location) -> Iterator[None]:
 
 
 def sync(descriptor: int) -> None:
-    """A failure here is never retried: the system may have dropped the pages, and would then report success."""
+    """Make an open file durable.
+
+    A failure is never retried: the system may have dropped the pages, and would then report success.
+    """
     if sys.platform == "darwin":
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
@@ -87,12 +92,12 @@ def make_folders(path: Path, *, sync_existing: bool, sync_own_name: bool = False
     One that exists may have been made by a process that died before it could sync. `sync_existing` makes up for that
     along the whole path, and `sync_own_name` for the last folder alone.
     """
-    for step in reversed((path, *path.parents[:-1])):
-        is_new = not step.is_dir()
+    for folder in reversed((path, *path.parents[:-1])):
+        is_new = not folder.is_dir()
         if is_new:
-            step.mkdir(exist_ok=True)
-        if is_new or sync_existing or (sync_own_name and step == path):
-            sync_folder(step.parent)
+            folder.mkdir(exist_ok=True)
+        if is_new or sync_existing or (sync_own_name and folder == path):
+            sync_folder(folder.parent)
 
 
 @contextmanager
@@ -115,17 +120,23 @@ def _open_to_read(path: Path) -> int:
             raise
         # A checkpoint of many ranks has more files than the usual soft limit allows.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+        raised = 2 * soft
+        if hard >= 0:  # a negative limit is no limit
+            raised = min(raised, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
         return os.open(path, os.O_RDONLY | _BINARY)
 
 
 class LocalReader:
-    """Reads rather than maps, because touching a mapped file that has shrunk kills the process."""
+    """An open local file.
+
+    It is read and not mapped, because touching a mapped file that has shrunk kills the process.
+    """
 
     def __init__(self, path: Path) -> None:
         self.location: Location = path
         self._descriptor = -1
-        self._seeking = threading.Lock()
+        self._seek_lock = threading.Lock()
         with explained("read", path):
             try:
                 self._descriptor = _open_to_read(path)
@@ -147,61 +158,73 @@ class LocalReader:
     def _read(self, start: int, buffer: memoryview) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self._descriptor, [buffer], start)
-        with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+        with self._seek_lock, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
             file.seek(start)
             return file.readinto(buffer)
 
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
+        # `close` is bound early, because `os` may be gone when this runs at exit.
         if self._descriptor >= 0:
             close(self._descriptor)
 
 
 class LocalWriter:
-    """Writes past the page cache where it can, which spares the CPU and leaves the dataset cached.
+    """Writes a file with direct I/O where it can, which spares the CPU and leaves the dataset in the page cache.
 
-    Aligned memory goes to the disk as it is; anything else is gathered in an aligned buffer first.
+    Direct I/O needs aligned memory. Data that is aligned goes to the disk as it is; anything else is gathered in an
+    aligned buffer first.
     """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._direct = False
-        self._may_go_direct = bool(_DIRECT)
-        self._bounce = pages.allocate(_BOUNCE)
-        self._held = 0
+        self._is_direct = False
+        self._can_use_direct = bool(_DIRECT)
+        self._buffer = pages.allocate(_BUFFER_SIZE)
+        self._buffered = 0
 
     def write(self, data: memoryview) -> None:
-        if not self._held and len(data) >= _WORTH_DIRECT and pages.is_aligned(data):
-            whole = len(data) - len(data) % pages.ALIGNMENT
-            self._write(data[:whole], direct=True)
-            data = data[whole:]
+        if not self._buffered and len(data) >= _SMALLEST_DIRECT_WRITE and pages.is_aligned(data):
+            aligned_size = len(data) - len(data) % pages.ALIGNMENT
+            self._write(data[:aligned_size], direct=True)
+            data = data[aligned_size:]
         while data:
-            part = data[: _BOUNCE - self._held]
-            self._bounce[self._held : self._held + len(part)] = part
-            self._held += len(part)
+            part = data[: _BUFFER_SIZE - self._buffered]
+            self._buffer[self._buffered : self._buffered + len(part)] = part
+            self._buffered += len(part)
             data = data[len(part) :]
-            if self._held == _BOUNCE:
-                self._write(self._bounce, direct=True)
-                self._held = 0
+            if self._buffered == _BUFFER_SIZE:
+                self._write(self._buffer, direct=True)
+                self._buffered = 0
 
     def finish(self) -> None:
-        whole = self._held - self._held % pages.ALIGNMENT if self._held >= _WORTH_DIRECT else 0
-        self._write(self._bounce[:whole], direct=True)
-        self._write(self._bounce[whole : self._held], direct=False)
+        """Write what is left in the buffer, and sync the file."""
+        aligned_size = 0
+        if self._buffered >= _SMALLEST_DIRECT_WRITE:
+            aligned_size = self._buffered - self._buffered % pages.ALIGNMENT
+        self._write(self._buffer[:aligned_size], direct=True)
+        self._write(self._buffer[aligned_size : self._buffered], direct=False)
         sync(self._descriptor)
 
     def _write(self, data: memoryview, *, direct: bool) -> None:
         while data:
+            use_direct = direct and self._can_use_direct
             try:
-                self._go_direct(direct and self._may_go_direct)
-                data = data[os.write(self._descriptor, data[:_LARGEST_CALL]) :]
+                self._set_direct(use_direct)
+                written = os.write(self._descriptor, data[:_LARGEST_CALL])
+                data = data[written:]
             except OSError as error:
-                # File systems refuse direct I/O when it is switched on, or only at a write.
-                if not (direct and self._may_go_direct and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+                # Some file systems refuse direct I/O when it is switched on, and others only at a write.
+                if not use_direct or error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise
-                self._may_go_direct = False
+                self._can_use_direct = False
 
-    def _go_direct(self, direct: bool) -> None:
-        if direct != self._direct:
-            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | _DIRECT if direct else flags & ~_DIRECT)
-            self._direct = direct
+    def _set_direct(self, direct: bool) -> None:
+        if direct == self._is_direct:
+            return
+        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
+        if direct:
+            flags |= _DIRECT
+        else:
+            flags &= ~_DIRECT
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags)
+        self._is_direct = direct

@@ -1,4 +1,4 @@
-"""Running I/O and hashing side by side."""
+"""Runs jobs, such as I/O and hashing, on several threads at once."""
 
 import os
 import threading
@@ -9,15 +9,17 @@ Job = Callable[[], object]
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def run_all(jobs: Iterable[Job], threads: int) -> None:
-    """Run the jobs on this thread and some more. Returns, or raises the first failure, once none is running.
+    """Run the jobs on up to `threads` threads, this one included, and raise the first failure.
 
-    `concurrent.futures` refuses work once the interpreter is exiting, which is just when a last write must finish.
+    No job is still running when this returns or raises. It does not use `concurrent.futures`, which refuses work once
+    the interpreter is exiting: that is just when a last write must finish.
     """
     waiting = deque(jobs)
     failures: list[BaseException] = []

@@ -1,4 +1,4 @@
-"""A place that fsspec reaches, such as a bucket, which has no locks and may have no folders."""
+"""Implements `Store` for what fsspec reaches, such as a bucket, which has no locks and may have no folders."""
 
 import posixpath
 import re
@@ -10,82 +10,102 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError, UsageError
-from torchkeep.storage import remote_writing
-from torchkeep.storage.remote_connection import S3, Connection, system_class
-from torchkeep.storage.remote_reading import RemoteReader
+from torchkeep.storage.remote_connection import S3, Connection, connection_to, options_in_url, path_in_url, system_class
+from torchkeep.storage.remote_files import RemoteReader, upload_in_parts, upload_through_disk
 from torchkeep.storage.store import UNPUBLISHED, Writer
 
 T = TypeVar("T")
 
 _AZURE = ("abfs", "abfss", "az")
 _BUCKETS = (*S3, *_AZURE, "gs", "gcs")
-_FEW_SECONDS = 3.0
+_IMPATIENT_RETRY_SECONDS = 3.0
 # A password may hold "/" and "@"; digits and a slash after the colon are a port.
-_LOGIN = re.compile(r"([^/:@]*):(?!\d+/)([^@]*(?:@[^/@]*)*)@|[^/:@]*@")
-_BUCKET_LOGIN = re.compile(r"([^/:@]*):(.*)@")  # a bucket has no port
+_LOGIN = re.compile(r"(?P<user>[^/:@]*):(?!\d+/)(?P<password>[^@]*(?:@[^/@]*)*)@|[^/:@]*@")
+_BUCKET_LOGIN = re.compile(r"(?P<user>[^/:@]*):(?P<password>.*)@")  # a bucket has no port
 
 
 def remote_store(scheme: str, rest: str, options: Mapping[str, Any]) -> "RemoteStore":
-    """The store at `scheme://rest`."""
-    login = (scheme in _BUCKETS and _BUCKET_LOGIN.match(rest)) or _LOGIN.match(rest)
-    if login and scheme in _AZURE and login[2] is None:  # there, what precedes the "@" is a container
-        login = None
-    place, _, query = rest[login.end() if login else 0 :].partition("?")
-    shown = f"{scheme}://{place.rstrip('/')}"
+    """Return the store at `scheme://rest`. A login or a query in the URL is used, but left out of every message."""
+    login = _login_in(scheme, rest)
+    without_login = rest
+    if login:
+        without_login = rest[login.end() :]
+    place, _, query = without_login.partition("?")
+    url = f"{scheme}://{place.rstrip('/')}"
     if not place.strip("/") or (scheme in _BUCKETS and place.startswith("/")):
-        raise UsageError(f"{shown} names no bucket or folder. Give one, as in {scheme}://bucket/run.")
+        raise UsageError(f"{url} names no bucket or folder. Give one, as in {scheme}://bucket/run.")
     if scheme in S3 and query:
-        raise UsageError(f"{shown} is followed by a query, which S3 does not take. Use storage_options.")
-    kind = system_class(scheme)
+        raise UsageError(f"{url} is followed by a query, which S3 does not take. Use storage_options.")
+    system_type = system_class(scheme)
     try:
-        path = kind._strip_protocol(shown)
-        if scheme in S3:
-            from_url = {"key": unquote(login[1]), "secret": unquote(login[2])} if login and login[2] else {}
-        else:
-            from_url = kind._get_kwargs_from_urls(f"{scheme}://{rest}")
+        path = path_in_url(system_type, url)
+        from_url = {}
+        if scheme not in S3:
+            from_url = options_in_url(system_type, f"{scheme}://{rest}")
+        elif login and login["password"]:
+            from_url = {"key": unquote(login["user"]), "secret": unquote(login["password"])}
     except ValueError:
-        raise UsageError(f"{shown} is not a valid URL. Check it, and percent-encode any password in it.") from None
-    return RemoteStore(Connection(scheme, {**from_url, **options}), path, shown)
+        raise UsageError(f"{url} is not a valid URL. Check it, and percent-encode any password in it.") from None
+    return RemoteStore(connection_to(scheme, {**from_url, **options}), path, url)
+
+
+def _login_in(scheme: str, rest: str) -> re.Match[str] | None:
+    """Match the `user:password@` or `user@` with which `rest` begins, if it does."""
+    login = None
+    if scheme in _BUCKETS:
+        login = _BUCKET_LOGIN.match(rest)
+    if login is None:
+        login = _LOGIN.match(rest)
+    if login and scheme in _AZURE and login["password"] is None:  # on Azure, what precedes the "@" is a container
+        return None
+    return login
 
 
 @dataclass(frozen=True, eq=False)
 class RemoteStore:
+    """A folder behind a URL. `Store` says what each method guarantees."""
+
     _connection: Connection = field(repr=False)
     _root: str = field(repr=False)
-    _shown: str
+    """The root as the file system knows it."""
+    _url: str
+    """The root as users see it, with no credentials."""
 
     local_path = None
     checks_its_own_bytes = True
     has_real_folders = False
 
     def impatient(self) -> "RemoteStore":
-        """The same place, for a caller that has its own way to try again."""
-        return replace(self, _connection=self._connection.with_patience(_FEW_SECONDS))
+        return replace(self, _connection=self._connection.retrying_for(_IMPATIENT_RETRY_SECONDS))
 
     def location(self, path: str = "") -> str:
-        return f"{self._shown}/{path}" if path else self._shown
+        if not path:
+            return self._url
+        return f"{self._url}/{path}"
 
     def at(self, path: str) -> "RemoteStore":
         if path != "..":
             return RemoteStore(self._connection, self._path(path), self.location(path))
-        if "/" not in self._shown.partition("://")[2]:
+        _, _, place = self._url.partition("://")
+        if "/" not in place:  # nothing is above a bucket
             return self
-        return RemoteStore(self._connection, posixpath.dirname(self._root), self._shown.rpartition("/")[0])
+        parent_url, _, _ = self._url.rpartition("/")
+        return RemoteStore(self._connection, posixpath.dirname(self._root), parent_url)
 
     def names(self, folder: str = "") -> list[str]:
-        return list({name: None for name, _ in self._list(folder)})
+        return list(dict.fromkeys(name for name, _ in self._list(folder)))  # a file and a folder may share a name
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        return {name: facts["size"] for name, facts in self._list(folder) if facts["type"] == "file"}
+        return {name: details["size"] for name, details in self._list(folder) if details["type"] == "file"}
 
     def is_file(self, path: str = "") -> bool:
-        return self._size(path) is not None
+        return self._file_size(path) is not None
 
     def is_link(self, path: str) -> bool:
         return False
 
     def open(self, path: str) -> RemoteReader:
-        size = self._size(path)
+        size = self._file_size(path)
         if size is None:
             raise NotFoundError(f"{self.location(path)} does not exist. Check the path.")
 
@@ -96,8 +116,13 @@ class RemoteStore:
 
     @contextmanager
     def create(self, path: str) -> Iterator[Writer]:
-        upload = remote_writing.in_parts if self._connection.scheme in S3 else remote_writing.through_disk
-        with self._writing(path), upload(self._connection, self._path(path), self.location(path)) as writer:
+        upload = upload_through_disk
+        if self._connection.scheme in S3:
+            upload = upload_in_parts
+        with (
+            self._explaining_missing_folder(path),
+            upload(self._connection, self._path(path), self.location(path)) as writer,
+        ):
             yield writer
 
     def publish(self, path: str, data: bytes) -> None:
@@ -113,25 +138,26 @@ class RemoteStore:
                 system.pipe_file(name + UNPUBLISHED, data)
                 system.mv(name + UNPUBLISHED, name)
 
-        with self._writing(path):
+        with self._explaining_missing_folder(path):
             self._call("write", path, request)
 
     def append_lines(self, path: str, lines: bytes) -> None:
-        """An object cannot grow, so all of it is written again."""
-        store = self.impatient()
+        """Write the whole file again with the lines added, because an object cannot grow."""
         try:
-            earlier = store._call("read", path, lambda system, name: system.cat_file(name))
+            earlier = self._call_impatiently("read", path, lambda system, name: system.cat_file(name))
         except NotFoundError:
             earlier = b""
-        store.publish(path, earlier + (b"" if earlier[-1:] in (b"", b"\n") else b"\n") + lines)
+        if earlier and not earlier.endswith(b"\n"):
+            earlier += b"\n"
+        self.impatient().publish(path, earlier + lines)
 
     def make_folder(self, folder: str = "") -> None:
-        if not self._is_bucket:  # where this might create the bucket
-            with self._writing(folder):
+        if not self._is_bucket:  # a bucket needs no folders, and this might create the bucket itself
+            with self._explaining_missing_folder(folder):
                 self._call("create", folder, lambda system, name: system.makedirs(name, exist_ok=True))
 
     def sync_folder(self, folder: str) -> None:
-        """A request that has been answered is as durable as the store can make it."""
+        """Do nothing: a request that has been answered is as durable as the store can make it."""
 
     def delete(self, path: str) -> None:
         with suppress(NotFoundError):
@@ -140,7 +166,7 @@ class RemoteStore:
     def delete_folder(self, folder: str) -> None:
         if not self._is_bucket:
             with suppress(TorchkeepError):  # a folder that stays behind harms nothing
-                self.impatient()._call("delete", folder, lambda system, name: system.rmdir(name))
+                self._call_impatiently("delete", folder, lambda system, name: system.rmdir(name))
 
     def lock(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -160,13 +186,21 @@ class RemoteStore:
         return self._connection.scheme in _BUCKETS
 
     def _path(self, path: str) -> str:
-        return posixpath.join(self._root, "") + path if path else self._root
+        if not path:
+            return self._root
+        return posixpath.join(self._root, "") + path
 
     def _call(self, action: str, path: str, request: Callable[[Any, str], T]) -> T:
+        """Return `request(file_system, full_path)`, with the connection's retries and messages."""
         return self._connection.call(action, self.location(path), lambda system: request(system, self._path(path)))
 
+    def _call_impatiently(self, action: str, path: str, request: Callable[[Any, str], T]) -> T:
+        connection = self._connection.retrying_for(_IMPATIENT_RETRY_SECONDS)
+        return connection.call(action, self.location(path), lambda system: request(system, self._path(path)))
+
     @contextmanager
-    def _writing(self, path: str) -> Iterator[None]:
+    def _explaining_missing_folder(self, path: str) -> Iterator[None]:
+        """Report "not found" during a write as a missing folder, since the file itself is not meant to exist yet."""
         try:
             yield
         except NotFoundError as error:
@@ -175,33 +209,41 @@ class RemoteStore:
             raise
 
     def _list(self, folder: str) -> list[tuple[str, dict[str, Any]]]:
+        """Return the name of each thing in a folder, with fsspec's details of it."""
         try:
-            found = self._call("list", folder, lambda system, name: system.ls(name, detail=True))
+            listing = self._call("list", folder, lambda system, name: system.ls(name, detail=True))
         except NotFoundError:
             self._require_bucket()
             return []
-        # A file lists itself, and so does a folder that a console made as an empty object.
-        own = self._path(folder).strip("/")
-        named = ((facts["name"].strip("/"), facts) for facts in found)
-        return [(posixpath.basename(name), facts) for name, facts in named if name != own]
+        own_path = self._path(folder).strip("/")
+        contents = []
+        for details in listing:
+            path = details["name"].strip("/")
+            # A file lists itself, and so does a folder that a console made as an empty object.
+            if path != own_path:
+                contents.append((posixpath.basename(path), details))
+        return contents
 
-    def _size(self, path: str) -> int | None:
-        """`None` if it is no file. fsspec's `isfile` would answer False to any error."""
+    def _file_size(self, path: str) -> int | None:
+        """Return `None` if the path is no file. fsspec's `isfile` is not used: it answers False to any error."""
         if self._is_bucket and "/" not in self._path(path):
             return None
         try:
-            facts = self._call("read", path, lambda system, name: system.info(name))
+            details = self._call("read", path, lambda system, name: system.info(name))
         except NotFoundError:
             self._require_bucket()
             return None
-        return facts["size"] if facts["type"] == "file" else None
+        if details["type"] != "file":
+            return None
+        return details["size"]
 
     def _require_bucket(self) -> None:
-        """S3 says so itself when the bucket is missing; the others only say "not found"."""
+        """Raise if the bucket is missing. S3 says so itself, but other stores only say "not found"."""
         if self._is_bucket and self._connection.scheme not in S3:
+            bucket, _, _ = self._root.partition("/")
             try:
-                self._connection.call("list", self._shown, lambda system: system.info(self._root.partition("/")[0]))
+                self._connection.call("list", self._url, lambda system: system.info(bucket))
             except NotFoundError:
                 raise StorageError(
-                    f"Cannot list {self._shown}: its bucket does not exist. Check its name, or create it."
+                    f"Cannot list {self._url}: its bucket does not exist. Check its name, or create it."
                 ) from None

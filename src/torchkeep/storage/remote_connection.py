@@ -1,7 +1,9 @@
-"""Talking to an fsspec file system: what is tried again, and what a failure may say."""
+"""Makes requests to an fsspec file system, retries transient failures, and keeps credentials out of messages.
+
+This is the one file that uses private parts of fsspec.
+"""
 
 import asyncio
-import copy
 import logging
 import os
 import random
@@ -11,21 +13,31 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from torchkeep.errors import NotFoundError, StorageError, UnsupportedError
 from torchkeep.masking import MASK, masked
 
 T = TypeVar("T")
 S3 = ("s3", "s3a")
-PATIENCE = 60.0
-"""For how many seconds a passing error is tried again."""
+RETRY_SECONDS = 60.0
+"""For how long a request that fails with a transient error is tried again."""
 
 _LONGEST_PAUSE = 5.0
+_CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
-# By name, because the libraries that define them (botocore, aiohttp, requests) may not be installed.
-_PASSING_KINDS = {
+_TRANSIENT_CODES = {
+    "RequestTimeout",
+    "SlowDown",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+    "InternalError",
+}
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+# These are matched by name, because the libraries that define them (botocore, aiohttp, requests) may not be installed.
+_TRANSIENT_CLASS_NAMES = {
     "ConnectionError",
     "TimeoutError",
     "HTTPClientError",
@@ -36,13 +48,14 @@ _PASSING_KINDS = {
 
 log = logging.getLogger("torchkeep")
 
-# By process. A forked child makes its own, and must keep its parent's from being collected: closing those sockets
-# would take them out of the parent's event loop too.
+# These are keyed by process id. A forked child makes its own, and must keep its parent's from being collected:
+# closing those sockets would take them out of the parent's event loop too.
 _systems: dict[tuple[int, str], Any] = {}
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
 def system_class(scheme: str) -> Any:
+    """Return the class of fsspec's file system for a scheme such as "s3"."""
     try:
         import fsspec
 
@@ -50,84 +63,111 @@ def system_class(scheme: str) -> Any:
     except ValueError:
         raise UnsupportedError(f"{scheme}:// is no kind of location that fsspec knows. Check the URL.") from None
     except ImportError as error:
-        step = f'Run: pip install "torchkeep[{_EXTRAS[scheme]}]"' if scheme in _EXTRAS else str(error)
-        raise UnsupportedError(f"{scheme}:// needs a package that is not installed. {step}") from None
+        advice = str(error)
+        if scheme in _EXTRAS:
+            advice = f'Run: pip install "torchkeep[{_EXTRAS[scheme]}]"'
+        raise UnsupportedError(f"{scheme}:// needs a package that is not installed. {advice}") from None
 
 
+def path_in_url(system_type: Any, url: str) -> str:
+    """Return the path by which a file system of this class knows the URL."""
+    return system_type._strip_protocol(url)
+
+
+def options_in_url(system_type: Any, url: str) -> dict[str, Any]:
+    """Return the options, such as a host or a login, that a file system of this class takes from the URL."""
+    return system_type._get_kwargs_from_urls(url)
+
+
+def connection_to(scheme: str, options: Mapping[str, Any]) -> "Connection":
+    from fsspec.utils import tokenize
+
+    settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_CLOUD_VARIABLES))
+    return Connection(scheme, dict(options), tokenize(scheme, dict(options), settings), RETRY_SECONDS)
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # a repr would show the credentials
 class Connection:
-    """Nothing is opened until the first call."""
+    """The way to one file system. Nothing is opened until the first call."""
 
-    def __init__(self, scheme: str, options: Mapping[str, Any]) -> None:
-        from fsspec.utils import tokenize
+    scheme: str
+    options: dict[str, Any]
+    cache_key: str
+    """Equal for connections that can share one file system object."""
+    retry_seconds: float
 
-        self.scheme = scheme
-        self._options = dict(options)
-        self._patience = PATIENCE
-        settings = sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "GOOGLE_", "AZURE_")))
-        self._identity = tokenize(scheme, self._options, settings)
+    def retrying_for(self, seconds: float) -> "Connection":
+        """Return a connection to the same file system that tries a request again for at most this long."""
+        return replace(self, retry_seconds=min(seconds, self.retry_seconds))
 
-    def with_patience(self, seconds: float) -> "Connection":
-        other = copy.copy(self)
-        other._patience = min(seconds, self._patience)
-        return other
+    def call(self, action: str, location: str, request: Callable[[Any], T]) -> T:
+        """Return `request(file_system)`, trying again after a transient error. The request must be safe to repeat.
 
-    def call(self, action: str, shown: str, request: Callable[[Any], T]) -> T:
-        """Run `request(file system)`, which must be safe to repeat."""
-        deadline, pause = time.monotonic() + self._patience, 0.1
+        `action` and `location` are for the message of a failure.
+        """
+        deadline, pause = time.monotonic() + self.retry_seconds, 0.1
         while True:
             try:
                 return request(self._system())
             except Exception as error:
-                passing = _is_passing(error)
-                failure = self._explain(action, shown, error, passing)
+                is_transient = _is_transient(error)
+                failure = self._explain(action, location, error, is_transient)
                 if isinstance(error, PermissionError):  # so that renewed credentials are found next time
-                    _systems.pop((os.getpid(), self._identity), None)
-            if not passing or time.monotonic() + pause > deadline:
-                raise failure  # out here it has no link to the original, whose text may hold a credential
+                    _systems.pop((os.getpid(), self.cache_key), None)
+            if not is_transient or time.monotonic() + pause > deadline:
+                # Raised outside `except`, it has no link to the original error, whose text may hold a credential.
+                raise failure
             log.debug("Trying again: %s", failure)
-            # Ranks must not come back all at once, and the generators of training must not be drawn from.
+            # A random pause keeps the ranks from all retrying at once. SystemRandom leaves training's generators alone.
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _system(self) -> Any:
-        key = os.getpid(), self._identity
-        if (system := _systems.get(key)) is not None:
+        """Return this process's file system object, which is made on first use."""
+        key = os.getpid(), self.cache_key
+        system = _systems.get(key)
+        if system is not None:
             return system
-        kind = system_class(self.scheme)
-        options: dict[str, Any] = {**self._options, "use_listings_cache": False, "skip_instance_cache": True}
-        if kind.async_impl:
+        system_type = system_class(self.scheme)
+        options: dict[str, Any] = {**self.options, "use_listings_cache": False, "skip_instance_cache": True}
+        if system_type.async_impl:
             options["loop"] = _loop()
-        # Retries of their own, one inside the other, would multiply ours.
+        # botocore and s3fs each have retries of their own, which would multiply ours.
         if self.scheme in S3:
             options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
-        system = kind(**options)
+        system = system_type(**options)
         if self.scheme in S3:
             system.retries = 1
         return _systems.setdefault(key, system)
 
-    def _explain(self, action: str, shown: str, error: Exception, passing: bool) -> NotFoundError | StorageError:
-        no_bucket = any(_answer(cause)[1] == "NoSuchBucket" for cause in _causes(error))
-        if isinstance(error, FileNotFoundError | NotADirectoryError) and not no_bucket and not passing:
-            return NotFoundError(f"{shown} does not exist. Check the path.")
+    def _explain(
+        self, action: str, location: str, error: Exception, is_transient: bool
+    ) -> NotFoundError | StorageError:
+        no_bucket = any(_server_response(cause).code == "NoSuchBucket" for cause in _causes(error))
+        if isinstance(error, FileNotFoundError | NotADirectoryError) and not no_bucket and not is_transient:
+            return NotFoundError(f"{location} does not exist. Check the path.")
         fact = str(getattr(error, "strerror", None) or error) or type(error).__name__
-        for secret in sorted(_secrets(self._options), key=len, reverse=True):
+        for secret in sorted(_possible_secrets(self.options), key=len, reverse=True):
             fact = fact.replace(secret, MASK)
         if no_bucket:
-            fact, step = "its bucket does not exist", "Check its name, or create it."
-        elif passing:
-            step = "Check the network and the store, then try again."
+            fact, advice = "its bucket does not exist", "Check its name, or create it."
+        elif is_transient:
+            advice = "Check the network and the store, then try again."
         elif isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            step = "Check the credentials, and what they are allowed to do."
+            advice = "Check the credentials, and what they are allowed to do."
         else:
-            step = "Check the URL and storage_options."
-        return StorageError(f"Cannot {action} {shown}: {masked(fact)[:300].rstrip('. ')}. {step}")
+            advice = "Check the URL and storage_options."
+        return StorageError(f"Cannot {action} {location}: {masked(fact)[:300].rstrip('. ')}. {advice}")
 
 
-def _secrets(value: object, name: str = "") -> Iterator[str]:
-    """Each file system has its own names for credentials, so every option that is not plainly harmless counts."""
+def _possible_secrets(value: object, name: str = "") -> Iterator[str]:
+    """Yield each text in the options that is not plainly harmless.
+
+    A list of names would not do, because each file system has its own names for credentials.
+    """
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _secrets(item, str(key))
+            yield from _possible_secrets(item, str(key))
     elif isinstance(value, str) and len(value) > 3 and name not in ("endpoint_url", "region_name", "host"):
         yield value
 
@@ -138,28 +178,41 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _answer(error: BaseException) -> tuple[object, object]:
-    """The HTTP status and the S3 error code, where the error has them."""
+class _ServerResponse(NamedTuple):
+    """The HTTP status and the S3 error code of a failed request. Either is `None` if the error does not have it."""
+
+    status: object
+    code: object
+
+
+def _server_response(error: BaseException) -> _ServerResponse:
     response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode"), response.get("Error", {}).get("Code")
-    return getattr(error, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", None), None
+    if isinstance(response, dict):  # from botocore
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        return _ServerResponse(status, response.get("Error", {}).get("Code"))
+    status = getattr(error, "status_code", None) or getattr(error, "status", None) or getattr(error, "code", None)
+    return _ServerResponse(status, None)
 
 
-def _is_passing(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
+    """Return whether the same request may succeed if it is tried again."""
     if isinstance(error, ssl.SSLCertVerificationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False
     for cause in _causes(error):
-        status, code = _answer(cause)
-        if status in (408, 429, 500, 502, 503, 504) or code in _PASSING_CODES or code == "InternalError":
+        response = _server_response(cause)
+        if response.status in _TRANSIENT_STATUSES or response.code in _TRANSIENT_CODES:
             return True
-        if isinstance(cause, socket.gaierror) or _PASSING_KINDS & {kind.__name__ for kind in type(cause).__mro__}:
+        class_names = {base.__name__ for base in type(cause).__mro__}
+        if isinstance(cause, socket.gaierror) or class_names & _TRANSIENT_CLASS_NAMES:
             return True
     return False
 
 
-class _ExecutorToTheEnd(ThreadPoolExecutor):
-    """The usual one refuses work once the interpreter is exiting, which is just when a last upload must finish."""
+class _ExecutorThatWorksAtExit(ThreadPoolExecutor):
+    """Runs work on the calling thread once the interpreter is exiting.
+
+    The standard executor refuses work then, which is just when a last upload must finish.
+    """
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         try:
@@ -174,12 +227,13 @@ class _ExecutorToTheEnd(ThreadPoolExecutor):
 
 
 def _loop() -> asyncio.AbstractEventLoop:
+    """Return this process's event loop for asynchronous file systems, which runs on a thread of its own."""
     if os.getpid() not in _loops:
         loop = asyncio.new_event_loop()
-        loop.set_default_executor(_ExecutorToTheEnd(thread_name_prefix="torchkeep-network"))
-        # aiohttp would print a traceback for each broken connection, of which the caller hears anyway.
+        loop.set_default_executor(_ExecutorThatWorksAtExit(thread_name_prefix="torchkeep-network"))
+        # aiohttp would print a traceback for each broken connection, though the caller gets the error anyway.
         loop.set_exception_handler(lambda _, context: log.debug("%s", context["message"]))
         threading.Thread(target=loop.run_forever, name="torchkeep-network", daemon=True).start()
-        if _loops.setdefault(os.getpid(), loop) is not loop:
+        if _loops.setdefault(os.getpid(), loop) is not loop:  # another thread was faster
             loop.call_soon_threadsafe(loop.stop)
     return _loops[os.getpid()]

@@ -1,4 +1,4 @@
-"""What torchkeep asks of a place that holds bytes."""
+"""Defines the interface that every kind of storage offers: `Store`, with its `Reader` and `Writer`."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,7 +9,7 @@ from torchkeep.errors import DamagedError
 Location = Path | str
 
 UNPUBLISHED = ".tmp"
-"""The suffix of a file that `publish` has yet to give its name."""
+"""The suffix that a file has while `publish` is still writing it."""
 
 
 class Reader(Protocol):
@@ -45,25 +45,25 @@ class Store(Protocol):
 
     @property
     def has_real_folders(self) -> bool:
-        """If not, the folder of a deleted checkpoint may go on being listed for a while."""
+        """Whether folders exist on their own. If not, a deleted checkpoint's may still be listed for a while."""
 
     def location(self, path: str = "") -> Location:
-        """The path as users see it."""
+        """Return the path in the form in which users see it."""
 
     def at(self, path: str) -> "Store":
-        """The store whose root is that file or folder; ".." is the folder above."""
+        """Return the store whose root is that file or folder; ".." is the folder above."""
 
     def impatient(self) -> "Store":
-        """The same place, for a caller that would rather hear of a passing error than wait for retries."""
+        """Return the same place with few retries, for a caller that would rather get a transient error than wait."""
 
     def probe(self) -> None:
-        """Raise if the place cannot be written. It leaves nothing behind."""
+        """Raise if the place cannot be written. The test leaves nothing behind."""
 
     def names(self, folder: str = "") -> list[str]:
-        """What a folder holds; nothing if it does not exist."""
+        """Return the names in a folder, or none if it does not exist."""
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """The size of each file in a folder; nothing if there is no such folder."""
+        """Return the size of each file in a folder, or none if there is no such folder."""
 
     def is_file(self, path: str = "") -> bool: ...
 
@@ -75,10 +75,10 @@ class Store(Protocol):
         """Write a new file. Its bytes are durable once the block has ended without an error."""
 
     def publish(self, path: str, data: bytes) -> None:
-        """Make a small file appear whole, and durably, name included."""
+        """Write a small file so that it appears whole or not at all. Its bytes and its name are then durable."""
 
     def append_lines(self, path: str, lines: bytes) -> None:
-        """Add to a log, with no promise that it lasts."""
+        """Add lines to a log. They are not synced, so a power cut may lose them."""
 
     def make_folder(self, folder: str = "") -> None:
         """Make a folder and its parents, durably."""
@@ -97,11 +97,15 @@ class Store(Protocol):
 
 
 def join(folder: str, name: str) -> str:
-    return f"{folder}/{name}" if folder else name
+    if not folder:
+        return name
+    return f"{folder}/{name}"
 
 
 def read_bytes(reader: Reader, start: int = 0, size: int | None = None) -> bytearray:
-    size = reader.size - start if size is None else size
+    """Read `size` bytes from `start`, or all the rest of the file."""
+    if size is None:
+        size = reader.size - start
     # A size may come from the file itself, so it is checked before any memory is given to it.
     if start < 0 or size < 0 or start + size > reader.size:
         raise cut_short(reader, start + size)
@@ -111,4 +115,5 @@ def read_bytes(reader: Reader, start: int = 0, size: int | None = None) -> bytea
 
 
 def cut_short(reader: Reader, needed: int) -> DamagedError:
+    """Return the error for a file that has fewer than `needed` bytes."""
     return DamagedError(f"{reader.location} is damaged: it is cut short, and has no byte {needed:,}.")

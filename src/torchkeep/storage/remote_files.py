@@ -1,0 +1,246 @@
+"""Reads a remote file by ranges, and writes one so that a failure publishes nothing."""
+
+import io
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
+from torchkeep.storage.local_files import explained
+from torchkeep.storage.parallel import run_all
+from torchkeep.storage.remote_connection import Connection
+from torchkeep.storage.store import Location, Writer, cut_short
+
+_PAGE = 256 << 10
+_PAGES_PER_REQUEST = 32
+_REQUESTS_AT_ONCE = 4
+# The states of a page.
+_ABSENT, _DOWNLOADING, _PRESENT = range(3)
+
+
+_FIRST_PART_SIZE = 16 << 20
+_PARTS_AT_ONCE = 4
+# S3 takes at most 10,000 parts. The size of a part grows after every so many, which lets a file reach 1.6 TiB.
+_PARTS_PER_SIZE = 500
+# The client's own limits do not cover a server that stops taking a request's body.
+_SECONDS_PER_REQUEST = 300
+
+
+class RemoteReader:
+    """An open remote file, which is downloaded page by page as it is read.
+
+    The pages are kept in a nameless local file, so that a second read costs nothing and sees the same bytes.
+    """
+
+    def __init__(self, location: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self.location: Location = location
+        self.size = size
+        self._fetch = fetch
+        self._page_states = bytearray(_pages_for(size))
+        self._changed = threading.Condition()
+        self._seek_lock = threading.Lock()
+        self._local_copy: io.BytesIO | io.BufferedRandom = io.BytesIO()
+        if size > _PAGE:
+            with _explained_for_copy(self.location):
+                self._local_copy = tempfile.TemporaryFile(prefix="torchkeep-")  # noqa: SIM115
+            weakref.finalize(self, self._local_copy.raw.close).atexit = False
+        elif size:
+            # A small file is fetched at once, so that a manifest that is being pruned is either whole or not found.
+            self._download(range(1))
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        if not len(buffer):
+            return
+        if start + len(buffer) > self.size:
+            raise cut_short(self, start + len(buffer))
+        wanted = range(start // _PAGE, _pages_for(start + len(buffer)))
+        while runs := self._claim(wanted):
+            try:
+                run_all([partial(self._download, run) for run in runs], _REQUESTS_AT_ONCE)
+            except NotFoundError:
+                raise StorageError(f"{self.location} was deleted while it was being read. Try again.") from None
+            finally:
+                self._release(runs)
+        with self._seek_lock, _explained_for_copy(self.location):
+            self._local_copy.seek(start)
+            self._local_copy.readinto(buffer)
+
+    def _claim(self, wanted: range) -> list[range]:
+        """Mark the absent pages among `wanted` as this thread's to download, and return them as runs, one per request.
+
+        If other threads are downloading all that is missing, this waits for them. No runs means that all are present.
+        """
+        with self._changed:
+            while self._is_left_to_others(wanted):
+                self._changed.wait()
+            runs: list[range] = []
+            for page in wanted:
+                if self._page_states[page] != _ABSENT:
+                    continue
+                self._page_states[page] = _DOWNLOADING
+                if runs and runs[-1].stop == page and len(runs[-1]) < _PAGES_PER_REQUEST:
+                    runs[-1] = range(runs[-1].start, page + 1)
+                else:
+                    runs.append(range(page, page + 1))
+            return runs
+
+    def _is_left_to_others(self, wanted: range) -> bool:
+        states = self._page_states[wanted.start : wanted.stop]
+        return _DOWNLOADING in states and _ABSENT not in states
+
+    def _release(self, runs: list[range]) -> None:
+        """Mark the runs that failed to download as absent again, so that no other thread waits for them."""
+        with self._changed:
+            for run in runs:
+                if self._page_states[run.start] == _DOWNLOADING:
+                    self._page_states[run.start : run.stop] = [_ABSENT] * len(run)
+            self._changed.notify_all()
+
+    def _download(self, run: range) -> None:
+        start, stop = run.start * _PAGE, min(run.stop * _PAGE, self.size)
+        data = self._fetch(start, stop)
+        if len(data) != stop - start:
+            raise StorageError(
+                f"Cannot read {self.location}: the store sent {len(data):,} bytes instead of {stop - start:,}. "
+                "If the file is being replaced, try again."
+            )
+        with self._seek_lock, _explained_for_copy(self.location):
+            self._local_copy.seek(start)
+            self._local_copy.write(data)
+            self._local_copy.flush()
+        with self._changed:
+            self._page_states[run.start : run.stop] = [_PRESENT] * len(run)
+            self._changed.notify_all()
+
+
+@contextmanager
+def upload_in_parts(connection: Connection, path: str, location: str) -> Iterator[Writer]:
+    """Write a file to S3. It appears only if the block ends without an error."""
+    upload = _MultipartUpload(connection, path, location)
+    try:
+        yield upload
+        upload.finish()
+    except BaseException:
+        upload.abort()
+        raise
+
+
+@contextmanager
+def upload_through_disk(connection: Connection, path: str, location: str) -> Iterator[Writer]:
+    """Write a temporary local file, and upload it if the block ends without an error.
+
+    fsspec has no common way to send parts, and a file from its `open` is published even after an exception.
+    """
+    with _explained_for_copy(location), tempfile.TemporaryDirectory("-torchkeep") as folder:
+        with open(f"{folder}/upload", "wb") as file:
+            yield _TemporaryFileWriter(file)
+        connection.call("write", location, lambda system: system.put_file(file.name, path))
+
+
+class _TemporaryFileWriter:
+    def __init__(self, file: io.BufferedWriter) -> None:
+        self._file = file
+
+    def write(self, data: memoryview) -> None:
+        self._file.write(data)
+
+
+class _MultipartUpload:
+    """An upload to S3. Each part is a copy, so the caller may reuse its memory as soon as `write` returns."""
+
+    def __init__(self, connection: Connection, path: str, location: str) -> None:
+        self._connection, self._path, self._location = connection, path, location
+        # Empty until there is more than one part: a smaller file goes in a single request.
+        self._upload_id_field: dict[str, str] = {}
+        self._next_part = io.BytesIO()
+        self._size = self._parts_started = 0
+        self._etags: dict[int, str] = {}
+        self._sending: deque[threading.Thread] = deque()
+        self._failures: list[Exception] = []
+
+    def write(self, data: memoryview) -> None:
+        self._size += len(data)
+        while data:
+            part_size = _FIRST_PART_SIZE * (1 + self._parts_started // _PARTS_PER_SIZE)
+            room = part_size - self._next_part.tell()
+            if room:
+                self._next_part.write(data[:room])
+                data = data[room:]
+            else:
+                self._send_next_part()
+
+    def finish(self) -> None:
+        if not self._upload_id_field:
+            self._request("put_object", Body=self._next_part.getvalue())
+            return
+        self._send_next_part()
+        self._wait_for_parts(still_sending=0)
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in sorted(self._etags.items())]
+        try:
+            self._request("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except StorageError:
+            # If only the answer was lost, the store no longer knows the upload when it is asked again.
+            with suppress(TorchkeepError):
+                once = self._connection.retrying_for(0)
+                if once.call("write", self._location, lambda system: system.size(self._path)) == self._size:
+                    return
+            raise
+
+    def abort(self) -> None:
+        self._connection = self._connection.retrying_for(0)
+        for thread in self._sending:
+            thread.join()
+        if self._upload_id_field:
+            with suppress(TorchkeepError):
+                self._request("abort_multipart_upload")
+
+    def _send_next_part(self) -> None:
+        if not self._upload_id_field:
+            self._upload_id_field = {"UploadId": self._request("create_multipart_upload")["UploadId"]}
+        self._wait_for_parts(still_sending=_PARTS_AT_ONCE - 1)
+        self._parts_started += 1
+        number, data = self._parts_started, self._next_part.getvalue()
+        self._next_part = io.BytesIO()
+        thread = threading.Thread(target=self._send, args=(number, data), name="torchkeep-io")
+        try:
+            thread.start()
+            self._sending.append(thread)
+        except RuntimeError:  # no new threads at exit on Python 3.12, nor past a process limit
+            self._send(number, data)
+
+    def _send(self, number: int, data: bytes) -> None:
+        try:
+            self._etags[number] = self._request("upload_part", PartNumber=number, Body=data)["ETag"]
+        except Exception as error:
+            self._failures.append(error)
+
+    def _wait_for_parts(self, still_sending: int) -> None:
+        """Wait until at most `still_sending` parts are under way, and raise the first failure."""
+        while len(self._sending) > still_sending:
+            self._sending.popleft().join()
+        if self._failures:
+            raise self._failures[0]
+
+    def _request(self, method: str, **fields: Any) -> Any:
+        def request(system: Any) -> Any:
+            bucket, key, _ = system.split_path(self._path)
+            destination = {"Bucket": bucket, "Key": key, **self._upload_id_field, **system.req_kw}
+            return system.call_s3(method, **destination, **fields, timeout=_SECONDS_PER_REQUEST)
+
+        try:
+            return self._connection.call("write", self._location, request)
+        except NotFoundError:
+            raise StorageError(f"Cannot write {self._location}: the store has dropped the upload. Try again.") from None
+
+
+def _pages_for(size: int) -> int:
+    return (size + _PAGE - 1) // _PAGE
+
+
+def _explained_for_copy(location: Location) -> AbstractContextManager[None]:
+    return explained("keep a temporary copy (in TMPDIR) of", location)
