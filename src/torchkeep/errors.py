@@ -1,4 +1,4 @@
-"""Everything torchkeep raises or warns of. A message gives the path, the fact and the next step."""
+"""Defines every error and warning of torchkeep. A message gives the path, the fact and the next step."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from types import FrameType
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-# For log files. It stays apart from the root logger, or each warning would be printed twice.
+# Log files attach to this logger. It does not pass records to the root logger, or each warning would be printed twice.
 _warnings_log = logging.getLogger("torchkeep.warnings")
 _warnings_log.propagate = False
 _warnings_log.addHandler(logging.NullHandler())
@@ -18,55 +18,142 @@ _warnings_log.addHandler(logging.NullHandler())
 
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a file cannot steer the terminal."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+    return _UNPRINTABLE.sub(_escaped, text)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return ascii(match.group()).strip("'")
 
 
 class TorchkeepError(Exception):
-    """Root of all torchkeep errors."""
+    """The base class of every torchkeep error.
+
+    Example:
+        >>> try:
+        ...     tk.read("no-such-run")
+        ... except tk.TorchkeepError as error:
+        ...     print(type(error).__name__)
+        NotFoundError
+    """
 
     def __str__(self) -> str:
-        return printable(str(self.args[0])) if self.args else ""
+        if not self.args:
+            return ""
+        return printable(str(self.args[0]))
 
 
 class NotFoundError(TorchkeepError, FileNotFoundError):
-    """The checkpoint that was asked for does not exist."""
+    """The checkpoint that was asked for does not exist.
+
+    Example:
+        >>> try:
+        ...     tk.load_weights(nn.Linear(2, 2), "pretrained")
+        ... except tk.NotFoundError:
+        ...     print("Training from scratch.")
+        Training from scratch.
+    """
 
 
 class DamagedError(TorchkeepError, ValueError):
-    """Stored bytes are not the ones that were written."""
+    """The stored bytes are not the ones that were written: a hash or a size is wrong, or a file is missing.
+
+    Example:
+        >>> import os
+        >>> tk.save("saved", {"weights": torch.ones(3)})
+        >>> os.truncate("saved/weights.safetensors", 10)
+        >>> try:
+        ...     tk.read("saved")
+        ... except tk.DamagedError:
+        ...     print("The checkpoint is damaged.")
+        The checkpoint is damaged.
+    """
 
 
 class MismatchError(TorchkeepError, ValueError):
-    """A sound checkpoint does not fit the live objects."""
+    """The checkpoint is sound, but does not fit the live objects.
+
+    Example:
+        >>> tk.save("small", nn.Linear(2, 2))
+        >>> try:
+        ...     tk.load_weights(nn.Linear(8, 8), "small")
+        ... except tk.MismatchError:
+        ...     print("These weights belong to another model.")
+        These weights belong to another model.
+    """
 
 
 class StorageError(TorchkeepError, OSError):
-    """The storage refused a read or a write, or another job is using it."""
+    """The storage refused a read or a write, or another job is using it.
+
+    Example:
+        >>> open("a-file", "w").close()
+        >>> try:
+        ...     tk.save("a-file/saved", {"step": 1})
+        ... except tk.StorageError:
+        ...     print("Cannot save there.")
+        Cannot save there.
+    """
 
 
 class RivalError(StorageError):
-    """Another job is writing to the run, which saving elsewhere would not mend."""
+    """Another job is writing to the run. Unlike other storage errors, it is no reason to save to a spare."""
 
 
 class UnsupportedError(TorchkeepError, TypeError):
-    """A value cannot be stored, or a file is of a kind that this release cannot read."""
+    """A value cannot be stored, or a file is of a kind that this release cannot read.
+
+    Example:
+        >>> try:
+        ...     tk.save("saved", {"batches": iter(range(3))})
+        ... except tk.UnsupportedError:
+        ...     print("An iterator cannot be stored.")
+        An iterator cannot be stored.
+    """
 
 
 class UsageError(TorchkeepError, ValueError):
-    """An argument is wrong, or a call came at the wrong time."""
+    """An argument is wrong, or a call came at the wrong time.
+
+    Example:
+        >>> tk.save("saved", {"step": 1})
+        >>> try:
+        ...     tk.save("saved", {"step": 2})
+        ... except tk.UsageError:
+        ...     print("A checkpoint is never overwritten.")
+        A checkpoint is never overwritten.
+    """
 
 
 class Preempted(SystemExit):
-    """A signal asked the run to stop, and what was saved is durable. Uncaught, it exits with 128 + the signal."""
+    """A signal asked the run to stop, and what was saved is durable.
+
+    If it is not caught, the process exits with 128 plus the number of the signal.
+
+    Example:
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}, every=100) as ckpt:
+        ...     try:
+        ...         for step in range(1, 4):
+        ...             saved = ckpt.maybe_save(step)
+        ...     except tk.Preempted as stop:  # after a SIGTERM
+        ...         print(f"The next job resumes from step {stop.step}.")
+        ...         raise
+    """
 
     def __init__(self, code: int = 143, step: int | None = None) -> None:
         super().__init__(code)
         self.step = step
-        """That of the checkpoint to resume from."""
+        """The step of the checkpoint to resume from."""
 
 
 class TorchkeepWarning(UserWarning):
-    """Training can go on, but not quite as promised."""
+    """Training can go on, but not quite as promised. The message says what is missing.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", tk.TorchkeepWarning)  # any such warning stops the script
+        ...     tk.save("saved", nn.Linear(2, 2))
+    """
 
 
 def warn(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Choosing names by prefix or glob."""
+"""Checks, matches and lists dotted names, such as those of a model's weights."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -7,22 +7,26 @@ from torchkeep.errors import UsageError
 
 
 def as_names(argument: str, names: str | Iterable[str] | None) -> list[str]:
-    """One name is taken as a list of one, and not of its letters."""
-    given = [names] if isinstance(names, str) else [] if names is None else names
-    found = list(given) if isinstance(given, Iterable) else [given]
-    if not all(isinstance(name, str) for name in found):
-        raise UsageError(f"{argument} takes a list of names, not {names!r:.80}.")
-    return found
+    """Return what the user gave for `argument` as a list of names. A string is one name, and `None` is none."""
+    if names is None:
+        return []
+    if isinstance(names, str):
+        return [names]
+    if isinstance(names, Iterable):
+        given = list(names)
+        if all(isinstance(name, str) for name in given):
+            return given
+    raise UsageError(f"{argument} takes a list of names, not {names!r:.80}.")
 
 
 def has_prefix(name: str, prefix: str) -> bool:
-    """On whole segments: "head" covers "head.weight", and not "header.weight"."""
+    """Return whether the name begins with these whole segments: "head" covers "head.weight", but not "header.bias"."""
     prefix = prefix.rstrip(".")
     return not prefix or name == prefix or name.startswith(prefix + ".")
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """A glob, like a prefix, covers all that lies under what it matches."""
+    """Return whether any pattern covers the name. A prefix or a glob covers all that lies under what it matches."""
     return any(
         has_prefix(name, pattern) or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
         for pattern in patterns
@@ -30,6 +34,9 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def listed(names: Iterable[object], most: int = 5) -> str:
-    """For a message."""
+    """Join the first few names for a message, as in "a, b and 3 more"."""
     words = [str(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most:,} more" if len(words) > most else "")
+    text = ", ".join(words[:most])
+    if len(words) > most:
+        text += f" and {len(words) - most:,} more"
+    return text
