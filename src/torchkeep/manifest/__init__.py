@@ -1,1 +1,1 @@
-"""What a checkpoint says about itself."""
+"""Reads and writes the files that describe a checkpoint: its manifest and its indexes. See docs/format.md."""

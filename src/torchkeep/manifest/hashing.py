@@ -1,4 +1,4 @@
-"""The one hash of format 1: XXH3, 64 bits, as 16 hex digits."""
+"""Computes the one hash of format 1: XXH3, 64 bits, as 16 hex digits."""
 
 import xxhash
 

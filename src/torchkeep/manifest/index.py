@@ -1,17 +1,20 @@
-"""An entry's index: its values, and where each of its tensors lies. See docs/format.md."""
+"""Reads and writes an entry's index, which holds its values and says where each of its tensors lies."""
 
 import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
-from torchkeep.manifest import filenames, limits
+from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
-from torchkeep.manifest.manifest import Entry, expect
+from torchkeep.manifest.manifest import Entry, JsonLimits, expect
 from torchkeep.storage.store import Store, join, read_bytes
 
 BLOCK = 4 << 20
+"""How many bytes of a tensor each hash covers."""
 _LARGEST_BLOCK = 8 << 20
+# A chunk takes three lists, and a tensor four more.
+_LIMITS = JsonLimits(size=1 << 30, containers=50_000_000)
 
 
 class Header(NamedTuple):
@@ -28,7 +31,9 @@ class Chunk(NamedTuple):
     file: int
     """A position in the index's headers."""
     start: int
+    """Its first byte in that file."""
     offset: tuple[int, ...]
+    """Where its first element lies in the whole tensor."""
     shape: tuple[int, ...]
     hashes: str
     """The hashes of its blocks, one after another."""
@@ -51,39 +56,37 @@ class Index:
     def to_bytes(self, name: str) -> bytes:
         fields = {"block": self.block, "headers": self.headers, "value": self.value, "tensors": self.tensors}
         text = json.dumps(fields, separators=(",", ":"), allow_nan=False, check_circular=False)
-        data = filenames.signature(name) + text[1:].encode()
-        if excess := limits.INDEX.excess(data):
+        data = filenames.signature(name) + text.removeprefix("{").encode()  # the signature opens the object
+        if excess := _LIMITS.excess(data):
             raise UnsupportedError(f"{name} would have {excess}. Split that entry, or keep long lists as tensors.")
         return data
 
 
 def read_index(store: Store, folder: str, entry: Entry) -> Index:
+    """Read an entry's index, and check it against the hash in the manifest."""
     reader = store.open(join(folder, entry.index))
-    if reader.size > limits.INDEX.size:
+    if reader.size > _LIMITS.size:
         raise DamagedError(f"{reader.location} is damaged: it is far too large.")
     data = read_bytes(reader)
     if digest(data) != entry.hash:
         raise DamagedError(f"{reader.location} is damaged: it does not match its hash.")
-    if excess := limits.INDEX.excess(data):
+    if excess := _LIMITS.excess(data):
         raise DamagedError(f"{reader.location} is damaged: it has {excess}, which is the limit.")
     try:
-        return _from_fields(json.loads(data), entry)
+        return _parse_index(json.loads(data), entry)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{reader.location} is damaged: it is not a valid index ({error!r:.100}).") from error
 
 
-def _from_fields(fields: dict[str, Any], entry: Entry) -> Index:
+def _parse_index(fields: dict[str, Any], entry: Entry) -> Index:
     headers = [Header(file, expect(size, int), hashed) for file, size, hashed in fields["headers"]]
     if not all(header.file in entry.files for header in headers):
         raise ValueError("it names a file that the manifest does not")
-    if not (0 < expect(fields["block"], int) <= _LARGEST_BLOCK and fields["block"] % 16 == 0):
+    block = expect(fields["block"], int)
+    if not 0 < block <= _LARGEST_BLOCK or block % 16 != 0:
         raise ValueError("its block size is out of range")
-    tensors = {
-        name: TensorRecord(
-            dtype,
-            tuple(shape),
-            [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in chunks],
-        )
-        for name, (dtype, shape, chunks) in fields["tensors"].items()
-    }
-    return Index(fields["value"], headers, tensors, fields["block"])
+    tensors = {}
+    for name, (dtype, shape, rows) in fields["tensors"].items():
+        chunks = [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in rows]
+        tensors[name] = TensorRecord(dtype, tuple(shape), chunks)
+    return Index(fields["value"], headers, tensors, block)

@@ -1,4 +1,4 @@
-"""`manifest.json`: the small file whose presence makes a directory a checkpoint. See docs/format.md."""
+"""Reads and writes `manifest.json`, the small file whose presence makes a directory a checkpoint."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
-from torchkeep.manifest import filenames, limits, plain
+from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
@@ -15,6 +15,41 @@ FEATURES: frozenset[str] = frozenset()
 """The names in a manifest's `requires` that this release understands."""
 _OPENING = b'{\n  "checksum": "'
 _CHECKED_FROM = len(_OPENING) + DIGITS + 1
+"""The checksum covers all that follows its closing quote."""
+
+# The fields that are stored as they are, with the types that each may have.
+_SIMPLE_FIELDS: dict[str, tuple[type | None, ...]] = {
+    "run": (str,),
+    "writer": (str,),
+    "created": (str,),
+    "sequence": (int,),
+    "revision": (int,),
+    "step": (int,),
+    "world_size": (int,),
+    "complete": (bool,),
+    "finite": (bool,),
+    "bare": (bool,),
+    "epoch": (int, None),
+}
+
+
+class JsonLimits(NamedTuple):
+    """How large a checkpoint's JSON may be. Nothing past a limit is written, and nothing past one is parsed."""
+
+    size: int
+    containers: int
+    """An empty list takes twenty times more memory than its text, so lists and objects are counted before parsing."""
+
+    def excess(self, data: bytes | bytearray) -> str | None:
+        """Say, for a message, which limit the data is past. Return `None` if it is within both."""
+        if len(data) > self.size:
+            return f"over {self.size >> 20:,} MiB"
+        if len(data) > self.containers and data.count(b"[") + data.count(b"{") > self.containers:
+            return f"over {self.containers:,} lists and objects"
+        return None
+
+
+_LIMITS = JsonLimits(size=64 << 20, containers=3_000_000)
 
 
 class Extreme(NamedTuple):
@@ -34,20 +69,27 @@ class Entry:
     """The files of one entry of the state."""
 
     index: str
+    """The name of the index file."""
     hash: str
+    """The hash of the index file."""
     files: dict[str, int]
-    """The size of each, the index included."""
+    """The size of each file, the index included."""
     unknown: dict[str, Any] = field(default_factory=dict)
     """Fields that a later release wrote. A copy of the checkpoint keeps them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """What a checkpoint records about itself. docs/format.md describes each field."""
+
     requires: tuple[str, ...] = ()
     """The features that a reader must understand."""
     run: str
+    """The random id of the run."""
     writer: str
+    """The random id of one process, from one resume to the next."""
     sequence: int
+    """Orders the commits: it is higher than that of any checkpoint that was already in the directory."""
     lineage: dict[str, int]
     """For each writer that this checkpoint descends from, the last of its commits that it descends from."""
     revision: int = 0
@@ -63,7 +105,9 @@ class Manifest:
     """The retention rules that it was saved under."""
     world_size: int = 1
     complete: bool = True
+    """False for a copy that has only some of the entries."""
     finite: bool = True
+    """Whether all parameters are finite."""
     bare: bool = False
     """The writer gave one module or flat state dict, which is stored as the entry "model"."""
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -79,7 +123,7 @@ class Manifest:
         return sum(self.files.values())
 
     def descends_from(self, other: "Manifest") -> bool:
-        """Every checkpoint descends from itself."""
+        """Return whether `other` is an ancestor of this checkpoint. A checkpoint counts as its own ancestor."""
         return other.run == self.run and other.sequence <= self.lineage.get(other.writer, -1)
 
     def to_bytes(self) -> bytes:
@@ -90,28 +134,33 @@ class Manifest:
             name: {mode: [spelled(best.value), best.step, best.epoch] for mode, best in modes.items()}
             for name, modes in self.extremes.items()
         }
-        fields["config"] = plain.to_json(self.config)
-        body = f",{json.dumps(fields, indent=2, allow_nan=False)[1:]}\n".encode()
+        fields["config"] = _config_to_json(self.config)
+        # The checksum is written as the first field, so the others go on from it with a comma in place of their brace.
+        text = json.dumps(fields, indent=2, allow_nan=False).removeprefix("{")
+        body = f",{text}\n".encode()
         data = _OPENING + digest(body).encode() + b'"' + body
-        if excess := limits.MANIFEST.excess(data):
+        if excess := _LIMITS.excess(data):
             raise UnsupportedError(f"The config and metrics take {excess}. Move data to the state.")
         return data
 
 
 def read_manifest(store: Store, folder: str) -> Manifest:
+    """Read and check a manifest. One that needs a newer release is an `UnsupportedError`, and not damage."""
     reader = store.open(join(folder, filenames.MANIFEST))
     path = reader.location
-    if reader.size == 0 or reader.size > limits.MANIFEST.size:
-        raise DamagedError(f"{path} is damaged: it is {'far too large' if reader.size else 'empty'}.")
+    if reader.size == 0:
+        raise DamagedError(f"{path} is damaged: it is empty.")
+    if reader.size > _LIMITS.size:
+        raise DamagedError(f"{path} is damaged: it is far too large.")
     data = read_bytes(reader)
     if data[:_CHECKED_FROM] != _OPENING + digest(data[_CHECKED_FROM:]).encode() + b'"':
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
-    if excess := limits.MANIFEST.excess(data):
+    if excess := _LIMITS.excess(data):
         raise DamagedError(f"{path} is damaged: it has {excess}, which is the limit.")
     try:
         fields = json.loads(data)
         _refuse_newer(path, expect(fields["version"], int), expect(fields["requires"], list))
-        return _from_fields(fields)
+        return _parse_manifest(fields)
     except UnsupportedError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
@@ -124,25 +173,33 @@ def begins_as_a_manifest(opening: bytes) -> bool:
 
 
 def check_sizes(store: Store, folder: str, manifest: Manifest) -> None:
+    """Raise `DamagedError` unless every file of the manifest is there, with the right size."""
     sizes = store.sizes(folder)
     for name, size in manifest.files.items():
-        if sizes.get(name) != size:
-            fact = f"it has {sizes[name]:,} bytes instead of {size:,}" if name in sizes else "it is missing"
-            raise DamagedError(f"{store.location(join(folder, name))} is damaged: {fact}.")
+        if sizes.get(name) == size:
+            continue
+        path = store.location(join(folder, name))
+        if name not in sizes:
+            raise DamagedError(f"{path} is damaged: it is missing.")
+        raise DamagedError(f"{path} is damaged: it has {sizes[name]:,} bytes instead of {size:,}.")
 
 
 def expect(value: Any, *types: type | None) -> Any:
-    """What a file claims is checked before it is used."""
-    if (None if value is None else type(value)) not in types:
-        raise ValueError(f"unexpected {value!r:.40}")
-    return value
+    """Return a value from a file if it has exactly one of these types, and raise `ValueError` if not."""
+    if type(value) in types or (value is None and None in types):
+        return value
+    raise ValueError(f"unexpected {value!r:.40}")
 
 
 def _refuse_newer(path: Location, version: int, requires: list[str]) -> None:
-    unknown = sorted(set(requires) - FEATURES)
-    if version > VERSION or unknown:
-        needs = f"format {version}" if version > VERSION else ", ".join(unknown)
-        raise UnsupportedError(f"{path} was written by a newer torchkeep: it needs {needs}. Upgrade torchkeep.")
+    unknown_features = sorted(set(requires) - FEATURES)
+    if version > VERSION:
+        needs = f"format {version}"
+    elif unknown_features:
+        needs = ", ".join(unknown_features)
+    else:
+        return
+    raise UnsupportedError(f"{path} was written by a newer torchkeep: it needs {needs}. Upgrade torchkeep.")
 
 
 def _fields_of(record: Manifest | Entry) -> dict[str, Any]:
@@ -155,34 +212,28 @@ def _unknown_fields(fields: dict[str, Any], kind: type[Manifest | Entry], *also_
     return {name: value for name, value in fields.items() if name not in known}
 
 
-def _from_fields(fields: dict[str, Any]) -> Manifest:
-    simple: dict[str, tuple[type | None, ...]] = {
-        **dict.fromkeys(("run", "writer", "created"), (str,)),
-        **dict.fromkeys(("sequence", "revision", "step", "world_size"), (int,)),
-        **dict.fromkeys(("complete", "finite", "bare"), (bool,)),
-        "epoch": (int, None),
-    }
+def _parse_manifest(fields: dict[str, Any]) -> Manifest:
     return Manifest(
-        **{name: expect(fields[name], *types) for name, types in simple.items()},
+        **{name: expect(fields[name], *types) for name, types in _SIMPLE_FIELDS.items()},
         lineage={writer: expect(last, int) for writer, last in fields["lineage"].items()},
-        metrics={name: _number(value) for name, value in fields["metrics"].items()},
+        metrics={name: _parse_number(value) for name, value in fields["metrics"].items()},
         extremes={
             name: {
-                mode: Extreme(_number(value), expect(step, int), expect(epoch, int, None))
+                mode: Extreme(_parse_number(value), expect(step, int), expect(epoch, int, None))
                 for mode, (value, step, epoch) in modes.items()
             }
             for name, modes in fields["extremes"].items()
         },
-        config=plain.from_json(fields["config"]),
+        config=_config_from_json(fields["config"]),
         environment=expect(fields["environment"], dict),
         keep=fields["keep"],
-        entries={name: _entry(entry) for name, entry in fields["entries"].items()},
+        entries={name: _parse_entry(entry) for name, entry in fields["entries"].items()},
         requires=tuple(fields["requires"]),
         unknown=_unknown_fields(fields, Manifest, "checksum", "format", "version"),
     )
 
 
-def _entry(fields: dict[str, Any]) -> Entry:
+def _parse_entry(fields: dict[str, Any]) -> Entry:
     files = {name: expect(size, int) for name, size in fields["files"].items()}
     if fields["index"] not in files or not all(map(filenames.is_plain, files)):
         raise ValueError("a file name is not one of the checkpoint's")
@@ -190,9 +241,38 @@ def _entry(fields: dict[str, Any]) -> Entry:
 
 
 def spelled(value: float) -> float | str:
-    """Strict JSON has no NaN or infinity."""
-    return value if math.isfinite(value) else str(value)
+    """Return a finite number as it is, and NaN or infinity as text, because strict JSON has neither."""
+    if math.isfinite(value):
+        return value
+    return str(value)
 
 
-def _number(value: Any) -> float:
-    return float(value) if isinstance(value, str) else expect(value, int, float)
+def _parse_number(value: Any) -> float:
+    if isinstance(value, str):
+        return float(value)
+    return expect(value, int, float)
+
+
+def _config_to_json(value: Any) -> Any:
+    """Tag what strict JSON lacks: infinity, NaN, and keys that are not text."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "text": str(value)}
+    if isinstance(value, list):
+        return [_config_to_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$" not in value and all(isinstance(key, str) for key in value):
+        return {key: _config_to_json(item) for key, item in value.items()}
+    return {"$": "dict", "items": [[_config_to_json(key), _config_to_json(item)] for key, item in value.items()]}
+
+
+def _config_from_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_config_from_json(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "$" not in value:
+        return {key: _config_from_json(item) for key, item in value.items()}
+    if value["$"] == "float":
+        return float(value["text"])
+    return dict(_config_from_json(value["items"]))

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's files from end to end and checking every byte, which needs no torch."""
+"""Reads a checkpoint's files from end to end and checks every byte, without torch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,10 +19,17 @@ class Piece(NamedTuple):
     size: int
     hash: str
     label: str
+    """What a message calls it: the name of a tensor, "its header", or "it" for a whole file."""
+
+
+class _StoredChunk(NamedTuple):
+    start: int
+    hashes: str
+    tensor_name: str
 
 
 def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]:
-    """For each of an entry's files, the pieces that it is made of, in order."""
+    """Return, for each of an entry's files, the pieces that it is made of, in order."""
     path = store.location(join(folder, entry.index))
     try:
         index = read_index(store, folder, entry)
@@ -38,7 +45,10 @@ def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]
 
 
 def verified(store: Store, path: str, pieces: list[Piece], opened: Reader | None = None) -> Iterator[memoryview]:
-    """A file's bytes, a window at a time. Each lasts until the next."""
+    """Yield a file's bytes a window at a time, each checked against its hashes.
+
+    The windows share one buffer, so each is valid only until the next is asked for.
+    """
     try:
         reader = opened or store.open(path)
     except NotFoundError:
@@ -46,41 +56,43 @@ def verified(store: Store, path: str, pieces: list[Piece], opened: Reader | None
     size = sum(piece.size for piece in pieces)
     if reader.size != size:
         raise DamagedError(f"{reader.location} is damaged: it has {reader.size:,} bytes instead of {size:,}.")
-    buffer = pages.allocate(max([min(size, _WINDOW), *(piece.size for piece in pieces)]))
+    largest_piece = max((piece.size for piece in pieces), default=0)
+    buffer = pages.allocate(max(min(size, _WINDOW), largest_piece))
     start = 0
     for group in _windows(pieces, len(buffer)):
         window = buffer[: sum(piece.size for piece in group)]
         reader.read_into(start, window)
-        at = 0
+        position = 0
         for piece in group:
-            if digest(window[at : at + piece.size]) != piece.hash:
+            if digest(window[position : position + piece.size]) != piece.hash:
                 raise DamagedError(f"{reader.location} is damaged: {piece.label} does not match its hash.")
-            at += piece.size
+            position += piece.size
         yield window
-        start += at
+        start += position
 
 
 def _data_pieces(index: Index, entry: Entry) -> dict[str, list[Piece]]:
-    chunks: list[list[tuple[int, str, str]]] = [[] for _ in index.headers]
+    chunks_by_file: list[list[_StoredChunk]] = [[] for _ in index.headers]
     for name, record in index.tensors.items():
         for chunk in record.chunks:
             if chunk.hashes:
-                chunks[chunk.file].append((chunk.start, chunk.hashes, name))
+                chunks_by_file[chunk.file].append(_StoredChunk(chunk.start, chunk.hashes, name))
     files = {}
-    for header, held in zip(index.headers, chunks, strict=True):
-        pieces = files[header.file] = [Piece(header.size, header.hash, "its header")]
+    for header, chunks in zip(index.headers, chunks_by_file, strict=True):
+        chunks.sort()
         # A data file has no holes, so a chunk ends where the next begins.
-        held.sort()
-        ends = [*(start for start, _, _ in held[1:]), entry.files[header.file]]
-        for (start, hashes, name), end in zip(held, ends, strict=False):
-            for number, at in enumerate(range(0, len(hashes), DIGITS)):
-                pieces.append(
-                    Piece(min(index.block, end - start - number * index.block), hashes[at : at + DIGITS], name)
-                )
+        ends = [chunk.start for chunk in chunks[1:]] + [entry.files[header.file]]
+        pieces = [Piece(header.size, header.hash, "its header")]
+        for (start, hashes, name), end in zip(chunks, ends, strict=False):
+            for first_digit in range(0, len(hashes), DIGITS):
+                pieces.append(Piece(min(index.block, end - start), hashes[first_digit : first_digit + DIGITS], name))
+                start += index.block
+        files[header.file] = pieces
     return files
 
 
 def _windows(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
+    """Group consecutive pieces so that each group has at most `size` bytes."""
     group: list[Piece] = []
     used = 0
     for piece in pieces:
