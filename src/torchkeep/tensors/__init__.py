@@ -1,1 +1,1 @@
-"""Tensors to bytes and back: the snapshot buffer, safetensors files, chunks."""
+"""Turns tensors into the bytes of safetensors files, and reads them back."""

@@ -1,4 +1,4 @@
-"""Rectangular parts of tensors."""
+"""Describes rectangular parts of tensors, such as a shard or a stored chunk."""
 
 from collections.abc import Iterator
 from math import prod
@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor: the index of its first element, and its size in each dimension."""
+
     offset: Shape
     shape: Shape
 
@@ -18,19 +20,30 @@ class Box(NamedTuple):
         return Box((0,) * len(shape), tuple(shape))
 
     def overlap(self, other: "Box") -> "Box | None":
-        if self == other:
-            return self if all(self.shape) else None
-        starts = tuple(map(max, self.offset, other.offset))
-        shape = tuple(min(a + m, b + n) - start for a, m, b, n, start in zip(*self, *other, starts, strict=True))
-        return Box(starts, shape) if all(size > 0 for size in shape) else None
+        """Return the part that both boxes cover, or `None` if it has no elements."""
+        if self == other and all(self.shape):
+            return self
+        starts, sizes = [], []
+        dimensions = zip(self.offset, self.shape, other.offset, other.shape, strict=True)
+        for start, size, other_start, other_size in dimensions:
+            first = max(start, other_start)
+            stop = min(start + size, other_start + other_size)
+            if stop <= first:
+                return None
+            starts.append(first)
+            sizes.append(stop - first)
+        return Box(tuple(starts), tuple(sizes))
 
     def moved(self, by: Shape) -> "Box":
-        return Box(tuple(a + b for a, b in zip(self.offset, by, strict=True)), self.shape)
+        return Box(tuple(start + shift for start, shift in zip(self.offset, by, strict=True)), self.shape)
 
     def of(self, tensor: torch.Tensor, origin: Shape | None = None) -> torch.Tensor:
-        """This box as a view of a tensor whose first element lies at `origin`."""
+        """Return this box as a view of a tensor, which may itself be a part whose first element lies at `origin`."""
         origin = origin or (0,) * len(self.shape)
-        return tensor[tuple(slice(a - b, a - b + size) for a, size, b in zip(*self, origin, strict=True))]
+        slices = []
+        for start, size, base in zip(self.offset, self.shape, origin, strict=True):
+            slices.append(slice(start - base, start - base + size))
+        return tensor[tuple(slices)]
 
 
 def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -40,22 +53,25 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
     if not shape:
         yield Box((), ())
         return
-    row = prod(shape[1:])
+    row_size = prod(shape[1:])
     while start < stop:
-        index, within = divmod(start, row)
-        if within == 0 and stop - start >= row:
-            rows = (stop - start) // row
+        index, start_in_row = divmod(start, row_size)
+        if start_in_row == 0 and stop - start >= row_size:
+            rows = (stop - start) // row_size
             yield Box((index,) + (0,) * (len(shape) - 1), (rows, *shape[1:]))
-            start += rows * row
+            start += rows * row_size
         else:
-            end = min(row, within + stop - start)
-            for inner in boxes_of_range(shape[1:], within, end):
+            stop_in_row = min(row_size, start_in_row + stop - start)
+            for inner in boxes_of_range(shape[1:], start_in_row, stop_in_row):
                 yield Box((index, *inner.offset), (1, *inner.shape))
-            start += end - within
+            start += stop_in_row - start_in_row
 
 
 def split(flat: torch.Tensor, shape: Shape, start: int) -> Iterator[tuple[Box, torch.Tensor]]:
-    """`flat` holds a tensor's elements from `start` on. Give the boxes that they make up, each with its view."""
+    """Yield the boxes that a run of a tensor's elements makes up, each with its view of `flat`.
+
+    `flat` holds the elements from `start` on, in row-major order, of a tensor of this shape.
+    """
     done = 0
     for box in boxes_of_range(shape, start, start + flat.numel()):
         count = prod(box.shape)

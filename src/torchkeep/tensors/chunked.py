@@ -1,4 +1,4 @@
-"""Reading a tensor from its chunks, checking each block against its hash."""
+"""Reads a tensor from its stored chunks, and checks each block against its hash."""
 
 import secrets
 from collections import defaultdict
@@ -20,7 +20,7 @@ _MAX_DIMENSIONS = 64
 
 
 class ChunkFile:
-    """A data file, opened and its header verified when it is first needed.
+    """A data file. It is opened, and its header checked, when it is first needed.
 
     It then stays open, so that pruning by a live run cannot take it away in the middle of a load.
     """
@@ -47,98 +47,119 @@ class ChunkFile:
 
 
 class ChunkedTensor(LazyTensor):
+    """A tensor in one of torchkeep's own checkpoints. Its chunks may lie in several files."""
+
     def __init__(self, name: str, record: TensorRecord, files: Sequence[ChunkFile], block: int) -> None:
-        """Raises `ValueError` if the record's claims do not add up."""
+        """Raise `ValueError` if the record is not consistent with itself or with its files."""
         dtype = dtypes.BY_NAME.get(record.dtype)
         if dtype is None or dtype in dtypes.QUANTISED:
             raise UnsupportedError(f"{name} has the dtype {record.dtype}, which this torch lacks. Upgrade torch.")
         self.dtype, self.shape = dtype, record.shape
         self._name, self._chunks, self._files, self._block = name, record.chunks, files, block
-        self._check_claims()
+        self._check_record()
 
     def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
-        # Until they are opened, the sizes of its files are only the manifest's claim.
+        # Opening the files checks their sizes, so that no memory is given to a size that the manifest only claims.
         for file in {chunk.file for chunk in self._chunks}:
             self._files[file].open()
         return super().empty(device)
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        item = self.dtype.itemsize
-        plain = into is not None and into.dtype == self.dtype and raw.is_plain_memory(into)
+        itemsize = self.dtype.itemsize
+        memory = None
+        if into is not None and into.dtype == self.dtype and raw.is_plain_memory(into):
+            memory = raw.bytes_of(into)
         for chunk in self._chunks:
-            held = Box(chunk.offset, chunk.shape)
-            size = prod(chunk.shape) * item
-            shared = held.overlap(box)
+            stored = Box(chunk.offset, chunk.shape)
+            shared = stored.overlap(box)
             if shared is None and self.nbytes:
                 continue
             reader = self._files[chunk.file].open()
-            # Whole rows lie in the file as they do in memory, and so are read straight into place.
-            memory, shift = None, 0
-            if plain and into is not None and held.shape[1:] == box.shape[1:] and held.offset[1:] == box.offset[1:]:
-                memory = raw.bytes_of(into)
-                shift = (held.offset[0] - box.offset[0]) * prod(box.shape[1:]) * item if box.shape else 0
+            # A chunk of whole rows lies in the file as it does in memory, and so can be read straight into place.
+            has_whole_rows = chunk.shape[1:] == box.shape[1:] and chunk.offset[1:] == box.offset[1:]
+            chunk_in_memory = 0  # negative if the chunk begins before the box
+            if has_whole_rows and box.shape:
+                chunk_in_memory = (chunk.offset[0] - box.offset[0]) * prod(box.shape[1:]) * itemsize
+            size = prod(chunk.shape) * itemsize
             for start in range(0, size, self._block):
                 stop = min(size, start + self._block)
-                if memory is not None and 0 <= start + shift and stop + shift <= len(memory):  # noqa: SIM300
-                    yield stop - start, partial(self._read, reader, chunk, start, memory[start + shift : stop + shift])
-                elif shared == held or any(
-                    part.moved(chunk.offset).overlap(box)
-                    for part in boxes_of_range(chunk.shape, start // item, stop // item)
-                ):
+                first, last = chunk_in_memory + start, chunk_in_memory + stop
+                if memory is not None and has_whole_rows and first >= 0 and last <= len(memory):
+                    yield stop - start, partial(self._read, reader, chunk, start, memory[first:last])
+                elif shared == stored or _elements_overlap(chunk, start // itemsize, stop // itemsize, box):
                     yield stop - start, partial(self._read_and_copy, reader, chunk, start, stop, box, into)
 
     def _read(self, reader: Reader, chunk: Chunk, start: int, buffer: memoryview) -> None:
+        """Read the block that begins at byte `start` of the chunk, and check its hash."""
         reader.read_into(chunk.start + start, buffer)
-        at = start // self._block * DIGITS
-        if digest(buffer) != chunk.hashes[at : at + DIGITS]:
+        first_digit = start // self._block * DIGITS
+        if digest(buffer) != chunk.hashes[first_digit : first_digit + DIGITS]:
             raise DamagedError(f"{reader.location} is damaged: {self._name} does not match its hash.")
 
     def _read_and_copy(
         self, reader: Reader, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None
     ) -> None:
+        """Read and check one block in scratch memory, then copy what lies in the box to `into`, if that is given."""
         buffer = scratch(stop - start, into)
         self._read(reader, chunk, start, buffer)
         if into is None:
             return
         for part, values in split(raw.tensor_of(buffer, self.dtype), chunk.shape, start // self.dtype.itemsize):
             part = part.moved(chunk.offset)
-            if shared := part.overlap(box):
+            shared = part.overlap(box)
+            if shared is not None:
                 shared.of(into, box.offset).copy_(shared.of(values, part.offset))
 
-    def _check_claims(self) -> None:
+    def _check_record(self) -> None:
         if len(self.shape) > _MAX_DIMENSIONS:
             raise ValueError(f"{self._name} has over {_MAX_DIMENSIONS} dimensions")
         covered = 0
         for file, start, offset, shape, hashes in self._chunks:
             for first, size, limit in zip(offset, shape, self.shape, strict=True):
-                if not (type(first) is type(size) is type(limit) is int and 0 <= first <= first + size <= limit):
+                are_integers = type(first) is type(size) is type(limit) is int
+                if not (are_integers and 0 <= first <= first + size <= limit):
                     raise ValueError(f"a chunk lies outside {self._name}")
-            size = prod(shape) * self.dtype.itemsize
-            if type(start) is not int or not 0 <= start <= self._files[file].size - size or type(hashes) is not str:
+            nbytes = prod(shape) * self.dtype.itemsize
+            is_in_file = type(start) is int and 0 <= start <= self._files[file].size - nbytes
+            if not is_in_file or type(hashes) is not str:
                 raise ValueError(f"{self._name} lies outside its file")
-            covered += size
-        if not self._chunks or covered != self.nbytes or not _are_apart(self._chunks, self.shape):
+            covered += nbytes
+        if not self._chunks or covered != self.nbytes or not _are_disjoint(self._chunks, self.shape):
             raise ValueError(f"the chunks of {self._name} do not cover it")
         # An empty tensor takes no memory, but its strides are still products of its sizes.
         if not covered and prod(size or 1 for size in self.shape) >= 1 << 59:
             raise ValueError(f"{self._name} has an impossible shape")
 
 
-def _are_apart(chunks: Sequence[Chunk], shape: Shape) -> bool:
-    """Whether chunks that have the tensor's volume between them do not overlap, which would leave a part unread."""
-    if len(chunks) == 1 or not shape:
+def _elements_overlap(chunk: Chunk, start: int, stop: int, box: Box) -> bool:
+    """Return whether any of the chunk's elements from `start` to `stop` lies in the box."""
+    return any(part.moved(chunk.offset).overlap(box) for part in boxes_of_range(chunk.shape, start, stop))
+
+
+def _are_disjoint(chunks: Sequence[Chunk], shape: Shape) -> bool:
+    """Given chunks whose volumes add up to the tensor's, return whether none overlap, which would leave a hole."""
+    if len(chunks) == 1 or not shape or _are_consecutive_rows(chunks, shape):
         return True
-    row, rest = 0, shape[1:]
+    # Comparing every pair would be slow. Instead each coordinate of each dimension is replaced by a random number:
+    # the volumes then still add up only if the chunks fit together.
+    coordinates: dict[tuple[int, int], int] = defaultdict(partial(secrets.randbits, 62))
+
+    def random_volume(offset: Shape, sizes: Shape) -> int:
+        volume = 1
+        for dimension, (start, size) in enumerate(zip(offset, sizes, strict=True)):
+            volume *= coordinates[dimension, start + size] - coordinates[dimension, start]
+        return volume
+
+    whole = Box.whole(shape)
+    return sum(random_volume(chunk.offset, chunk.shape) for chunk in chunks) == random_volume(whole.offset, shape)
+
+
+def _are_consecutive_rows(chunks: Sequence[Chunk], shape: Shape) -> bool:
+    """Return whether the chunks follow one another along the first dimension, as FSDP's shards do."""
+    next_row, row_shape = 0, shape[1:]
     for chunk in chunks:
-        if chunk.shape[0] and (chunk.offset[0] != row or chunk.shape[1:] != rest):
-            break
-        row += chunk.shape[0]
-    else:
-        return True
-    # With every edge moved to a random place, the volumes still add up only if the chunks fit together.
-    moved: dict[tuple[int, int], int] = defaultdict(partial(secrets.randbits, 62))
-
-    def volume(offset: Shape, sizes: Shape) -> int:
-        return prod(moved[d, at + size] - moved[d, at] for d, (at, size) in enumerate(zip(offset, sizes, strict=True)))
-
-    return sum(volume(chunk.offset, chunk.shape) for chunk in chunks) == volume(*Box.whole(shape))
+        rows = chunk.shape[0]
+        if rows and (chunk.offset[0] != next_row or chunk.shape[1:] != row_shape):
+            return False
+        next_row += rows
+    return True

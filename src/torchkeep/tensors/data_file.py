@@ -1,4 +1,4 @@
-"""Hashing and writing data files, from a snapshot or straight from live tensors."""
+"""Hashes and writes data files, from a snapshot or straight from the live tensors."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ _INFINITY = {
     torch.float32: 0x7F80_0000,
     torch.float64: 0x7FF0_0000_0000_0000,
 }
+_SMALL_TENSOR = 64 << 10
 
 
 @dataclass
@@ -32,30 +33,35 @@ class DataFile:
     layout: FileLayout
     tensors: Mapping[str, torch.Tensor]
     image: memoryview | None = None
-    """The finished file, if a snapshot was taken."""
+    """The bytes of the finished file, if a snapshot was taken."""
     hashes: dict[str, str] = field(default_factory=dict)
     finite: bool = True
 
     def jobs(self, store: Store, path: str) -> list[Job]:
+        """Return the jobs that write and hash the file. They may run at the same time."""
         image = self.image
         if image is None:
             return [lambda: self._stream(store, path)]
-        return [lambda: _write(store, path, image), lambda: self._examine_image(image)]
+        return [lambda: _write_image(store, path, image), lambda: self._examine_image(image)]
 
     def _examine_image(self, image: memoryview) -> None:
-        for (is_small, watched, dtype), alike in groupby(self.layout.slots, _kind_of):
-            slots = list(alike)
-            if is_small:  # neighbours are screened together, since a call costs more than their bytes do
-                run = image[slots[0].start : slots[-1].start + slots[-1].size]
-                self.finite = self.finite and (not watched or _is_finite(run, dtype))
-                self.hashes |= {spec.name: digest(image[start : start + size]) for spec, start, size in slots}
-                continue
-            for slot in slots:
-                data = image[slot.start : slot.start + slot.size]
-                blocks = (data[start : start + BLOCK] for start in range(0, slot.size, BLOCK))
-                self.hashes[slot.spec.name] = "".join([self._examine(slot, block) for block in blocks])
+        """Hash every tensor in the image, and check that the weights are finite."""
+        for (is_small, is_weight, dtype), neighbours in groupby(self.layout.slots, _grouping_key):
+            slots = list(neighbours)
+            if is_small:
+                # Small neighbours are checked in one call, since a call costs more than their bytes do.
+                if is_weight and self.finite:
+                    self.finite = _is_finite(image[slots[0].start : slots[-1].start + slots[-1].size], dtype)
+                for spec, start, size in slots:
+                    self.hashes[spec.name] = digest(image[start : start + size])
+            else:
+                for slot in slots:
+                    data = image[slot.start : slot.start + slot.size]
+                    hashes = [self._examine(slot, data[start : start + BLOCK]) for start in range(0, slot.size, BLOCK)]
+                    self.hashes[slot.spec.name] = "".join(hashes)
 
     def _stream(self, store: Store, path: str) -> None:
+        """Write and hash the live tensors block by block, for a file that has no snapshot."""
         with store.create(path) as writer, raw.untracked():
             writer.write(memoryview(self.layout.header))
             scratch = pages.allocate(BLOCK)
@@ -67,23 +73,29 @@ class DataFile:
                 self.hashes[slot.spec.name] = "".join(hashes)
 
     def _examine(self, slot: Slot, block: memoryview) -> str:
+        """Return the hash of a block, and note it if the block is of a weight and is not finite."""
         if slot.spec.watched and self.finite:
             self.finite = _is_finite(block, slot.spec.dtype)
         return digest(block)
 
 
-def _kind_of(slot: Slot) -> tuple[bool, bool, torch.dtype]:
-    return 0 < slot.size < 1 << 16, slot.spec.watched, slot.spec.dtype
+def _grouping_key(slot: Slot) -> tuple[bool, bool, torch.dtype]:
+    is_small = 0 < slot.size < _SMALL_TENSOR
+    return is_small, slot.spec.watched, slot.spec.dtype
 
 
 def blocks_of(tensor: torch.Tensor, scratch: memoryview) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order, whatever its device and strides. Each block lasts until the next."""
+    """Yield a tensor's bytes in row-major order, whatever its device and strides, in blocks as large as `scratch`.
+
+    A block may lie in `scratch`, so it is valid only until the next is asked for.
+    """
     size = tensor.nbytes
-    in_place = raw.bytes_of(tensor) if raw.is_plain_memory(tensor) else None
+    if raw.is_plain_memory(tensor):
+        memory = raw.bytes_of(tensor)
+        for start in range(0, size, len(scratch)):
+            yield memory[start : start + len(scratch)]
+        return
     for start in range(0, size, len(scratch)):
-        if in_place is not None:
-            yield in_place[start : start + len(scratch)]
-            continue
         block = scratch[: size - start]
         flat = raw.tensor_of(block, tensor.dtype)
         for box, view in split(flat, tuple(tensor.shape), start // tensor.itemsize):
@@ -91,17 +103,21 @@ def blocks_of(tensor: torch.Tensor, scratch: memoryview) -> Iterator[memoryview]
         yield block
 
 
-def _write(store: Store, path: str, image: memoryview) -> None:
+def _write_image(store: Store, path: str, image: memoryview) -> None:
     with store.create(path) as writer:
         writer.write(image)
 
 
 def _is_finite(block: memoryview, dtype: torch.dtype) -> bool:
-    """NumPy rather than torch, which would start a second team of threads to compete with training."""
+    """Return whether the block has no infinity and no NaN.
+
+    This uses NumPy, because torch would start a second pool of threads to compete with training.
+    """
     infinity = _INFINITY.get(dtype)
     if infinity is None:
         return True
+    # Read as signed integers, the largest is the largest positive number. Unsigned, it is the most negative one.
     sign = 1 << (8 * dtype.itemsize - 1)
     largest_positive = int(np.frombuffer(block, f"i{dtype.itemsize}").max())
     largest_negative = int(np.frombuffer(block, f"u{dtype.itemsize}").max())
-    return largest_positive < infinity and largest_negative < sign | infinity
+    return largest_positive < infinity and largest_negative < (sign | infinity)

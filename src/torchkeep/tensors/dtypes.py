@@ -1,4 +1,4 @@
-"""Names of dtypes: torch's own in an index, and the safetensors ones in a header."""
+"""Names the dtypes: an index uses torch's own names, and the header of a data file those of safetensors."""
 
 import torch
 
@@ -7,7 +7,7 @@ NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 
 QUANTISED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 
-# Those that every safetensors release since 0.5 opens. The others are shown to it as bytes.
+# The dtypes that every safetensors release since 0.5 can open. A header describes any other as bytes.
 SAFETENSORS = {
     torch.float64: "F64",
     torch.float32: "F32",

@@ -1,4 +1,4 @@
-"""Where each tensor goes in a safetensors file."""
+"""Decides where each tensor goes in a safetensors file."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -24,10 +24,12 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     watched: bool
-    """A weight: if it is not finite, neither is the checkpoint."""
+    """Whether it is a weight. A checkpoint with a weight that is not finite is marked so."""
 
 
 class Slot(NamedTuple):
+    """The bytes of a file that one tensor takes."""
+
     spec: Spec
     start: int
     size: int
@@ -37,15 +39,20 @@ class Slot(NamedTuple):
 class FileLayout:
     name: str
     header: bytes
+    """All that comes before the first tensor."""
     slots: list[Slot]
     size: int
 
 
 def lay_out(stem: str, specs: Sequence[Spec]) -> list[FileLayout]:
-    """One file, or none if there is no tensor, or several if one header could not list them all."""
-    groups = list(_groups(specs))
-    names = [f"{stem}{f'.{number}' if number else ''}{filenames.DATA}" for number in range(len(groups))]
-    return [lay_out_file(name, group) for name, group in zip(names, groups, strict=True)]
+    """Lay the tensors out in one file, or in several if one header could not list them all. No tensors need no file."""
+    layouts = []
+    for number, group in enumerate(_groups_that_fit_a_header(specs)):
+        name = stem + filenames.DATA
+        if number > 0:
+            name = f"{stem}.{number}{filenames.DATA}"
+        layouts.append(lay_out_file(name, group))
+    return layouts
 
 
 def lay_out_file(name: str, specs: Sequence[Spec]) -> FileLayout:
@@ -57,20 +64,23 @@ def lay_out_file(name: str, specs: Sequence[Spec]) -> FileLayout:
     for spec in specs:
         start, end = end, end + prod(spec.shape) * spec.dtype.itemsize
         ranges.append((start, end - start))
-        known = dtypes.SAFETENSORS.get(spec.dtype)
-        shape = spec.shape if known else (*spec.shape, spec.dtype.itemsize)
-        described[spec.name] = {"dtype": known or "U8", "shape": shape, "data_offsets": (start, end)}
+        dtype_name, shape = dtypes.SAFETENSORS.get(spec.dtype), spec.shape
+        if dtype_name is None:  # described as bytes, with one more dimension
+            dtype_name, shape = "U8", (*spec.shape, spec.dtype.itemsize)
+        described[spec.name] = {"dtype": dtype_name, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(described, separators=(",", ":")).encode()
+    # The header is its length in 8 bytes, then the text, padded so that the data starts at a multiple of 64.
     text = text.ljust(round_up(8 + len(text), 64) - 8)
     header = len(text).to_bytes(8, "little") + text
     slots = [Slot(spec, len(header) + start, size) for spec, (start, size) in zip(specs, ranges, strict=True)]
     return FileLayout(name, header, slots, len(header) + end)
 
 
-def _groups(specs: Sequence[Spec]) -> Iterator[list[Spec]]:
+def _groups_that_fit_a_header(specs: Sequence[Spec]) -> Iterator[list[Spec]]:
     group: list[Spec] = []
     used = 0
     for spec in specs:
+        # An estimate of the text that describes the tensor.
         cost = len(json.dumps(spec.name)) + 12 * len(spec.shape) + 90
         if group and used + cost > _HEADER_BUDGET:
             yield group

@@ -1,4 +1,4 @@
-"""Tensors that are still in a file, and reading many of them at once."""
+"""Represents tensors that are still in a file, and reads many of them at once."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -12,15 +12,15 @@ from torchkeep.tensors import raw
 from torchkeep.tensors.boxes import Box, Shape
 
 Read = tuple[int, Callable[[], None]]
-"""A step of reading, and how many bytes it moves."""
+"""One step of reading: the number of bytes that it moves, and the function that does it."""
 
-_BATCH = 8 << 20
-_SMALL = 32 << 10
-_threads_own = threading.local()
+_BATCH_SIZE = 8 << 20
+_SMALL_READ = 32 << 10
+_thread_buffers = threading.local()
 
 
 class LazyTensor(ABC):
-    """One object stands for all the names of a tied tensor."""
+    """A tensor that has not been read yet. One object stands for all the names of a tied tensor."""
 
     dtype: torch.dtype
     shape: Shape
@@ -35,14 +35,16 @@ class LazyTensor(ABC):
 
     @abstractmethod
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
-        """The steps that verify this part of the tensor, and copy it to `into` if that is given."""
+        """Return the steps that verify this part of the tensor, and copy it to `into` if that is given."""
 
     def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
+        """Allocate a tensor of the same shape, dtype and memory order, without filling it."""
         if self.order is None:
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         return torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device=device)
 
     def load(self) -> torch.Tensor:
+        """Read and verify the whole tensor, into new memory on the CPU."""
         with raw.untracked():
             tensor = self.empty()
         run_reads(self.reads(Box.whole(self.shape), tensor))
@@ -50,37 +52,41 @@ class LazyTensor(ABC):
 
 
 def run_reads(reads: Iterable[Read]) -> None:
+    """Run the steps of reading on several threads, and return once all are done."""
     # More threads than cores, so that some hash while others wait for the disk.
     run_all([_as_job(batch) for batch in _batches(reads)], threads=min(2 * cores(), 12))
-    vars(_threads_own).clear()
+    vars(_thread_buffers).clear()  # the other threads' buffers went with them
 
 
 def scratch(size: int, into: torch.Tensor | None = None) -> memoryview:
-    """Memory for this thread's current read. For a CUDA tensor it is pinned, so the threads' make up a small ring."""
+    """Return this thread's reusable buffer, which is valid until the thread asks for it again.
+
+    If the data is bound for a CUDA tensor the buffer is pinned, so that one thread copies while the others read.
+    """
     if into is not None and into.is_cuda:
-        if len(getattr(_threads_own, "pinned", b"")) < size:
-            _threads_own.pinned = torch.empty(size, dtype=torch.uint8, device=raw.CPU, pin_memory=True).numpy().data
-        return _threads_own.pinned[:size]
-    if len(getattr(_threads_own, "scratch", b"")) < size:
-        _threads_own.scratch = memoryview(bytearray(size))
-    return _threads_own.scratch[:size]
+        if len(getattr(_thread_buffers, "pinned", b"")) < size:
+            _thread_buffers.pinned = torch.empty(size, dtype=torch.uint8, device=raw.CPU, pin_memory=True).numpy().data
+        return _thread_buffers.pinned[:size]
+    if len(getattr(_thread_buffers, "scratch", b"")) < size:
+        _thread_buffers.scratch = memoryview(bytearray(size))
+    return _thread_buffers.scratch[:size]
 
 
 def _batches(reads: Iterable[Read]) -> Iterator[list[Callable[[], None]]]:
-    # Small reads are mostly Python, and would only fight over the GIL: one thread takes them all.
+    # Small reads are mostly Python, and on several threads would only compete for the GIL. So they are one batch.
     small, large = [], []
-    for read in reads:
-        if read[0] < _SMALL:
-            small.append(read[1])
+    for size, step in reads:
+        if size < _SMALL_READ:
+            small.append(step)
         else:
-            large.append(read)
+            large.append((size, step))
     if small:
         yield small
     batch, total = [], 0
     for size, step in large:
         batch.append(step)
         total += size
-        if total >= _BATCH:
+        if total >= _BATCH_SIZE:
             yield batch
             batch, total = [], 0
     if batch:

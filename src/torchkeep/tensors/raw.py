@@ -1,4 +1,4 @@
-"""A tensor's memory as bytes, and bytes as a tensor."""
+"""Views a tensor's memory as bytes and bytes as a tensor, and answers questions about that memory."""
 
 import ctypes
 import mmap
@@ -10,7 +10,7 @@ from typing import TypeGuard
 import torch
 
 from torchkeep.storage.pages import ALIGNMENT, round_up
-from torchkeep.tensors import shards
+from torchkeep.tensors import shards, torch_private
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
@@ -18,23 +18,24 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
-    """Whether the bytes at the tensor's address are its values in row-major order."""
+    """Return whether the bytes at the tensor's address are its values in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and any(
-        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-    )
+    """Return whether the tensor repeats its elements along a dimension, as the result of `expand` does."""
+    if tensor.layout != torch.strided:
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Not of a subclass that keeps its values elsewhere."""
+    """Return False for a subclass that keeps its values somewhere other than its own memory."""
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
 def can_fill(tensor: object, shape: tuple[int, ...] | None = None) -> TypeGuard[torch.Tensor]:
-    """Whether it is an ordinary dense tensor, of this shape, that a copy can overwrite. Shards count."""
+    """Return whether this is an ordinary dense tensor, of this shape, that a copy can overwrite. It may be sharded."""
     if type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor) and shards.is_sharded(tensor):
         return shape in (None, tensor.shape) and can_fill(shards.local(tensor))
     return (
@@ -49,20 +50,25 @@ def can_fill(tensor: object, shape: tuple[int, ...] | None = None) -> TypeGuard[
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The caller keeps the tensor alive. `Tensor.numpy()` would forbid resizing its storage from then on."""
+    """Return a view of a tensor that is plain memory. The caller must keep the tensor alive.
+
+    `Tensor.numpy()` is not used, because it would forbid resizing the tensor's storage from then on.
+    """
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def tensor_of(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
+    """Return a flat tensor that shares its memory with `data`."""
     if not data:
         return torch.empty(0, dtype=dtype, device=CPU)
     return torch.frombuffer(data, dtype=dtype)
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tensors that are tied: the same elements of the same memory."""
-    if (part := shards.local(tensor)) is not tensor:  # an empty shard has no address, and is tied all the same
-        return part.untyped_storage()._cdata, part.storage_offset(), tensor.dtype, tensor.shape
+    """Return a key that is equal for tensors that are tied: the same elements of the same memory."""
+    shard = shards.local(tensor)
+    if shard is not tensor:  # an empty shard has no address, but may be tied all the same
+        return torch_private.storage_id(shard), shard.storage_offset(), tensor.dtype, tensor.shape
     address = tensor.data_ptr()
     if not address:
         return id(tensor)
@@ -70,7 +76,10 @@ def identity(tensor: torch.Tensor) -> Hashable:
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> None:
-    """Faulting in new memory 4 KiB at a time costs several times more than filling it."""
+    """Ask Linux to back a new tensor with huge pages.
+
+    Faulting in new memory 4 KiB at a time costs several times more than filling it.
+    """
     if _libc and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
         start = round_up(tensor.data_ptr())
         size = (tensor.data_ptr() + tensor.nbytes - start) // ALIGNMENT * ALIGNMENT
@@ -78,12 +87,17 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
 
 
 def accelerator() -> torch.device:
-    """This process's accelerator, or the CPU."""
-    return (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or CPU
+    """Return this process's accelerator, or the CPU if it has none."""
+    if not torch.accelerator.is_available():
+        return CPU
+    return torch.accelerator.current_accelerator() or CPU
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
-    """Streams belong to threads, so work on a device must be over before another thread touches its memory."""
+    """Wait for all work that is queued on these devices.
+
+    Streams belong to threads, so work on a device must be over before another thread touches its memory.
+    """
     for device in set(devices) - {CPU}:
         if device.type == accelerator().type:
             torch.accelerator.synchronize(device)
@@ -91,6 +105,6 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 @contextmanager
 def untracked() -> Iterator[None]:
-    """No autograd, and no inference mode either: a tensor made in that mode could not be trained or reused."""
+    """Switch off autograd, and inference mode too: a tensor made in that mode could not be trained or reused."""
     with torch.inference_mode(False), torch.no_grad():
         yield

@@ -1,4 +1,4 @@
-"""The part of a `DTensor` that this rank holds. A plain tensor is its own whole part."""
+"""Finds the part of a `DTensor` that this rank holds. For a plain tensor, that part is the whole tensor."""
 
 import sys
 from collections.abc import Iterable
@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from torchkeep.errors import UnsupportedError
+from torchkeep.tensors import torch_private
 from torchkeep.tensors.boxes import Box
 
+# Working out a shard's box is slow, so it is done once for each way of sharding.
 _boxes: dict[object, Box] = {}
 
 
@@ -19,24 +21,30 @@ def is_sharded(tensor: object) -> bool:
 
 
 def may_exist() -> bool:
+    """Return False if this process cannot have a sharded tensor, so that there is no need to look for one."""
     return "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if type(tensor) is not torch.Tensor and is_sharded(tensor) else tensor
+    """Return the part of the tensor that this rank holds, as a plain tensor."""
+    if type(tensor) is not torch.Tensor and is_sharded(tensor):  # the first test is only for speed
+        return torch_private.local_shard(tensor)
+    return tensor
 
 
 def box_of(tensor: Any) -> Box:
+    """Return where this rank's part lies in the whole tensor."""
     if local(tensor) is tensor:
         return Box.whole(tensor.shape)
-    if tensor._spec not in _boxes:
-        # The protocol by which torch.distributed.checkpoint's planners find a tensor's shards.
-        (chunk,) = tensor.__create_chunk_list__()
-        _boxes[tensor._spec] = Box(tuple(chunk.offsets), tuple(chunk.sizes))
-    return _boxes[tensor._spec]
+    sharding = torch_private.sharding_of(tensor)
+    if sharding not in _boxes:
+        offset, shape = torch_private.shard_offset_and_shape(tensor)
+        _boxes[sharding] = Box(offset, shape)
+    return _boxes[sharding]
 
 
 def cut_like(whole: torch.Tensor, sharded: torch.Tensor) -> torch.Tensor:
+    """Return a copy of `whole` that is sharded as `sharded` is."""
     with torch.no_grad():
         part = torch.empty_like(sharded)
         local(part).copy_(box_of(sharded).of(whole))
@@ -44,17 +52,24 @@ def cut_like(whole: torch.Tensor, sharded: torch.Tensor) -> torch.Tensor:
 
 
 def ranks_holding(tensors: Iterable[Any]) -> list[int]:
+    """Return the ranks that hold a shard of any of these tensors."""
     meshes = {tensor.device_mesh for tensor in tensors if is_sharded(tensor)}
     return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
 
 
 def settle(model: nn.Module) -> None:
-    for module in model.modules() if "torch.distributed.fsdp" in sys.modules else ():
+    """Put the shards back in every module of the model; see `settle_one`."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    for module in model.modules():
         settle_one(module)
 
 
 def settle_one(module: Any) -> None:
-    """After a forward pass alone, FSDP2 has left gathered copies in the place of the optimizer's parameters."""
+    """Put the shards back in a module that uses FSDP2, and refuse one that uses FSDP1.
+
+    After a forward pass with no backward pass, FSDP2 has left gathered copies in place of the optimizer's parameters.
+    """
     fsdp = sys.modules["torch.distributed.fsdp"]
     if isinstance(module, fsdp.FSDPModule):
         module.reshard()

@@ -1,104 +1,136 @@
-"""The one copy that training waits for: into a reused buffer, laid out as the finished files."""
+"""Makes the one copy that training waits for: all tensors go into a reused buffer, laid out as the finished files."""
 
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from math import prod
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from torchkeep.storage import exiting, pages
-from torchkeep.tensors import memory, raw
+from torchkeep.storage.parallel import Job, run_all
+from torchkeep.tensors import raw, torch_private
 from torchkeep.tensors.data_file import DataFile
-from torchkeep.tensors.host_copy import Pin, copy_all
 from torchkeep.tensors.layout import FileLayout
 
 # Training's own use of memory rises and falls, so the buffer never takes all that is left.
 _SHARE_OF_MEMORY = 0.75
-_WORTH_PREPARING = 16 << 20
+_SMALLEST_TO_PREPARE = 16 << 20
 _TOUCHED_AT_ONCE = 8 << 20
+
+_SMALLEST_MEMMOVE = 1 << 20
+_LARGEST_MEMMOVE = 64 << 20
+_MOST_COPY_THREADS = 8
+_CUDA_HOST_REGISTER_PORTABLE = 1  # pinned for every device
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+class _FileViews(NamedTuple):
+    """A view of the buffer for each tensor of a file. They stay valid while the file keeps its layout and its start."""
+
+    layout: FileLayout
+    start: int
+    tensors: list[torch.Tensor]
 
 
 class SnapshotBuffer:
+    """Host memory that holds a copy of the state while it is being written.
+
+    The first write to each page is slow, because the system has to fault it in. So the buffer is kept from one save to
+    the next, and `prepare` touches its pages ahead of the first.
+    """
+
     def __init__(self) -> None:
         self._memory = memoryview(b"")
-        self._touched = 0
-        self._pin: Pin | None = None
-        self._toucher: threading.Thread | None = None
-        self._resting = threading.Event()
-        # For each file name, views that stay valid while the file keeps its layout and its place.
-        self._views: dict[str, tuple[FileLayout, int, list[torch.Tensor]]] = {}
+        self._touched = 0  # how many of its first bytes are faulted in
+        self._pinned: _PinnedMemory | None = None
+        self._preparing: threading.Thread | None = None
+        self._stop_preparing = threading.Event()
+        self._views: dict[str, _FileViews] = {}  # by file name
 
     def take(self, files: Sequence[DataFile]) -> bool:
-        """Give each file its image, or return False if memory is too short."""
+        """Copy the files' tensors into the buffer and give each file its image. Return False if memory is too short."""
         self.rest()
         if not self._reserve(sum(pages.round_up(file.layout.size) for file in files)):
             return False
         targets: list[torch.Tensor] = []
         sources: list[torch.Tensor] = []
         start = 0
-        earlier, self._views = self._views, {}
+        earlier_views, self._views = self._views, {}
         with raw.untracked():
-            # Large files first, so that a small one that changes size does not move them.
+            # Large files go first, so that a small one that changes size does not move them.
             for file in sorted(files, key=lambda file: -file.layout.size):
                 layout = file.layout
                 file.image = self._memory[start : start + layout.size]
-                known = earlier.get(layout.name)
-                if known is None or known[0] is not layout or known[1] != start:
-                    known = layout, start, _prepare(layout, file.image)
-                self._views[layout.name] = known
-                targets += known[2]
+                views = earlier_views.get(layout.name)
+                if views is None or views.layout is not layout or views.start != start:
+                    file.image[: len(layout.header)] = layout.header
+                    views = _FileViews(layout, start, _views_of_slots(layout, file.image))
+                self._views[layout.name] = views
+                targets += views.tensors
                 sources += [file.tensors[slot.spec.name] for slot in layout.slots]
                 file.tensors = {}
                 start += pages.round_up(layout.size)
-            copy_all(targets, sources, pinned=self._pin_for(sources))
+            _copy_to_host(targets, sources, pinned=self._pin_for(sources))
         return True
 
     def prepare(self, size: int) -> None:
-        """Fault in memory for a state of about this size, behind training, so that the first save need not."""
+        """Fault in memory for a state of about this size in the background, so that the first save need not."""
         self.rest()
-        # It is a guess, and training has yet to take its own memory, so it leaves plenty.
-        if _WORTH_PREPARING <= size <= _share_of_memory() / 3 and size > self._touched and self._allocate(size):
-            self._resting = threading.Event()
-            self._toucher = threading.Thread(target=self._touch, args=(size,), name="torchkeep-buffer", daemon=True)
-            with suppress(RuntimeError):
-                exiting.start(self._toucher, self.rest)
+        # The size is a guess, and training has yet to take its own memory, so this leaves plenty.
+        is_worth_it = _SMALLEST_TO_PREPARE <= size <= _memory_for_buffer() / 3 and size > self._touched
+        if not is_worth_it or not self._allocate(size):
+            return
+        self._stop_preparing = threading.Event()
+        self._preparing = threading.Thread(target=self._touch, args=(size,), name="torchkeep-buffer", daemon=True)
+        with suppress(RuntimeError):  # no thread can be started, so the first save faults the memory in
+            exiting.start(self._preparing, self.rest)
 
     def rest(self) -> None:
-        """Stop preparing."""
-        self._resting.set()
-        if self._toucher is not None and self._toucher.is_alive():
-            self._toucher.join()
+        """Stop what `prepare` started, and wait until it has stopped."""
+        self._stop_preparing.set()
+        if self._preparing is not None and self._preparing.is_alive():
+            self._preparing.join()
+
+    def release(self) -> None:
+        """Give the memory back."""
+        self.rest()
+        self._pinned = None
+        self._memory = memoryview(b"")
+        self._touched = 0
+        self._views = {}
 
     def _touch(self, size: int) -> None:
-        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        while self._touched < size and not self._resting.is_set():
+        address = _address_of(self._memory)
+        while self._touched < size and not self._stop_preparing.is_set():
             count = min(_TOUCHED_AT_ONCE, size - self._touched)
-            ctypes.memset(start + self._touched, 0, count)
+            ctypes.memset(address + self._touched, 0, count)
             self._touched += count
 
     def _pin_for(self, sources: Sequence[torch.Tensor]) -> bool:
+        """Pin the buffer if any source is on a CUDA device, and return whether it is pinned for them."""
         if not torch.cuda.is_initialized() or not any(source.is_cuda for source in sources):
             return False
-        if self._pin is None or len(self._pin.memory) < self._touched:
-            self._pin = None  # ranges may not overlap
-            # Pinning is slow, so a state that grows a little must not need it again.
-            self._pin = Pin(self._memory[: pages.round_up(self._touched + self._touched // 32)])
-        return self._pin.holds
-
-    def release(self) -> None:
-        self.rest()
-        self._pin = None
-        self._memory, self._touched, self._views = memoryview(b""), 0, {}
+        if self._pinned is None or len(self._pinned.memory) < self._touched:
+            self._pinned = None  # this unpins the old range first: CUDA refuses ranges that overlap
+            # Pinning is slow, so a little more is pinned than is needed, for a state that grows.
+            self._pinned = _PinnedMemory(self._memory[: pages.round_up(self._touched + self._touched // 32)])
+        return self._pinned.succeeded
 
     def _reserve(self, size: int) -> bool:
+        """Make room for `size` bytes. If memory is too short, release the buffer and return False."""
         if size <= self._touched:
             return True
         if size > len(self._memory):
-            self.release()
-        if size - self._touched > _share_of_memory() or not self._allocate(size):
+            self.release()  # first, so that its memory counts as available
+        if size - self._touched > _memory_for_buffer() or not self._allocate(size):
             self.release()
             return False
         self._touched = size
@@ -115,17 +147,140 @@ class SnapshotBuffer:
         return True
 
 
-def _share_of_memory() -> float:
-    return memory.available() * _SHARE_OF_MEMORY / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-
-
-def _prepare(layout: FileLayout, image: memoryview) -> list[torch.Tensor]:
-    image[: len(layout.header)] = layout.header
-    typed: dict[torch.dtype, torch.Tensor] = {}
+def _views_of_slots(layout: FileLayout, image: memoryview) -> list[torch.Tensor]:
+    # Slicing one tensor for each dtype is cheaper than making a tensor from bytes for each slot.
+    image_as: dict[torch.dtype, torch.Tensor] = {}
     views = []
-    for (_, dtype, shape, _), start, _ in layout.slots:
-        if dtype not in typed:
-            typed[dtype] = raw.tensor_of(image[: len(image) - len(image) % dtype.itemsize], dtype)
+    for spec, start, _ in layout.slots:
+        dtype, shape = spec.dtype, spec.shape
+        if dtype not in image_as:
+            whole_elements = image[: len(image) - len(image) % dtype.itemsize]
+            image_as[dtype] = raw.tensor_of(whole_elements, dtype)
         first = start // dtype.itemsize
-        views.append(typed[dtype][first : first + prod(shape)].view(shape))
+        views.append(image_as[dtype][first : first + prod(shape)].view(shape))
     return views
+
+
+def _copy_to_host(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *, pinned: bool) -> None:
+    """Copy each source to its target, which is plain memory, in the fastest way that the source's device allows."""
+    memmoves: list[Job] = []
+    queued_targets, queued_sources = [], []
+    other_targets, other_sources = [], []
+    for target, source in zip(targets, sources, strict=True):
+        if target.nbytes >= _SMALLEST_MEMMOVE and raw.is_plain_memory(source):
+            memmoves += _memmove_jobs(target, source)
+        elif pinned and source.is_cuda:
+            queued_targets.append(target)
+            queued_sources.append(source)
+        else:
+            other_targets.append(target)
+            other_sources.append(source)
+    # Another stream may still be updating the state, or copying into a part of it on the host.
+    devices = {source.device for source in (*queued_sources, *other_sources) if not source.is_cpu}
+    raw.synchronize(devices)
+    try:
+        if queued_targets:
+            torch_private.copy_each(queued_targets, queued_sources, non_blocking=True)
+        if other_targets:
+            torch_private.copy_each(other_targets, other_sources)
+        run_all(memmoves, min(torch.get_num_threads(), _MOST_COPY_THREADS))
+    finally:
+        raw.synchronize(devices)
+
+
+def _memmove_jobs(target: torch.Tensor, source: torch.Tensor) -> Iterator[Job]:
+    """Copy with the C library, which writes large blocks past the CPU's cache. Torch's kernel does not."""
+    size = target.nbytes
+    for start in range(0, size, _LARGEST_MEMMOVE):
+        count = min(_LARGEST_MEMMOVE, size - start)
+        yield partial(ctypes.memmove, target.data_ptr() + start, source.data_ptr() + start, count)
+
+
+class _PinnedMemory:
+    """Pins memory for as long as this object lives, so that CUDA copies straight into it, and without waiting."""
+
+    succeeded = False
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self._runtime = torch.cuda.cudart()
+        self._address = _address_of(memory)
+        error = self._runtime.cudaHostRegister(self._address, len(memory), _CUDA_HOST_REGISTER_PORTABLE)
+        self.succeeded = int(error) == 0
+        if not self.succeeded:
+            # CUDA reports the error again at the next kernel, which must not be one of training's.
+            with suppress(RuntimeError):
+                torch.ones(1, device="cuda")
+
+    def __del__(self) -> None:
+        if self.succeeded:
+            self._runtime.cudaHostUnregister(self._address)
+
+
+def _address_of(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+class _CgroupFiles(NamedTuple):
+    """Where one version of Linux control groups reports memory."""
+
+    mount: str
+    limit: str
+    usage: str
+    file_cache: tuple[str, ...]
+    """The statistics that count the file cache. It is part of the usage, but the kernel gives it back when needed."""
+
+
+_CGROUP_V1 = _CgroupFiles(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", "active_file"))
+
+
+def _memory_for_buffer() -> float:
+    """Return how many more bytes this rank's buffer may take, given the limits of the machine and of its cgroups."""
+    available = min([_memory_left_on_machine(), *_memory_left_in_cgroups()])
+    ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return available * _SHARE_OF_MEMORY / ranks_on_machine
+
+
+def _memory_left_on_machine() -> int:
+    with suppress(OSError, KeyError):
+        return _read_statistics(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+    # Without /proc there are only guesses: a third of all memory, or else a fixed amount.
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+    return 4 << 30
+
+
+def _memory_left_in_cgroups() -> Iterator[int]:
+    """Yield what is left under each limit that applies to this process."""
+    try:
+        memberships = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, group = membership.split(":", 2)
+        if not controllers:
+            files = _CGROUP_V2
+        elif "memory" in controllers.split(","):
+            files = _CGROUP_V1
+        else:
+            continue
+        # A limit may be set on any ancestor, as SLURM does; a container sees its own group as the root.
+        own_group = Path(group.lstrip("/"))
+        for ancestor in (own_group, *own_group.parents):
+            folder = _CGROUPS / files.mount / ancestor
+            with suppress(OSError, ValueError):  # no such group here, or a limit of "max"
+                left = int((folder / files.limit).read_text()) - int((folder / files.usage).read_text())
+                statistics = _read_statistics(folder / "memory.stat")
+                yield left + sum(statistics.get(name, 0) for name in files.file_cache)
+
+
+def _read_statistics(path: Path) -> dict[str, int]:
+    """Read a file that has a name and a number on each line."""
+    statistics = {}
+    for line in path.read_text().splitlines():
+        name, number, *_ = line.split()
+        statistics[name] = int(number)
+    return statistics

@@ -1,33 +1,43 @@
-"""Filling tensors from files in two phases, so that nothing live changes until everything is verified."""
+"""Fills tensors from files in two phases, so that nothing live changes until everything is verified."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
 
 from torchkeep.tensors import raw, shards
-from torchkeep.tensors.lazy import LazyTensor, run_reads
+from torchkeep.tensors.lazy import LazyTensor, Read, run_reads
+
+_SourceAndTarget = tuple[LazyTensor, torch.Tensor]
 
 
 class Transfer:
-    """New tensors are read once, during `verify`. Live ones are read twice, which needs no second copy of them."""
+    """Collects the tensors that a load is to fill, then fills them with `verify` and `apply`.
+
+    New tensors are read once, during `verify`. Live ones are read in both phases, so they need no second copy in
+    memory.
+    """
 
     def __init__(self) -> None:
-        self._new: dict[Hashable, tuple[LazyTensor, torch.Tensor]] = {}
-        self._live: dict[Hashable, tuple[LazyTensor, torch.Tensor]] = {}
+        self._new: dict[Hashable, _SourceAndTarget] = {}
+        self._live: dict[Hashable, _SourceAndTarget] = {}
         self._reused: dict[LazyTensor, torch.Tensor] = {}
         self._claimed: set[int] = set()
 
     def new(
         self, source: LazyTensor, device: torch.device = raw.CPU, *, like: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """A tensor that `verify` will fill, laid out as `like` is. Tied tensors stay tied."""
-        key = source, device if like is None else like.device, shards.is_sharded(like)
-        if key not in self._new:
-            with raw.untracked():
-                tensor = source.empty(device) if like is None else torch.empty_like(like, dtype=source.dtype)
-            raw.prefer_huge_pages(shards.local(tensor))
-            self._new[key] = source, tensor
-        return self._new[key][1]
+        """Return a new tensor that `verify` will fill. It is laid out as `like`, if given. Tied tensors stay tied."""
+        if like is not None:
+            device = like.device
+        key = source, device, shards.is_sharded(like)
+        if key in self._new:
+            _, tensor = self._new[key]
+            return tensor
+        with raw.untracked():
+            tensor = source.empty(device) if like is None else torch.empty_like(like, dtype=source.dtype)
+        raw.prefer_huge_pages(shards.local(tensor))
+        self._new[key] = source, tensor
+        return tensor
 
     def add(self, source: LazyTensor, tensor: torch.Tensor) -> None:
         """Have `verify` fill a tensor that the caller has just made."""
@@ -45,34 +55,42 @@ class Transfer:
     def into_or_new(
         self, source: LazyTensor, live: object, device: torch.device, *, like: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Reuse the live tensor if it fits and owns its memory: a view may look into anything, such as the dataset."""
+        """Return the live tensor, which `apply` will overwrite, if it fits and owns its memory; else return a new one.
+
+        A view is not reused, because it may look into anything, such as the dataset.
+        """
         if source in self._reused:
             return self._reused[source]
         if raw.can_fill(live, source.shape) and live.dtype == source.dtype and live.grad_fn is None:
             storage = shards.local(live).untyped_storage()
-            owned = storage.nbytes() == live.nbytes or shards.is_sharded(live)
-            if owned and storage.data_ptr() not in self._claimed:
+            owns_its_memory = storage.nbytes() == live.nbytes or shards.is_sharded(live)
+            if owns_its_memory and storage.data_ptr() not in self._claimed:
                 self.into(source, live)
                 self._reused[source] = live
                 return live
         return self.new(source, device, like=like)
 
     def verify(self) -> None:
-        self._run([*((*pair, True) for pair in self._new.values()), *((*pair, False) for pair in self._live.values())])
+        """Fill the new tensors, and check the stored bytes for the live ones without changing them."""
+        _read(to_fill=self._new.values(), to_check=self._live.values())
 
     def apply(self) -> None:
-        self._run([(*pair, True) for pair in self._live.values()])
-        # Bytes went in behind autograd's back; caches such as autocast's go by the version.
+        """Overwrite the live tensors."""
+        _read(to_fill=self._live.values(), to_check=())
+        # Autograd did not see the bytes go in, and caches such as autocast's go by a tensor's version.
         torch.autograd.graph.increment_version([shards.local(live) for _, live in self._live.values()])
 
-    @staticmethod
-    def _run(jobs: list[tuple[LazyTensor, torch.Tensor, bool]]) -> None:
-        """Of a sharded tensor, only this rank's part is read."""
-        devices = {tensor.device for _, tensor, fill in jobs if fill}
-        raw.synchronize(devices)
-        run_reads(
-            read
-            for source, tensor, fill in jobs
-            for read in source.reads(shards.box_of(tensor), shards.local(tensor) if fill else None)
-        )
-        raw.synchronize(devices)
+
+def _read(to_fill: Collection[_SourceAndTarget], to_check: Collection[_SourceAndTarget]) -> None:
+    """Read and verify the sources. Of a sharded tensor, only this rank's part is read."""
+
+    def reads() -> Iterator[Read]:
+        for source, target in to_fill:
+            yield from source.reads(shards.box_of(target), shards.local(target))
+        for source, target in to_check:
+            yield from source.reads(shards.box_of(target), None)
+
+    devices = {target.device for _, target in to_fill}
+    raw.synchronize(devices)
+    run_reads(reads())
+    raw.synchronize(devices)
