@@ -594,23 +594,23 @@ def test_a_signal_during_a_save_stops_all_ranks_together(run):
     assert step == durable == steps_in(run)[-1]
 
 
-def run_ahead(run, folder, leader, every):
-    """The other rank makes each call only after the leader has returned from the same one."""
+def run_ahead(run, folder, rank_ahead, every):
+    """The other rank makes each call only after the rank that is ahead has returned from the same one."""
     job, saved = Job(run, every=every), []
     with job.ckpt:
         job.resume()
         for step in range(1, 501):
             passed = folder / str(step)
-            if job.rank != leader:
+            if job.rank != rank_ahead:
                 until(passed.exists)
             saved.append(job.ckpt.maybe_save(step))
             passed.touch()
     return saved
 
 
-@pytest.mark.parametrize(("leader", "every"), [(0, 10**6), (1, timedelta(hours=1))])
-def test_an_ordinary_step_does_not_wait_for_the_other_ranks(run, tmp_path, leader, every):
-    assert together(run_ahead, run, tmp_path, leader, every) == [[False] * 500] * 2
+@pytest.mark.parametrize(("rank_ahead", "every"), [(0, 10**6), (1, timedelta(hours=1))])
+def test_an_ordinary_step_does_not_wait_for_the_other_ranks(run, tmp_path, rank_ahead, every):
+    assert together(run_ahead, run, tmp_path, rank_ahead, every) == [[False] * 500] * 2
 
 
 # Metrics

@@ -1,1 +1,1 @@
-"""Several ranks: agreeing, sharing out the writing, and joining what each wrote."""
+"""Lets several ranks agree, share out the writing of a checkpoint, and join what each wrote."""

@@ -1,6 +1,6 @@
-"""The ranks that share a checkpoint, and how they talk: in JSON, on a gloo group of their own, with a time limit.
+"""Lets the ranks that share a checkpoint talk: in JSON, on a gloo group of their own, and with a time limit.
 
-A team of one needs no group, so that saving and resuming are the same code for any number of ranks.
+A single process needs no group, so saving and resuming are the same code for any number of ranks.
 """
 
 import ctypes
@@ -17,13 +17,14 @@ import torch
 import torch.distributed as dist
 
 from torchkeep import errors
+from torchkeep.distributed import torch_private
 from torchkeep.errors import StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.hashing import digest
 from torchkeep.tensors import raw
 
 Value = TypeVar("Value")
 Variants = list[tuple[list[int], Any]]
-"""Each distinct value, after the ranks that have it."""
+"""One pair for each distinct value: the ranks that have it, and the value."""
 
 TIMEOUT = timedelta(minutes=10)
 _ADVICE = (
@@ -31,7 +32,8 @@ _ADVICE = (
     "if only one is meant to save, pass collective=False."
 )
 # Every exchange starts with a message of this length, so that ranks which are out of step can tell each other so.
-_WIDTH = 80
+_MESSAGE_LENGTH = 80
+_TAG = 0
 _groups_made: Counter[str] = Counter()
 
 
@@ -40,6 +42,7 @@ def is_distributed() -> bool:
 
 
 def ranks_of(group: Any = None) -> list[int]:
+    """Return the global ranks in a process group, by default all of them. Without torch.distributed there are none."""
     if not is_distributed():
         return []
     if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -48,39 +51,52 @@ def ranks_of(group: Any = None) -> list[int]:
 
 
 class Communicator:
-    """Used by one thread at a time. `members` are ranks of the world; `rank` counts within the team."""
+    """Connects the ranks that save or resume together. Only one thread at a time may use it.
+
+    `members` are global ranks, and `rank` is this process's position among them. All members must make the same calls
+    in the same order. The `doing` argument says what a call is for, as in "saving", and ranks that differ in it get an
+    error instead of each other's messages.
+    """
 
     def __init__(self, members: Sequence[int] = (), timeout: timedelta = TIMEOUT) -> None:
         self.size = max(len(members), 1)
-        self.rank = members.index(dist.get_rank()) if self.size > 1 else 0
+        self.rank = 0
+        self._store: Any = None
+        if self.size > 1:
+            self.rank = members.index(dist.get_rank())
+            self._store = torch_private.default_store()
         self.leads = self.rank == 0
-        self._name, self._timeout = digest(str(list(members)).encode()), timeout
-        self._store = dist.distributed_c10d._get_default_store() if self.size > 1 else None
+        self._name = digest(str(list(members)).encode())
+        self._timeout = timeout
         self._group: Any = None
-        self._broken: str | None = None
+        self._broken_reason: str | None = None
 
     def connect(self) -> None:
-        """All ranks must connect their teams in the same order."""
+        """Make the group, if that is still to do. All ranks must connect their communicators in the same order."""
         if self._store is None or self._group is not None:
             return
         _groups_made[self._name] += 1
-        # torchrun keeps its store across restarts.
+        # torchrun keeps its store across restarts, so each restart needs keys of its own.
         key = f"torchkeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._name}/{_groups_made[self._name]}"
-        with self._talking():
-            # Not `new_group`: this needs no rank outside the team, and outlives `destroy_process_group`.
-            store = torch._C._distributed_c10d.PrefixStore(key, self._store)
+        with self._communicating():
+            # Unlike a group from `new_group`, this one needs no rank but its members, and it outlives
+            # `destroy_process_group`.
+            store = torch_private.prefixed_store(key, self._store)
             self._group = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
 
     def close(self) -> None:
-        self._group, self._broken = None, "The connection between the ranks is closed."
+        self._group, self._broken_reason = None, "The connection between the ranks is closed."
 
     def leak(self, unfinished: object) -> None:
-        """Never destroy the group, which would wait for what it has under way. The process is on its way out."""
+        """Keep the group from ever being destroyed, for a process that is exiting.
+
+        Destroying it would wait for the `unfinished` exchange.
+        """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, unfinished)))
 
     @contextmanager
     def together(self, doing: str) -> Iterator[None]:
-        """If the block fails on any rank, all raise the same error. It must not talk to the team itself."""
+        """If the block fails on any rank, raise the same error on all. The block must not use this communicator."""
         if self.size == 1:
             yield
             return
@@ -89,101 +105,146 @@ class Communicator:
             yield
         except Exception as error:
             failure = error
-        (first,) = self.maximum(doing, [self.size - self.rank if failure else 0])
-        if first:
-            ours = isinstance(failure, TorchkeepError)
-            said = (type(failure).__name__, str(failure)) if ours else ("", f"{type(failure).__name__}: {failure}")
-            kind, message = self.broadcast(said, root=self.size - first)
-            where = "" if message.startswith("On rank ") else f"On rank {self.size - first}: "
-            raise getattr(errors, kind, TorchkeepError)(where + message) from failure
+        # The lower a failed rank is, the higher it bids, so the maximum tells which is the lowest.
+        bid = 0
+        if failure is not None:
+            bid = self.size - self.rank
+        (highest_bid,) = self.maximum(doing, [bid])
+        if highest_bid:
+            raise self._error_of(self.size - highest_bid, failure) from failure
+
+    def _error_of(self, failed_rank: int, own_failure: Exception | None) -> Exception:
+        """Return, on every rank, the error that `failed_rank` had. One that is not ours becomes a `TorchkeepError`."""
+        class_name, message = "", f"{type(own_failure).__name__}: {own_failure}"
+        if isinstance(own_failure, TorchkeepError):
+            class_name, message = type(own_failure).__name__, str(own_failure)
+        class_name, message = self.broadcast((class_name, message), root=failed_rank)
+        if not message.startswith("On rank "):
+            message = f"On rank {failed_rank}: {message}"
+        return getattr(errors, class_name, TorchkeepError)(message)
 
     def ask_leader(self, doing: str, question: Callable[[], Value]) -> Value:
+        """Call `question` on rank 0 alone, and return its answer, or raise its error, on every rank."""
         if self.size == 1:
             return question()
         answer: Any = None
         with self.together(doing):
-            answer = question() if self.leads else None
+            if self.rank == 0:
+                answer = question()
         return self.broadcast(answer)
 
     def maximum(self, doing: str, values: Sequence[int]) -> list[int]:
-        return list(values) if self.size == 1 else self.start_maximum(doing, values)()
+        """Return, for each position in `values`, the highest value that any rank has there."""
+        if self.size == 1:
+            return list(values)
+        wait_for_result = self.start_maximum(doing, values)
+        return wait_for_result()
 
     def start_maximum(self, doing: str, values: Sequence[int]) -> Callable[[], list[int]]:
-        """Returns at once, with the way to wait for the result."""
+        """Start a `maximum` without waiting for it, and return the function that waits for its result."""
         self.connect()
+        # The maximum of a negated number gives its minimum. All ranks have the same code if the two are equal.
         code = zlib.crc32(doing.encode())
-        message = torch.tensor([code, -code, *values, *[0] * (_WIDTH - len(values))], device=raw.CPU)
-        with self._talking():
+        padding = [0] * (_MESSAGE_LENGTH - len(values))
+        message = torch.tensor([code, -code, *values, *padding], device=raw.CPU)
+        with self._communicating():
             work = self._group.allreduce([message], dist.ReduceOp.MAX)
 
-        def result() -> list[int]:
-            with self._talking():
+        def wait_for_result() -> list[int]:
+            with self._communicating():
                 work.wait()
-            highest, lowest, *found = message.tolist()
-            if highest != -lowest:
-                self._broken = f"The ranks are out of step: not all of them are {doing}. {_ADVICE}"
-                raise UsageError(self._broken)
-            return found[: len(values)]
+            highest_code, negated_lowest_code, *maxima = message.tolist()
+            if highest_code != -negated_lowest_code:
+                self._broken_reason = f"The ranks are out of step: not all of them are {doing}. {_ADVICE}"
+                raise UsageError(self._broken_reason)
+            return maxima[: len(values)]
 
-        return result
+        return wait_for_result
 
     def maximum_in_place(self, values: torch.Tensor) -> None:
-        with self._talking():
+        """Do as `maximum` for a tensor of any size. The caller must already know that the ranks are in step."""
+        with self._communicating():
             self._group.allreduce([values], dist.ReduceOp.MAX).wait()
 
     def broadcast(self, value: Value, root: int = 0) -> Value:
+        """Return the value of the rank `root` on every rank."""
         if self.size == 1:
             return value
-        data = _encoded(value if self.rank == root else None)
-        (size,) = self.maximum("sharing a decision", [len(data) if self.rank == root else 0])
-        data = data if self.rank == root else bytearray(size)
-        with self._talking():
+        data = bytearray()
+        if self.rank == root:
+            data = _encoded(value)
+        (size,) = self.maximum("sharing a decision", [len(data)])
+        if self.rank != root:
+            data = bytearray(size)
+        with self._communicating():
             self._group.broadcast(_as_tensor(data), root).wait()
         return json.loads(data)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value on the leader, and nothing elsewhere."""
+        """Return the value of every rank on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         data = _encoded(value)
-        self.maximum("gathering", [])
-        with self._talking():
-            sizes = [torch.zeros(1, dtype=torch.int64, device=raw.CPU) for _ in range(self.size if self.leads else 0)]
-            options = torch._C._distributed_c10d.GatherOptions()
-            options.rootRank = 0
-            self._group.gather([sizes] if sizes else [], [torch.tensor([len(data)], device=raw.CPU)], options).wait()
-            if not self.leads:
-                self._group.send([_as_tensor(data)], 0, 0).wait()
+        self.maximum("gathering", [])  # only checks that the ranks are in step
+        with self._communicating():
+            sizes = self._gather_sizes(len(data))
+            if self.rank != 0:
+                self._group.send([_as_tensor(data)], 0, _TAG).wait()
                 return []
-            received = [bytearray(int(size)) for size in sizes[1:]]
-            for work in [self._group.recv([_as_tensor(into)], rank, 0) for rank, into in enumerate(received, 1)]:
+            messages = [data]
+            receiving = []
+            for rank in range(1, self.size):
+                messages.append(bytearray(sizes[rank]))
+                receiving.append(self._group.recv([_as_tensor(messages[rank])], rank, _TAG))
+            for work in receiving:
                 work.wait()
-        return [json.loads(each) for each in (data, *received)]
+        return [json.loads(message) for message in messages]
+
+    def _gather_sizes(self, size: int) -> list[int]:
+        own_size = [torch.tensor([size], device=raw.CPU)]
+        options = torch_private.gather_options(root=0)
+        if self.rank != 0:
+            self._group.gather([], own_size, options).wait()
+            return []
+        sizes = [torch.zeros(1, dtype=torch.int64, device=raw.CPU) for _ in range(self.size)]
+        self._group.gather([sizes], own_size, options).wait()
+        return [int(each) for each in sizes]
 
     def distinct(self, values: Mapping[str, Any]) -> dict[str, Variants]:
-        """As `gather` for each name, but a value that many ranks have travels once."""
+        """Return, on rank 0, the distinct values that the ranks have for each name. The other ranks get nothing.
+
+        Hashes are gathered first, so that a value that many ranks have is sent by only one of them.
+        """
         if self.size == 1:
             return {name: [([0], value)] for name, value in values.items()}
-        holders: dict[str, dict[str, list[int]]] = {}
-        for rank, digests in enumerate(self.gather({name: digest(_encoded(v)) for name, v in values.items()})):
-            for name, hashed in digests.items():
+        own_hashes = {name: digest(_encoded(value)) for name, value in values.items()}
+        holders: dict[str, dict[str, list[int]]] = {}  # by name, and then by hash
+        for rank, hashes in enumerate(self.gather(own_hashes)):
+            for name, hashed in hashes.items():
                 holders.setdefault(name, {}).setdefault(hashed, []).append(rank)
-        senders = self.broadcast({name: [ranks[0] for ranks in groups.values()] for name, groups in holders.items()})
-        sent = self.gather({name: value for name, value in values.items() if self.rank in senders[name]})
-        return {name: [(ranks, sent[ranks[0]][name]) for ranks in groups.values()] for name, groups in holders.items()}
+
+        senders = {name: [ranks[0] for ranks in by_hash.values()] for name, by_hash in holders.items()}
+        senders = self.broadcast(senders)
+        sent_by_rank = self.gather({name: value for name, value in values.items() if self.rank in senders[name]})
+
+        variants = {}
+        for name, by_hash in holders.items():
+            variants[name] = [(ranks, sent_by_rank[ranks[0]][name]) for ranks in by_hash.values()]
+        return variants
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
-        if self._broken:
-            raise StorageError(self._broken)
+    def _communicating(self) -> Iterator[None]:
+        """Turn a failure of gloo into a `StorageError`, and refuse every exchange after one has failed."""
+        if self._broken_reason:
+            raise StorageError(self._broken_reason)
         try:
             yield
         except RuntimeError as error:
-            self._broken = (
+            self._broken_reason = (
                 f"Another rank has gone, or did not answer within {self._timeout.total_seconds():g} s, so what was "
                 f"under way may not be saved. {_ADVICE} If a rank is just slow, raise timeout=."
             )
-            raise StorageError(self._broken) from error
+            raise StorageError(self._broken_reason) from error
 
 
 def _encoded(value: Any) -> bytearray:

@@ -1,53 +1,71 @@
-"""Who writes what several ranks hold."""
+"""Chooses one rank to write each tensor that several ranks hold, so that all write about as much."""
 
 import heapq
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchkeep.distributed.communicator import Variants
 
 
 class Key(NamedTuple):
-    """A tensor, or a shard of one. Ranks that have the same key may well have the same values."""
+    """Describes a tensor, or a shard of one. Ranks that have the same key are likely to have the same values."""
 
     entry: str
     name: str
     form: str
     """The dtype and shape of the whole tensor."""
     box: str
+    """The offset and shape of the part that the rank holds."""
     size: int
 
 
+class Assignment(NamedTuple):
+    """Says what to do with one key that several ranks hold."""
+
+    position: int
+    """Where the key is in the rank's list of keys."""
+    slot: int
+    """A number for the key that is the same on every rank, under which the ranks compare their values; or `OWN`."""
+    writer: int
+    """The rank that writes the tensor if the values are equal."""
+
+
 OWN = -1
-"""In place of a slot: ranks have tensors of different forms under its name, so each writes its own."""
+"""Takes the place of a slot when the ranks have tensors of different forms under one name. Each writes its own."""
 
 
-def plan(structures: Variants) -> tuple[int, list[list[tuple[int, int, int]]]]:
-    """Given each distinct list of keys, give every key that several ranks hold a slot and a writer.
+def plan(key_lists: Variants) -> tuple[int, list[list[Assignment]]]:
+    """Give every key that several ranks hold a slot and a writer.
 
-    Returns the number of slots, and for each list its (position, slot, writer). The work grows with the number of
-    keys in those lists, and not with the number of ranks that share one.
+    Takes each distinct list of keys, with the ranks that have it. Returns the number of slots, and the assignments for
+    each list. The work grows with the number of keys in those lists, and not with the number of ranks that share one.
     """
-    holders: dict[Key, list[tuple[int, int]]] = {}
+    ranks_of_list = [ranks for ranks, _ in key_lists]
+    positions: dict[Key, dict[int, int]] = {}  # for each key, its position in each list that has it
     forms: dict[tuple[str, str], set[str]] = {}
-    for structure, (_, keys) in enumerate(structures):
-        for position, key in enumerate(map(Key._make, keys)):
-            holders.setdefault(key, []).append((structure, position))
-            forms.setdefault(key[:2], set()).add(key.form)
+    for list_number, (_, keys) in enumerate(key_lists):
+        for position, fields in enumerate(keys):
+            key = Key(*fields)
+            positions.setdefault(key, {})[list_number] = position
+            forms.setdefault((key.entry, key.name), set()).add(key.form)
 
-    plans: list[list[tuple[int, int, int]]] = [[] for _ in structures]
-    loads: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-    shared = [key for key, places in holders.items() if len(places) > 1 or len(structures[places[0][0]][0]) > 1]
-    for slot, key in enumerate(sorted(shared, key=lambda key: -key.size)):
-        cohort = tuple(structure for structure, _ in holders[key])
-        if cohort not in loads:
-            loads[cohort] = sorted((0, rank) for rank in _ranks(structures, cohort))
-        load, writer = loads[cohort][0]
-        heapq.heapreplace(loads[cohort], (load + key.size, writer))
-        for structure, position in holders[key]:
-            plans[structure].append((position, slot if len(forms[key[:2]]) == 1 else OWN, writer))
-    return len(shared), plans
+    shared_keys = []
+    for key, by_list in positions.items():
+        first_list = next(iter(by_list))
+        if len(by_list) > 1 or len(ranks_of_list[first_list]) > 1:
+            shared_keys.append(key)
+    shared_keys.sort(key=lambda key: -key.size)
 
-
-def _ranks(structures: Sequence[tuple[list[int], Any]], cohort: tuple[int, ...]) -> list[int]:
-    return [rank for structure in cohort for rank in structures[structure][0]]
+    # From the largest down, each key goes to the rank that has least to write among those that hold it.
+    assignments: list[list[Assignment]] = [[] for _ in key_lists]
+    heaps: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # for each set of lists, a heap of (bytes to write, rank)
+    for slot, key in enumerate(shared_keys):
+        lists = tuple(positions[key])
+        if lists not in heaps:
+            heaps[lists] = sorted((0, rank) for list_number in lists for rank in ranks_of_list[list_number])
+        load, writer = heaps[lists][0]
+        heapq.heapreplace(heaps[lists], (load + key.size, writer))
+        if len(forms[key.entry, key.name]) > 1:
+            slot = OWN
+        for list_number, position in positions[key].items():
+            assignments[list_number].append(Assignment(position, slot, writer))
+    return len(shared_keys), assignments

@@ -1,15 +1,19 @@
-"""Cutting a rank's captured state down to its share of the writing."""
+"""Shares out the writing of a checkpoint, so that a tensor that several ranks hold is written only once.
+
+Rank 0 chooses a writer for each such tensor. At every save the ranks compare fingerprints of it. If they are equal,
+only the writer keeps the tensor in its share; if not, every rank writes its own.
+"""
 
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from torchkeep.distributed import planning
 from torchkeep.distributed.communicator import Communicator
+from torchkeep.distributed.planning import OWN, Key, plan
 from torchkeep.errors import warn
 from torchkeep.manifest.hashing import digest
 from torchkeep.names import listed
@@ -17,89 +21,148 @@ from torchkeep.tensors import fingerprints, raw
 from torchkeep.tensors.layout import Spec
 from torchkeep.tree import Captured
 
+# Fingerprints are cut to 60 bits, so that they and their negatives fit an int64 and are all above `_NOT_HELD`.
+_FINGERPRINT_DIGITS = 15
 _NOT_HELD = -(1 << 62)
 
 
-class Sharing:
-    """The plan is kept from one save to the next, for as long as no rank's tensors change shape."""
+class _Replica(NamedTuple):
+    """A tensor of this rank that other ranks hold too. `Assignment` explains `slot` and `writer`."""
 
-    def __init__(self, team: Communicator) -> None:
-        self._team = team
-        self._structure: Any = None
-        self._slots = 0
+    entry: str
+    name: str
+    slot: int
+    writer: int
+
+
+class Sharing:
+    """Cuts this rank's captured state down to what it has to write.
+
+    The choice of writers is kept from one save to the next, for as long as no rank's tensors change shape.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._planned_structure: list[Any] | None = None
+        self._slot_count = 0
+        self._replicas: list[_Replica] = []
         self._has_warned = False
-        self._shared: list[tuple[str, str, int, int]] = []
 
     def share_of(self, captured: Mapping[str, Captured], kept_equal: Collection[int] = ()) -> Mapping[str, Captured]:
-        """Tensors at the addresses in `kept_equal`, and replicas of shards, are compared only by a sample."""
-        if self._team.size == 1:
+        """Return the entries without the tensors that another rank will write. All ranks must call this together.
+
+        `kept_equal` has the addresses of tensors that something such as DDP keeps equal on all ranks. Those, and the
+        replicas of a shard, are compared by a sample of their elements. Any other tensor is compared in full.
+        """
+        if self._communicator.size == 1:
             return captured
-        structure = [(name, e.per_rank or (e.specs, e.shards)) for name, e in captured.items()]
-        if self._team.maximum("planning a save", [structure != self._structure])[0]:
-            self._plan(captured)
-            self._structure = structure
-        differs = self._compare(captured, kept_equal)
-        self._warn_of_parameters(captured, differs)
-        others = {
-            (e, name) for e, name, slot, writer in self._shared if writer != self._team.rank and not differs[slot]
+        structure = _structure_of(captured)
+        has_changed = structure != self._planned_structure
+        (has_changed_on_any_rank,) = self._communicator.maximum("planning a save", [int(has_changed)])
+        if has_changed_on_any_rank:
+            self._choose_writers(captured)
+            self._planned_structure = structure
+
+        differs = self._compare_replicas(captured, kept_equal)
+        self._warn_of_differing_parameters(captured, differs)
+        rank = self._communicator.rank
+        left_to_others = {
+            (entry, name) for entry, name, slot, writer in self._replicas if writer != rank and not differs[slot]
         }
-        return {name: _without(entry, name, others) for name, entry in captured.items()}
+        return {name: _without(entry, name, left_to_others) for name, entry in captured.items()}
 
-    def _plan(self, captured: Mapping[str, Captured]) -> None:
-        declared = self._team.gather([name for name, entry in captured.items() if entry.per_rank])
-        apart = self._team.broadcast(list({name for names in declared for name in names}))
-        keys = [
-            _key(name, entry, spec) for name, entry in captured.items() if name not in apart for spec in entry.specs
-        ]
-        structures = self._team.distinct({"keys": keys}).get("keys", [])
-        slots, plans = planning.plan(structures)
-        by_keys = {_name_of(held): plan for (_, held), plan in zip(structures, plans, strict=True) if plan}
-        self._slots, by_keys = self._team.broadcast((slots, by_keys))
-        mine = by_keys.get(_name_of(keys), [])
-        self._shared = [(*keys[at][:2], slot, writer) for at, slot, writer in mine if slot != planning.OWN]
+    def _choose_writers(self, captured: Mapping[str, Captured]) -> None:
+        communicator = self._communicator
+        # An entry that any rank has marked as per-rank is never shared.
+        marked_by_rank = communicator.gather([name for name, entry in captured.items() if entry.per_rank])
+        per_rank_entries = communicator.broadcast(list(set().union(*marked_by_rank)))
+        own_keys = []
+        for name, entry in captured.items():
+            if name not in per_rank_entries:
+                own_keys += [_key(name, entry, spec) for spec in entry.specs]
 
-    def _warn_of_parameters(self, captured: Mapping[str, Captured], differs: list[bool]) -> None:
+        # Only rank 0 gets the lists of keys, so only its plan has anything in it.
+        key_lists = communicator.distinct({"keys": own_keys}).get("keys", [])
+        slot_count, assignments_of_lists = plan(key_lists)
+        assignments_by_hash = {}
+        for (_, keys), assignments in zip(key_lists, assignments_of_lists, strict=True):
+            if assignments:
+                assignments_by_hash[_name_of(keys)] = assignments
+        self._slot_count, assignments_by_hash = communicator.broadcast((slot_count, assignments_by_hash))
+
+        self._replicas = []
+        for position, slot, writer in assignments_by_hash.get(_name_of(own_keys), []):
+            if slot != OWN:
+                key = own_keys[position]
+                self._replicas.append(_Replica(key.entry, key.name, slot, writer))
+
+    def _compare_replicas(self, captured: Mapping[str, Captured], kept_equal: Collection[int]) -> list[bool]:
+        """Return, for each slot, whether the ranks that hold it have different values."""
+        if not self._slot_count:
+            return []
+        sampled_slots, sampled_tensors = [], []
+        whole_slots, whole_tensors = [], []
+        for entry_name, name, slot, _ in self._replicas:
+            entry = captured[entry_name]
+            tensor = entry.tensors[name]
+            if name in entry.shards or tensor.data_ptr() in kept_equal:
+                sampled_slots.append(slot)
+                sampled_tensors.append(tensor)
+            else:
+                whole_slots.append(slot)
+                whole_tensors.append(tensor)
+        slots = sampled_slots + whole_slots
+        hashes = fingerprints.of_samples(sampled_tensors) + [fingerprints.of_whole(tensor) for tensor in whole_tensors]
+        numbers = [int(hashed[:_FINGERPRINT_DIGITS], 16) for hashed in hashes]
+        own_numbers = torch.tensor(numbers, dtype=torch.int64, device=raw.CPU)
+
+        # One exchange gives the highest and the lowest number in each slot. They are equal if all holders agree.
+        bounds = torch.full((2, self._slot_count), _NOT_HELD, device=raw.CPU)
+        highest, negated_lowest = bounds
+        highest[slots] = own_numbers
+        negated_lowest[slots] = -own_numbers
+        self._communicator.maximum_in_place(bounds)
+        return (highest != -negated_lowest).tolist()
+
+    def _warn_of_differing_parameters(self, captured: Mapping[str, Captured], differs: list[bool]) -> None:
         if self._has_warned or not any(differs):
             return
-        weights = {(name, spec.name) for name, entry in captured.items() for spec in entry.specs if spec.watched}
-        if names := [f"{e}.{name}" for e, name, slot, _ in self._shared if differs[slot] and (e, name) in weights]:
+        parameters = {(name, spec.name) for name, entry in captured.items() for spec in entry.specs if spec.watched}
+        paths = []
+        for entry, name, slot, _ in self._replicas:
+            if differs[slot] and (entry, name) in parameters:
+                paths.append(f"{entry}.{name}")
+        if paths:
             self._has_warned = True
             warn(
-                f"Parameters of one name differ between the ranks: {listed(names, 3)}. Each rank gets its own back, "
+                f"Parameters of one name differ between the ranks: {listed(paths, 3)}. Each rank gets its own back, "
                 "but other layouts and load_weights get only the first. Give each its own name, or say per_rank()."
             )
 
-    def _compare(self, captured: Mapping[str, Captured], kept_equal: Collection[int]) -> list[bool]:
-        """For each slot, whether the ranks that hold it have different values."""
-        if not self._slots:
-            return []
-        sampled: list[tuple[str, str, int, int]] = []
-        whole: list[tuple[str, str, int, int]] = []
-        for held in self._shared:
-            of, name = captured[held[0]], held[1]
-            (sampled if name in of.shards or of.tensors[name].data_ptr() in kept_equal else whole).append(held)
-        marks = [
-            *fingerprints.of_samples([captured[entry].tensors[name] for entry, name, _, _ in sampled]),
-            *(fingerprints.of_whole(captured[entry].tensors[name]) for entry, name, _, _ in whole),
-        ]
-        slots = [slot for _, _, slot, _ in (*sampled, *whole)]
-        numbers = torch.tensor([int(mark[:15], 16) for mark in marks], dtype=torch.int64, device=raw.CPU)
-        bounds = torch.full((2, self._slots), _NOT_HELD, device=raw.CPU)
-        bounds[0, slots], bounds[1, slots] = numbers, -numbers
-        self._team.maximum_in_place(bounds)
-        return (bounds[0] != -bounds[1]).tolist()
+
+def _structure_of(captured: Mapping[str, Captured]) -> list[Any]:
+    """Return all that the choice of writers depends on. The tensors of a per-rank entry may change freely."""
+    structure: list[Any] = []
+    for name, entry in captured.items():
+        if entry.per_rank:
+            structure.append(name)
+        else:
+            structure.append((name, entry.specs, entry.shards))
+    return structure
 
 
-def _key(name: str, entry: Captured, spec: Spec) -> planning.Key:
-    shape, offset = entry.shards.get(spec.name, (spec.shape, (0,) * len(spec.shape)))
+def _key(entry_name: str, entry: Captured, spec: Spec) -> Key:
+    whole_shape, offset = entry.shards.get(spec.name, (spec.shape, (0,) * len(spec.shape)))
     size = prod(spec.shape) * spec.dtype.itemsize
-    return planning.Key(name, spec.name, f"{spec.dtype}{shape}", f"{offset}{spec.shape}", size)
+    return Key(entry_name, spec.name, form=f"{spec.dtype}{whole_shape}", box=f"{offset}{spec.shape}", size=size)
 
 
 def _name_of(keys: Any) -> str:
+    """Return a hash of a list of keys, by which each rank finds its own assignments in the plan."""
     return digest(json.dumps(keys).encode())
 
 
-def _without(entry: Captured, name: str, others: set[tuple[str, str]]) -> Captured:
-    specs = [spec for spec in entry.specs if (name, spec.name) not in others]
+def _without(entry: Captured, entry_name: str, left_to_others: set[tuple[str, str]]) -> Captured:
+    """Return the entry without the tensors that are listed, as (entry, name), in `left_to_others`."""
+    specs = [spec for spec in entry.specs if (entry_name, spec.name) not in left_to_others]
     return replace(entry, specs=specs, tensors={spec.name: entry.tensors[spec.name] for spec in specs})
