@@ -20,7 +20,7 @@ from benchmarks import workload
 from benchmarks.groups.memory import watch_peak
 from benchmarks.measure import in_new_process
 from benchmarks.report import Table, Target, ratio
-from torchkeep.catalog.history import History
+from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import StoredCheckpoint
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.checkpoint.restoring import RNG
@@ -197,7 +197,7 @@ def save(cluster, ranks, sharded, directory):
     reports = leader.gather(reports)
     with leader.working():
         entries = _write_indexes(store, "", values, reports)
-        manifest = History(store).next_manifest(step=1, entries=entries, world_size=ranks)
+        manifest = Lineage().next_manifest(step=1, entries=entries, world_size=ranks)
         store.publish(filenames.MANIFEST, manifest.to_bytes())
 
     held = [tensor for report in reports for name in whole for file in report["files"][name] for tensor in file[2]]

@@ -16,9 +16,9 @@ from torchkeep.errors import (
 )
 
 if TYPE_CHECKING:
+    from torchkeep.catalog.copying import sync
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Best, Every, Last
-    from torchkeep.catalog.syncing import sync
     from torchkeep.checkpoint.pretrained import load_weights
     from torchkeep.checkpoint.reading import read
     from torchkeep.checkpoint.writing import save
@@ -92,7 +92,7 @@ _HOMES = {
     "resumable": "loader.resumable",
     "save": "checkpoint.writing",
     "subset": "state.selections",
-    "sync": "catalog.syncing",
+    "sync": "catalog.copying",
 }
 
 if not TYPE_CHECKING:

@@ -218,6 +218,6 @@ def test_without_any_one_sync_a_power_cut_breaks_a_promise(tmp_path):
             harms[place][problem.partition(":")[0] if problem else "none"] += 1
     print("", *(f"without {place}: {dict(counts)}" for place, counts in harms.items()), sep="\n")
     # These make up for a sync that failed, so only the scenarios with errors and kills need them.
-    repairs = ("mirror._missing", "pruning.changes")
+    repairs = ("mirror._missing", "pruning._sync_survivors")
     assert [place for place, counts in harms.items() if set(counts) == {"none"} and not place.startswith(repairs)] == []
     assert len(harms) > 5

@@ -1,42 +1,37 @@
-"""The one way in which a checkpoint is copied: verified on the way, and committed like any other."""
+"""Copying checkpoints, runs and trees of runs. A copy is verified on the way, and committed like any checkpoint."""
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from pathlib import PurePath
+from typing import Any, NamedTuple
 
-from torchkeep.catalog import commit
-from torchkeep.catalog.listing import Listing, StoredCheckpoint
-from torchkeep.errors import NotFoundError, TorchkeepError
-from torchkeep.manifest.filenames import new_folder_name
-from torchkeep.manifest.manifest import Manifest
+from torchkeep import progress
+from torchkeep.catalog import commit, metrics_log
+from torchkeep.catalog.identify import Kind, identify
+from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, scan, store_of
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
+from torchkeep.manifest.filenames import MANIFEST, new_folder_name, step_of_folder
+from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, unseen
+from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Reader, Store, join
 
 _FILES_AT_ONCE = 2
-
-
-def copy_into(source: StoredCheckpoint, store: Store, there: Listing, advance: Advance = unseen) -> StoredCheckpoint:
-    """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged one. `there` is updated."""
-    folder = source.folder
-    if folder in there.leftovers:
-        commit.clear_leftovers(store, folder)
-    elif folder in there.committed or folder in there.unreadable:
-        folder = new_folder_name(source.manifest.step, set(store.names()))
-    copy = copy_checkpoint(source, store, folder, source.manifest, advance)
-    for damaged in [twin.folder for twin in there.twins_of(source)] + [*{source.folder} & there.unreadable.keys()]:
-        commit.delete(store, damaged, source.manifest)
-        there.committed.pop(damaged, None)
-        there.unreadable.pop(damaged, None)
-    there.committed[folder] = copy
-    there.leftovers.discard(folder)
-    return copy
+_DEEPEST_RUN = 8
 
 
 def copy_checkpoint(
     source: StoredCheckpoint, store: Store, folder: str, manifest: Manifest, advance: Advance = unseen
 ) -> StoredCheckpoint:
-    """Copy the entries that `manifest` lists. If that fails, nothing of the copy stays."""
+    """Copy the entries that `manifest` lists, and commit it. If that fails, nothing of the copy stays."""
+    # A file that is open stays readable if a live run prunes it, so a slow copy can still finish.
+    opened: dict[str, Reader] = {}
+    for name in manifest.files:
+        with suppress(NotFoundError):
+            opened[name] = source.store.open(join(source.folder, name))
 
     def copy_file(name: str, pieces: list[Piece]) -> None:
         with store.create(join(folder, name)) as writer:
@@ -44,18 +39,147 @@ def copy_checkpoint(
                 writer.write(window)
                 advance(len(window))
 
-    # A file that is open stays readable if a live run prunes it, so a slow copy can still finish.
-    opened: dict[str, Reader] = {}
-    for name in manifest.files:
-        with suppress(NotFoundError):
-            opened[name] = source.store.open(join(source.folder, name))
-    files = [pieces_of(source.store, source.folder, entry) for entry in manifest.entries.values()]
+    jobs = [
+        partial(copy_file, name, pieces)
+        for entry in manifest.entries.values()
+        for name, pieces in pieces_of(source.store, source.folder, entry).items()
+    ]
     try:
         store.make_folder(folder)
-        run_all([partial(copy_file, *file) for entry in files for file in entry.items()], _FILES_AT_ONCE)
+        run_all(jobs, _FILES_AT_ONCE)
         commit.commit(store, folder, manifest)
     except BaseException:
         with suppress(TorchkeepError):
             commit.clear_leftovers(store, folder)
         raise
     return StoredCheckpoint(store, folder, manifest)
+
+
+def copy_into_run(
+    source: StoredCheckpoint, run: Store, listing: Listing, advance: Advance = unseen
+) -> StoredCheckpoint:
+    """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged copy.
+
+    `listing` is the run's, and is updated.
+    """
+    folder = source.folder
+    if folder in listing.committed or folder in listing.unreadable or run.is_link(folder):
+        folder = new_folder_name(source.manifest.step, set(run.names()))
+    elif folder in listing.leftovers:
+        commit.clear_leftovers(run, folder)
+    copy = copy_checkpoint(source, run, folder, source.manifest, advance)
+
+    damaged_copies = [checkpoint.folder for checkpoint in listing.copies_of(source)]
+    if source.folder in listing.unreadable:
+        damaged_copies.append(source.folder)
+    for damaged in damaged_copies:
+        commit.delete(run, damaged, source.manifest)
+        listing.committed.pop(damaged, None)
+        listing.unreadable.pop(damaged, None)
+    listing.committed[folder] = copy
+    listing.leftovers.discard(folder)
+    return copy
+
+
+def refuse_other_run(ours: StoredCheckpoint | None, destination: Store, listing: Listing) -> None:
+    """Raise if the destination, whose listing this is, holds another run than that of `ours`."""
+    theirs = listing.head
+    if ours and theirs and theirs.manifest.run != ours.manifest.run:
+        raise UsageError(
+            f"{destination.location()} holds checkpoints of another run than {ours.store.location()}, and the two "
+            "must not be mixed. Choose another place for the copy."
+        )
+
+
+class _Missing(NamedTuple):
+    """A checkpoint that a run at the destination lacks."""
+
+    checkpoint: StoredCheckpoint
+    run: Store
+    listing: Listing
+
+
+def sync(
+    source: PathLike | CheckpointInfo, destination: PathLike, *, storage_options: Mapping[str, Any] | None = None
+) -> list[CheckpointInfo]:
+    """Copy the checkpoints of a run, or of a tree of runs, that `destination` lacks, and return the copies.
+
+    Every byte is verified on the way. It can be stopped at any moment and called again. A damaged source does not
+    keep the others from being copied, and is raised at the end.
+
+    Example:
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}) as ckpt:
+        ...     ckpt.save(10)
+        >>> [copy.step for copy in tk.sync("run", "backup")]
+        [10]
+        >>> tk.sync("run", "backup")
+        []
+    """
+    origin, target = store_of(source, storage_options), store_at(destination, storage_options)
+    if _is_finished_checkpoint(origin):
+        return _sync_checkpoint(StoredCheckpoint(origin, "", read_manifest(origin, "")), target)
+    pairs = _runs_and_their_copies(origin, target)
+
+    missing: list[_Missing] = []
+    damage: list[str] = []
+    for run, copy in pairs:
+        here, there = scan(run), scan(copy)
+        refuse_other_run(here.head, copy, there)
+        damage += map(str, here.unreadable.values())
+        for checkpoint in reversed(here.by_age):  # the newest first, in case this is interrupted
+            if not any(known.has_its_files() for known in there.copies_of(checkpoint)):
+                missing.append(_Missing(checkpoint, copy, there))
+
+    copied = []
+    with progress.bar("Copying", sum(each.checkpoint.manifest.size for each in missing)) as advance:
+        for checkpoint, copy, there in missing:
+            try:
+                copied.append(copy_into_run(checkpoint, copy, there, advance).info())
+            except DamagedError as error:
+                if checkpoint.exists():  # otherwise a live run has pruned it
+                    damage.append(str(error))
+    for run, copy in pairs:
+        metrics_log.copy(run, copy)
+    if damage:
+        raise DamagedError("\n".join([*damage, f"All the rest is in {target.location()}."]))
+    return copied[::-1]
+
+
+def runs_under(store: Store, path: str = "", depth: int = 0) -> Iterator[str]:
+    """The path of each run in a tree, where "" is the root."""
+    inside = store.at(path) if path else store
+    kind = identify(inside).kind
+    if kind is Kind.RUN:
+        yield path
+    if kind in (Kind.NOTHING, Kind.CHECKPOINT) or depth >= _DEEPEST_RUN or inside.is_file():
+        return
+    for name in sorted(set(inside.names()) - inside.sizes().keys()):
+        if step_of_folder(name) is None:
+            # A link that leads to a run is followed, but no further: it may lead back up.
+            yield from runs_under(store, join(path, name), _DEEPEST_RUN if inside.is_link(name) else depth + 1)
+
+
+def _runs_and_their_copies(origin: Store, target: Store) -> list[tuple[Store, Store]]:
+    pairs = [(origin.at(path), target.at(path)) if path else (origin, target) for path in runs_under(origin)]
+    if _lies_in(target, origin) and not _lies_in(origin, target):  # earlier copies are not to be copied again
+        pairs = [(run, copy) for run, copy in pairs if not _lies_in(run, target)]
+    if not pairs:
+        raise NotFoundError(f"There is no run at or under {origin.location()}. Only torchkeep's own are copied.")
+    return pairs
+
+
+def _lies_in(inner: Store, outer: Store) -> bool:
+    return PurePath(inner.location()).is_relative_to(outer.location())
+
+
+def _is_finished_checkpoint(store: Store) -> bool:
+    return identify(store).kind is Kind.CHECKPOINT and store.is_file(MANIFEST)
+
+
+def _sync_checkpoint(checkpoint: StoredCheckpoint, target: Store) -> list[CheckpointInfo]:
+    if _is_finished_checkpoint(target) and read_manifest(target, "") == checkpoint.manifest:
+        StoredCheckpoint(target, "", checkpoint.manifest).check_sizes()
+        return []
+    commit.make_room(target)
+    with progress.bar("Copying", checkpoint.manifest.size) as advance:
+        return [copy_checkpoint(checkpoint, target, "", checkpoint.manifest, advance).info()]

@@ -1,7 +1,10 @@
-"""Which checkpoints stay. Rules are pure functions of a list, joined by union."""
+"""The rules that say which checkpoints stay. A checkpoint stays if any rule wants it.
+
+Each rule is a pure function of a list of manifests, and deleting what it does not select never changes what it selects.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
 from typing import Any
@@ -12,22 +15,34 @@ from torchkeep.manifest.manifest import Manifest
 
 @dataclass(frozen=True)
 class Last:
-    """Keep the newest `n` checkpoints."""
+    """Keep the newest `n` checkpoints.
+
+    Example:
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}, keep=[tk.Last(2)]) as ckpt:
+        ...     for step in (1, 2, 3):
+        ...         ckpt.save(step)
+        >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
+        [2, 3]
+    """
 
     n: int
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", whole_number("Last's n", self.n, least=1))
 
-    def _select(self, manifests: Sequence[Manifest]) -> Iterable[Manifest]:
-        return [manifest for manifest in manifests if manifest.complete][-self.n :]
-
 
 @dataclass(frozen=True)
 class Best:
     """Keep the `k` checkpoints with the best `metric`; with `k=None`, each that set a record.
 
-    `mode` is "min" or "max". With `entries`, the rule wants only those of each.
+    `mode` is "min" or "max". With `entries`, only those entries of each checkpoint are kept for this rule.
+
+    Example:
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}, keep=[tk.Best("loss", mode="min")]) as ckpt:
+        ...     for step, loss in [(1, 0.9), (2, 0.4), (3, 0.6)]:
+        ...         ckpt.save(step, metrics={"loss": loss})
+        >>> tk.find("run", "best").step
+        2
     """
 
     metric: str
@@ -40,32 +55,22 @@ class Best:
         if not isinstance(self.metric, str) or not self.metric:
             raise UsageError(f'Best takes the name of a metric, such as "val_loss", not {self.metric!r:.40}.')
         check_mode(self.mode)
-        object.__setattr__(self, "k", None if self.k is None else whole_number("Best's k", self.k, least=1))
-        object.__setattr__(self, "entries", _entry_names(self.entries))
-
-    def _cost(self, metrics: dict[str, float]) -> float | None:
-        """Lower is better. `None` if there is nothing to go by."""
-        value = metrics.get(self.metric, math.nan)
-        return None if math.isnan(value) else value if self.mode == "min" else -value
-
-    def _ranked(self, manifests: Iterable[Manifest]) -> list[Manifest]:
-        """The best first; of a tie, the earlier."""
-        scored = [manifest for manifest in manifests if self._cost(manifest.metrics) is not None]
-        return sorted(scored, key=lambda manifest: (self._cost(manifest.metrics), manifest.step))
-
-    def _select(self, manifests: Sequence[Manifest]) -> Iterable[Manifest]:
         if self.k is not None:
-            return self._ranked(manifests)[: self.k]
-        records: list[Manifest] = []
-        for manifest in self._ranked(manifests):
-            if not records or manifest.step < records[-1].step:
-                records.append(manifest)
-        return records
+            object.__setattr__(self, "k", whole_number("Best's k", self.k, least=1))
+        object.__setattr__(self, "entries", _entry_names(self.entries))
 
 
 @dataclass(frozen=True)
 class Every:
-    """Keep the first checkpoint at or after each positive multiple of `steps`; with `entries`, only those of it."""
+    """Keep the first checkpoint at or after each positive multiple of `steps`; with `entries`, only those entries.
+
+    Example:
+        >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}, keep=[tk.Every(100)]) as ckpt:
+        ...     for step in (60, 120, 180, 240):
+        ...         ckpt.save(step)
+        >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
+        [120, 240]
+    """
 
     steps: int
     _: KW_ONLY
@@ -75,15 +80,16 @@ class Every:
         object.__setattr__(self, "steps", whole_number("Every's steps", self.steps, least=1))
         object.__setattr__(self, "entries", _entry_names(self.entries))
 
-    def _select(self, manifests: Sequence[Manifest]) -> Iterable[Manifest]:
-        return {m.step // self.steps: m for m in reversed(manifests) if m.step >= self.steps}.values()
-
 
 Rule = Last | Best | Every
 Reason = Rule | str
+"""Why a checkpoint stays: a rule, or a few words such as `NEWEST`."""
+
+NEWEST = "newest"
 
 
 def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
+    """Check a `keep=` argument. `None` means that all checkpoints stay."""
     if keep is None:
         return None
     rules = tuple(keep) if isinstance(keep, Iterable) else (keep,)
@@ -92,39 +98,77 @@ def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
     return rules
 
 
+def best_rules(rules: Iterable[Rule] | None) -> list[Best]:
+    return [rule for rule in rules or () if isinstance(rule, Best)]
+
+
+def cost(rule: Best, metrics: Mapping[str, float]) -> float | None:
+    """The rule's metric, signed so that lower is better; `None` if it is absent or NaN."""
+    value = metrics.get(rule.metric, math.nan)
+    if math.isnan(value):
+        return None
+    return value if rule.mode == "min" else -value
+
+
+def ranked(rule: Best, manifests: Iterable[Manifest]) -> list[Manifest]:
+    """Those that have the rule's metric, the best first. Of two that tie, the earlier comes first."""
+    scored = [manifest for manifest in manifests if cost(rule, manifest.metrics) is not None]
+    return sorted(scored, key=lambda manifest: (cost(rule, manifest.metrics), manifest.step))
+
+
 def reasons_to_keep(rules: Sequence[Rule] | None, manifests: Sequence[Manifest]) -> dict[int, list[Reason]]:
-    """By step. `manifests` are those of the sound checkpoints, one for each step, oldest first."""
+    """For each step that stays, why. `manifests` are those of the sound checkpoints, one a step, oldest first."""
     if rules is None:
         return {manifest.step: ["no rules"] for manifest in manifests}
     reasons: dict[int, list[Reason]] = {}
     for rule in rules:
-        for manifest in rule._select(manifests):
+        for manifest in _selected_by(rule, manifests):
             reasons.setdefault(manifest.step, []).append(rule)
-    whole = [manifest for manifest in manifests if manifest.complete]
-    for manifest in whole[-1:]:
-        reasons.setdefault(manifest.step, []).append("newest")
-        for finite in [] if manifest.finite else [earlier for earlier in whole if earlier.finite][-1:]:
-            reasons.setdefault(finite.step, []).append("last finite")
+
+    # Whatever the rules say, the run must be able to resume, and to go back to before it diverged.
+    complete = [manifest for manifest in manifests if manifest.complete]
+    if complete:
+        newest = complete[-1]
+        reasons.setdefault(newest.step, []).append(NEWEST)
+        finite = [manifest for manifest in complete if manifest.finite]
+        if finite and not newest.finite:
+            reasons.setdefault(finite[-1].step, []).append("last finite")
     return reasons
 
 
 def entries_to_keep(reasons: Iterable[Reason], manifest: Manifest) -> set[str]:
-    wishes = [getattr(reason, "entries", None) or manifest.entries for reason in reasons]
-    # A checkpoint that has none of the entries named is from an earlier form of the script, and stays whole.
-    return {name for names in wishes for name in (manifest.entries.keys() & names or manifest.entries)}
+    kept: set[str] = set()
+    for reason in reasons:
+        named = manifest.entries.keys() & entries_named_by(reason)
+        # A checkpoint that has none of the entries named is from an earlier form of the script, and stays whole.
+        kept.update(named or manifest.entries)
+    return kept
+
+
+def entries_named_by(reason: Reason) -> Sequence[str]:
+    """Empty for a reason that wants the whole checkpoint."""
+    if isinstance(reason, Best | Every):
+        return reason.entries or ()
+    return ()
 
 
 def to_json(rules: Sequence[Rule] | None) -> list[Any] | None:
-    return None if rules is None else [{"rule": type(rule).__name__, **asdict(rule)} for rule in rules]
+    if rules is None:
+        return None
+    return [{"rule": type(rule).__name__, **asdict(rule)} for rule in rules]
 
 
 def remembered(manifest: Manifest) -> tuple[Rule, ...] | None:
-    """The rules that a checkpoint was saved under. If a later release wrote them, they are taken to keep all."""
-    kinds: dict[str, Any] = {kind.__name__: kind for kind in (Last, Best, Every)}
+    """The rules that a checkpoint was saved under. Rules that this release cannot read are taken to keep all."""
+    classes: dict[str, Any] = {kind.__name__: kind for kind in (Last, Best, Every)}
+    rules = []
     try:
-        return tuple(kinds[rule["rule"]](**{k: v for k, v in rule.items() if k != "rule"}) for rule in manifest.keep)
+        for stored in manifest.keep:
+            arguments = {name: value for name, value in stored.items() if name != "rule"}
+            rules.append(classes[stored["rule"]](**arguments))
     except (TypeError, LookupError, AttributeError, UsageError):
         return None
+    return tuple(rules)
 
 
 def check_mode(mode: object) -> None:
@@ -133,15 +177,37 @@ def check_mode(mode: object) -> None:
 
 
 def whole_number(what: str, value: object, *, least: int) -> int:
+    """Check an argument that counts something. `what` names it in the error."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise UsageError(f"{what} must be a whole number of at least {least}, not {value!r:.40}.")
     return int(value)
 
 
+def _selected_by(rule: Rule, manifests: Sequence[Manifest]) -> Iterable[Manifest]:
+    if isinstance(rule, Last):
+        return [manifest for manifest in manifests if manifest.complete][-rule.n :]
+    if isinstance(rule, Every):
+        first_of_period: dict[int, Manifest] = {}
+        for manifest in manifests:
+            if manifest.step >= rule.steps:
+                first_of_period.setdefault(manifest.step // rule.steps, manifest)
+        return first_of_period.values()
+    if rule.k is not None:
+        return ranked(rule, manifests)[: rule.k]
+    # A checkpoint set a record if it is older than every better one.
+    records: list[Manifest] = []
+    for manifest in ranked(rule, manifests):
+        if not records or manifest.step < records[-1].step:
+            records.append(manifest)
+    return records
+
+
 def _entry_names(entries: object) -> tuple[str, ...] | None:
     if entries is None:
         return None
-    names = tuple(entries) if isinstance(entries, Iterable) and not isinstance(entries, str) else (entries,)
+    names: tuple[Any, ...] = (entries,)
+    if isinstance(entries, Iterable) and not isinstance(entries, str):
+        names = tuple(entries)
     if not names or not all(isinstance(name, str) for name in names):
         raise UsageError(f'entries= lists entries of the state, as in ["model"], not {entries!r:.80}.')
     return names

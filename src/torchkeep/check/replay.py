@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchkeep import progress
-from torchkeep.catalog.commit import FOLDER
+from torchkeep.catalog.copying import runs_under
 from torchkeep.catalog.listing import StoredCheckpoint, scan
+from torchkeep.check.probe import Orders
 from torchkeep.errors import UsageError
+from torchkeep.manifest.filenames import step_of_folder
 from torchkeep.storage.locate import store_at
-from torchkeep.training.trial import VARIABLE
 
 PLACEHOLDER = "{dir}"
 
@@ -44,13 +45,13 @@ def replay(
         wanted = {found.path for found in start[1]}
 
         def later(folder: str, names: list[str]) -> list[str]:
-            return [each for each in names if FOLDER.fullmatch(each) and Path(folder, each) not in wanted]
+            return [each for each in names if step_of_folder(each) is not None and Path(folder, each) not in wanted]
 
         shutil.copytree(start[0], directory, symlinks=True, ignore=later)
     notes.touch()
-    orders = {"directory": str(directory), "notes": str(notes), "saves": saves, "until": until or {}}
+    orders = Orders(str(directory), str(notes), saves, until or {})
     words = [word.replace(PLACEHOLDER, str(directory)) for word in command]
-    status = _execute(words, {**os.environ, VARIABLE: json.dumps(orders)}, log, directory, f"The {name} run")
+    status = _execute(words, {**os.environ, **orders.as_environment()}, log, directory, f"The {name} run")
     said = [json.loads(line) for line in notes.read_text(encoding="utf-8").splitlines()]
     # Once it has been told to stop, how the script takes that says nothing about its checkpoints.
     if status and not any(note["stopped"] for note in said):
@@ -98,5 +99,5 @@ def _end(log: Path) -> str:
 
 
 def _runs_in(directory: Path) -> dict[str, list[StoredCheckpoint]]:
-    places = [Path(folder) for folder, names, _ in os.walk(directory) if any(map(FOLDER.fullmatch, names))]
-    return {str(place.relative_to(directory)): scan(store_at(place)).line for place in sorted(places)}
+    store = store_at(directory)
+    return {path or ".": scan(store.at(path)).line for path in runs_under(store)}

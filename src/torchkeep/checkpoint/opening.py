@@ -1,12 +1,11 @@
 """Opening any checkpoint, ours or another tool's, as a saved tree whose tensors are not read yet."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torchkeep.catalog.commit import FOLDER
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, run_in, search_at, store_of
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at, store_of
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError
 from torchkeep.foreign import downloads, formats
 from torchkeep.manifest import filenames
@@ -65,14 +64,7 @@ def locate(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None)
 
 
 def is_ours(store: Store) -> bool:
-    """Whether it is a torchkeep run or checkpoint, sound or not. Other tools have manifests too."""
-    if store.is_file():
-        return False
-    names = run_in(store).names()
-    if any(map(FOLDER.fullmatch, names)):
-        return True
-    indexes = [name for name in names if re.fullmatch(rf"[^.]+{re.escape(filenames.INDEX)}", name)]
-    return bool(indexes) or names == [filenames.MANIFEST]
+    return identify(store).is_ours
 
 
 def open_source(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None) -> Opened:

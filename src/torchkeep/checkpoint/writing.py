@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchkeep.catalog import commit
-from torchkeep.catalog.history import History
+from torchkeep.catalog.lineage import Lineage
 from torchkeep.distributed.communicator import Communicator, Variants, ranks_of
 from torchkeep.distributed.merging import Written, merge_entry
 from torchkeep.distributed.sharing import Sharing
@@ -136,7 +136,7 @@ def save(
     contents = RankContents(Sharing(team).share_of(captured), {}, team)
     team.ask_leader("saving", lambda: commit.make_room(store))
     try:
-        manifest = contents.write(store, "", History(store).next_manifest(step=0, bare=bare))
+        manifest = contents.write(store, "", Lineage().next_manifest(step=0, bare=bare))
         team.ask_leader("committing", lambda: commit.commit(store, "", manifest))
     except BaseException:
         if team.leads:

@@ -49,7 +49,7 @@ def _describe(listing: Listing) -> list[dict[str, Any]]:
     line = listing.line
     sound = [found for found in line if not damage[found]]
     rules = retention.remembered(listing.head.manifest) if listing.head else None
-    reasons = {verdict.found: verdict.reasons for verdict in pruning.judge(sound, rules)}
+    reasons = {decision.checkpoint: decision.reasons for decision in pruning.apply_rules(sound, rules)}
     follows = [rule for rule in rules or () if isinstance(rule, retention.Best)]
     best = next((c for c in listing.candidates("best") if not damage[c]), None) if follows else None
     on_line = set(line)

@@ -25,36 +25,29 @@ def command(
 
     The newest checkpoint always stays, and so do damaged ones. It is safe beside a live run.
     """
-    given: list[Rule] = [*([] if last is None else [Last(last)]), *map(_best, best or ())]
-    given += [] if every is None else [Every(every)]
-    _, listing = runs.open_run(run)
+    given = _rules_given(last, best or [], every)
+    store, listing = runs.open_run(run)
     head, line = listing.head, listing.line
-    rules = given or (retention.remembered(head.manifest) if head else None)
-    for rule in given:
-        if isinstance(rule, Best) and not any(rule.metric in found.manifest.metrics for found in line):
+    for rule in retention.best_rules(given):
+        if not any(rule.metric in checkpoint.manifest.metrics for checkpoint in line):
             raise UsageError(f"No checkpoint in {run} has the metric {rule.metric!r}, so nothing was deleted.")
-    verdicts = pruning.judge_sound(line, rules)
-    if abandoned and head:
-        # Another run's, copied in, are not ours to delete.
-        behind = [c for c in listing.by_age if c not in line and c.manifest.run == head.manifest.run]
-        verdicts += [pruning.Verdict(found, [], set()) for found in behind]
-    work = [verdict for verdict in verdicts if verdict.changes]
-    if work and not dry_run:
-        _check_survivors(verdicts)
-        for verdict in sorted(work, key=lambda verdict: bool(verdict.entries)):
-            pruning.carry_out(verdict, listing)
+    decisions = []
+    if head is not None:
+        rules = given or retention.remembered(head.manifest)
+        left_behind = []
+        if abandoned:  # checkpoints of another run, copied in, are not ours to delete
+            left_behind = [
+                each for each in listing.by_age if each not in line and each.manifest.run == head.manifest.run
+            ]
+        decisions = pruning.plan(line, rules, abandoned=left_behind)
+    if not dry_run and any(decision.action != "keep" for decision in decisions):
+        _verify_newest(decisions)
+        failures = pruning.carry_out(decisions, {store: listing}, durable=set())
+        if failures:
+            raise failures[0].error
 
-    rows: list[dict[str, Any]] = [
-        {
-            "step": found.manifest.step,
-            "path": str(found.path),
-            "action": "keep" if entries == found.manifest.entries.keys() else "thin" if entries else "delete",
-            "reasons": runs.in_words(reasons) or ["no rule wants it" if found in line else "abandoned"],
-            "freed": sum(sum(e.files.values()) for name, e in found.manifest.entries.items() if name not in entries),
-        }
-        for found, reasons, entries in verdicts
-    ]
-    freed = sum(row["freed"] for row in rows)
+    rows = [_describe(decision, is_abandoned=decision.checkpoint not in line) for decision in decisions]
+    freed = sum(decision.bytes_freed for decision in decisions)
     if json:
         output.as_json({"dry_run": dry_run, "freed": freed, "checkpoints": rows})
         return
@@ -62,17 +55,36 @@ def command(
     output.say(f"{'Would free' if dry_run else 'Freed'} {output.size(freed)}.")
 
 
-def _check_survivors(verdicts: list[pruning.Verdict]) -> None:
+def _rules_given(last: int | None, best: list[str], every: int | None) -> list[Rule]:
+    rules: list[Rule] = []
+    if last is not None:
+        rules.append(Last(last))
+    rules += map(_best, best)
+    if every is not None:
+        rules.append(Every(every))
+    return rules
+
+
+def _verify_newest(decisions: list[pruning.Decision]) -> None:
     """Nothing has read the newest checkpoint lately, and it may be about to become the only one."""
-    for found, reasons, _ in verdicts:
-        if reasons and found.exists():
-            found.store.sync_folder(found.folder)
-        if "newest" in reasons:
+    for decision in decisions:
+        if retention.NEWEST in decision.reasons:
             try:
-                found.verify()
+                decision.checkpoint.verify()
             except DamagedError as error:
-                if found.exists():
+                if decision.checkpoint.exists():  # otherwise a live run has replaced it
                     raise DamagedError(f"{error} Nothing was deleted: the others may be needed.") from None
+
+
+def _describe(decision: pruning.Decision, *, is_abandoned: bool) -> dict[str, Any]:
+    why_it_goes = "abandoned" if is_abandoned else "no rule wants it"
+    return {
+        "step": decision.checkpoint.manifest.step,
+        "path": str(decision.checkpoint.path),
+        "action": decision.action,
+        "reasons": runs.in_words(decision.reasons) or [why_it_goes],
+        "freed": decision.bytes_freed,
+    }
 
 
 def _best(typed: str) -> Best:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from torchkeep.catalog.listing import Listing, run_in, scan
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.listing import Listing, scan
 from torchkeep.catalog.retention import Best, Every, Last, Reason
 from torchkeep.errors import NotFoundError
 from torchkeep.storage.locate import store_at
@@ -13,9 +14,9 @@ def open_run(path: str) -> tuple[Store, Listing]:
     store = store_at(path)
     if store.is_file():
         raise NotFoundError(f"{store.location()} is a file, not a run. `torchkeep inspect` shows what it holds.")
-    store = run_in(store)
+    store = identify(store).store
     listing = scan(store)
-    if not (listing.committed or listing.unreadable or listing.leftovers):
+    if not (listing.has_checkpoints or listing.leftovers):
         advice = "`torchkeep inspect` shows one checkpoint, and `torchkeep import` takes another tool's."
         raise NotFoundError(f"There is no run at {store.location()}. {advice if store.names() else 'Check the path.'}")
     return store, listing

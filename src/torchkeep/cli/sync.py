@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from torchkeep.catalog.syncing import sync
+from torchkeep.catalog.copying import sync
 from torchkeep.cli import arguments, output
 
 EXAMPLE = "torchkeep sync runs s3://bucket/runs"

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchkeep.lightning.building import build_trainer, fit
-    from torchkeep.lightning.checkpointing import KeepCheckpoint
-    from torchkeep.lightning.files import export, load_from_checkpoint
+    from torchkeep.lightning.callback import KeepCheckpoint
+    from torchkeep.lightning.ckpt_dict import export, load_from_checkpoint
     from torchkeep.lightning.images import ImageLogger
     from torchkeep.lightning.statistics import DeviceStats
 
@@ -16,11 +16,11 @@ __all__ = ["DeviceStats", "ImageLogger", "KeepCheckpoint", "build_trainer", "exp
 _HOMES = {
     "DeviceStats": "statistics",
     "ImageLogger": "images",
-    "KeepCheckpoint": "checkpointing",
+    "KeepCheckpoint": "callback",
     "build_trainer": "building",
-    "export": "files",
+    "export": "ckpt_dict",
     "fit": "building",
-    "load_from_checkpoint": "files",
+    "load_from_checkpoint": "ckpt_dict",
 }
 
 if not TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchkeep.checkpoint.pretrained import load_weights
 from torchkeep.errors import UsageError, warn
-from torchkeep.lightning.checkpointing import KeepCheckpoint
+from torchkeep.lightning.callback import KeepCheckpoint
 from torchkeep.lightning.images import ImageLogger
 from torchkeep.lightning.packages import INSTALLED, Callback, package_of
 from torchkeep.lightning.statistics import DeviceStats

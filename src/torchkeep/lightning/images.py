@@ -13,6 +13,7 @@ from PIL import Image
 
 from torchkeep.catalog.retention import whole_number
 from torchkeep.errors import UsageError
+from torchkeep.lightning import lightning_private
 from torchkeep.lightning.packages import Callback, package_of
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike
@@ -139,4 +140,4 @@ def _to_board(board: Any, tag: str, kind: str, content: bytes, step: int) -> Non
     image = summary.value.add(tag=tag).image
     image.width, image.height = Image.open(io.BytesIO(content)).size
     image.colorspace, image.encoded_image_string = 3, content
-    board._get_file_writer().add_summary(summary, step)
+    lightning_private.add_summary(board, summary, step)

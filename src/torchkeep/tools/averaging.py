@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchkeep.catalog.listing import CheckpointInfo, checkpoints, is_path, run_in, scan, store_of
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.listing import CheckpointInfo, checkpoints, is_path, scan, store_of
 from torchkeep.catalog.retention import Best, whole_number
 from torchkeep.checkpoint.opening import locate, open_source
 from torchkeep.errors import MismatchError, NotFoundError, UsageError
@@ -85,7 +86,7 @@ def choose(
         return given
     if len(given) != 1 or not is_path(given[0]) or (last is not None and best is not None):
         raise UsageError("Give one run, and either its last or its best checkpoints to average.")
-    store = run_in(store_of(given[0], options))
+    store = identify(store_of(given[0], options)).store
     place = store.location()
     there = [] if store.is_file() else checkpoints(place, storage_options=options)
     if not there:

@@ -11,8 +11,8 @@ import torch
 
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log
-from torchkeep.catalog.history import History
-from torchkeep.catalog.listing import run_in
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.lineage import Lineage
 from torchkeep.checkpoint.opening import is_ours, newest_at
 from torchkeep.errors import NotFoundError, UsageError, warn
 from torchkeep.foreign import hugging_face
@@ -73,7 +73,7 @@ class Destination:
         with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
             draft.mkdir()
             store = store_at(draft)
-            commit.commit(store, "", rewrite(entries, store, "", History(store).next_manifest(**fields), advance))
+            commit.commit(store, "", rewrite(entries, store, "", Lineage().next_manifest(**fields), advance))
 
     def _write_config(self, folder: Path, dtype: torch.dtype | None) -> None:
         if self.config is None:
@@ -127,7 +127,7 @@ def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *
             raise UsageError(f"Replacing {path} would delete the source, {place}. Choose another path.")
         if real.is_relative_to(place.resolve()) and not _is_run(source) and not is_ours(store):
             raise UsageError(f"{path} is inside the source, {place}, so it is not replaced. Choose another path.")
-    if commit.FOLDER.fullmatch(real.name) or commit.FOLDER.fullmatch(real.parent.name):
+    if any(filenames.step_of_folder(name) is not None for name in (real.name, real.parent.name)):
         raise UsageError(f"{path} is part of a run, so it is not replaced. Choose another path.")
     if not path.is_dir() or not store.names():
         return path
@@ -141,14 +141,14 @@ def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *
 
 
 def _is_run(store: Store) -> bool:
-    return not store.is_file() and any(map(commit.FOLDER.fullmatch, run_in(store).names()))
+    return identify(store).is_run
 
 
 def _unrelated(folder: Store) -> list[str]:
     """What a folder holds beside its checkpoints, such as a tokenizer or a script."""
     names = sorted(folder.names())
     if _is_run(folder):
-        return [name for name in names if not commit.FOLDER.fullmatch(name) and name not in _BESIDE_CHECKPOINTS]
+        return [name for name in names if filenames.step_of_folder(name) is None and name not in _BESIDE_CHECKPOINTS]
     if is_ours(folder):
         return [name for name in names if not name.endswith((".safetensors", filenames.INDEX, filenames.MANIFEST))]
     return [name for name in names if name not in _CONFIGS and not hugging_face.choose([name])]

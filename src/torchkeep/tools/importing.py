@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from torchkeep.catalog.history import History
+from torchkeep.catalog.lineage import Lineage
+from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.checkpoint import restore_foreign
 from torchkeep.checkpoint.opening import is_ours, locate
@@ -53,8 +54,8 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
     _place(originals)
     with written_whole(path, replace=force) as draft:
         draft.mkdir()
-        history = History(store_at(draft))
-        log = MetricsLog(history.store)
+        locations, lineage = RunLocations(store_at(draft)), Lineage()
+        log = MetricsLog(locations.directory)
         # Of several at one step, the fullest that can be read is taken.
         placed = sorted((o for o in originals if not o.skipped), key=lambda o: (o.step, -len(o.entries)))
         taken: dict[int | None, str] = {}
@@ -65,7 +66,7 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
             twins = [other.metrics for other in placed if other.step == original.step]
             original.metrics = {name: value for metrics in reversed(twins) for name, value in metrics.items()}
             try:
-                _add(history, source, original)
+                _add(locations, lineage, source, original)
             except DamagedError as error:
                 original.skipped, original.unreadable = str(error), True
                 continue
@@ -173,10 +174,12 @@ def _entries(tree: Any) -> tuple[dict[str, Any], set[str]]:
     return entries, {path.partition(".")[0] for path in found}
 
 
-def _add(history: History, source: Store, original: Original) -> None:
-    step, store = original.step or 0, history.store
-    extremes = extremes_with(history.parent.extremes if history.parent else {}, original.metrics, step, original.epoch)
+def _add(locations: RunLocations, lineage: Lineage, source: Store, original: Original) -> None:
+    step, store = original.step or 0, locations.directory
+    extremes = extremes_with(lineage.parent.extremes if lineage.parent else {}, original.metrics, step, original.epoch)
     entries, _ = _entries(formats.parse(source.at(original.name)).tree)
-    with history.adding(store, step) as folder, bar(original.name, None) as advance:
-        manifest = history.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)
-        history.commit(store, folder, rewrite(entries, store, folder, manifest, advance))
+    manifest = lineage.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)
+    with locations.adding(store, manifest) as folder, bar(original.name, None) as advance:
+        manifest = rewrite(entries, store, folder, manifest, advance)
+        locations.commit(store, folder, manifest)
+    lineage.note_committed(manifest)

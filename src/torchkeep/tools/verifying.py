@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchkeep.catalog.commit import FOLDER
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, run_in, scan, search_at, store_of
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, scan, search_at, store_of
 from torchkeep.errors import DamagedError, NotFoundError
-from torchkeep.manifest.filenames import INDEX, MANIFEST
+from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, bar
@@ -36,18 +36,17 @@ def verify(source: PathLike | CheckpointInfo) -> list[Verdict]:
     if isinstance(source, str) and source.startswith(("hf://", "http://", "https://")):
         return _verify_any(source)
     store = store_of(source)
-    names = [] if store.is_file() else run_in(store).names()
-    if any(map(FOLDER.fullmatch, names)) or (MANIFEST in names and any(name.endswith(INDEX) for name in names)):
+    if identify(store).is_ours:
         return _verify_ours(store)
     return _verify_any(source)
 
 
 def _verify_ours(store: Store) -> list[Verdict]:
-    if MANIFEST in store.sizes():
+    if not identify(store).is_run:
         committed, errors = search_at(store)
         unreadable = {"": errors[0]} if errors else {}
     else:
-        store = run_in(store)
+        store = identify(store).store
         listing = scan(store)
         committed, unreadable = listing.by_age, listing.unreadable
     verdicts = []

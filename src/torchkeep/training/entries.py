@@ -1,9 +1,9 @@
-"""The state that a Checkpointer was given, as it stands at each call."""
+"""The state that a session was given. The script may change the mapping, so it is read again at each call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torchkeep.catalog.retention import Rule
+from torchkeep.catalog.retention import Rule, entries_named_by
 from torchkeep.checkpoint.restoring import RNG
 from torchkeep.errors import UsageError
 from torchkeep.loader.resumable import ResumableLoader, completed_epochs
@@ -15,22 +15,26 @@ from torchkeep.tensors import shards
 
 
 class Entries:
-    """What could never be saved is refused at once, and not at the first save."""
+    """Checks the state when it is given, so that what could never be saved is refused before training starts."""
 
     def __init__(self, state: Mapping[str, Any], rules: Sequence[Rule] | None) -> None:
         self._state = state
         entries = self.now()
         for rule in rules or ():
-            if unknown := [name for name in getattr(rule, "entries", None) or () if name not in {*state, RNG}]:
+            unknown = [name for name in entries_named_by(rule) if name not in state and name != RNG]
+            if unknown:
                 raise UsageError(f"{rule} names {listed(unknown)}, but the state's entries are {listed(entries, 20)}.")
         held = [value for _, value in live.walk(entries)]
-        for module in (value for value in held if live.kind_of(value) == "module"):
-            shards.settle(live.module_of(module))
+        for value in held:
+            if live.kind_of(value) == "module":
+                shards.settle(live.module_of(value))
         self.gradients = GradientWatch()
-        for optimizer in (value for value in held if live.kind_of(value) == "optimizer"):
-            self.gradients.watch(optimizer)
+        for value in held:
+            if live.kind_of(value) == "optimizer":
+                self.gradients.watch(value)
 
     def now(self) -> dict[str, Any]:
+        """The live objects by name, with the global random generators added."""
         entries = live.entries_of(self._state)
         if RNG in entries:
             raise UsageError(f'The entry "{RNG}" is taken by the global random generators. Give yours another name.')
@@ -39,11 +43,13 @@ class Entries:
         return {**entries, RNG: GlobalGenerators()}
 
     def per_rank(self) -> set[str]:
+        """The names of the entries that each rank saves for itself."""
         loaders = [name for name, value in self._state.items() if isinstance(value, ResumableLoader)]
         return {RNG, *loaders, *live.per_rank_names(self._state)}
 
     def epoch(self) -> int | None:
-        """That of a resumable loader."""
-        return next(
-            (completed_epochs(value) for value in self._state.values() if isinstance(value, ResumableLoader)), None
-        )
+        """The epochs that the first resumable loader has completed, if there is such a loader."""
+        for value in self._state.values():
+            if isinstance(value, ResumableLoader):
+                return completed_epochs(value)
+        return None

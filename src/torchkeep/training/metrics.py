@@ -1,16 +1,16 @@
-"""What a script reports with a save, and the best of it."""
+"""The metrics that a script reports, and the best of them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from torchkeep.catalog.retention import Best, Rule
+from torchkeep.catalog import retention
 from torchkeep.errors import UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
 from torchkeep.names import listed
 
-_PATIENCE = 3
+_REPORTS_BEFORE_WARNING = 3
 
 
 def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str, float]:
@@ -27,44 +27,58 @@ def as_numbers(metrics: Mapping[str, Any] | None, prefix: str = "") -> dict[str,
         elif isinstance(value, Mapping):
             numbers.update(as_numbers(value, f"{name}/"))
         elif value is not None:
-            number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
-            if not isinstance(number, Real):
-                raise UsageError(
-                    f"The metric {name!r} must be one number, not {value!r:.80}. Reduce it, or leave it out."
-                )
-            numbers[name] = int(number) if isinstance(number, Integral) else float(number)
+            numbers[name] = _as_number(name, value)
     return numbers
 
 
+def _as_number(name: str, value: Any) -> float:
+    number = value
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        number = value.item()
+    if isinstance(number, Integral):
+        return int(number)
+    if isinstance(number, Real):
+        return float(number)
+    raise UsageError(f"The metric {name!r} must be one number, not {value!r:.80}. Reduce it, or leave it out.")
+
+
 def extremes_with(extremes: Extremes, metrics: dict[str, float], step: int, epoch: int | None) -> Extremes:
-    """NaN is never an extreme, and the earlier of a tie stays."""
-    updated = dict(extremes)  # a manifest on its way to storage holds the old one
+    """The extremes after one more report. NaN is never an extreme, and of two that tie the earlier stays."""
+    updated = dict(extremes)  # a copy, because a manifest on its way to storage holds the old one
     for name, value in metrics.items():
+        if math.isnan(value):
+            continue
         known = updated.get(name)
-        if not math.isnan(value) and (known is None or not known["min"].value <= value <= known["max"].value):
-            new = Extreme(value, step, epoch)
-            updated[name] = {
-                "min": known["min"] if known and known["min"].value <= value else new,
-                "max": known["max"] if known and known["max"].value >= value else new,
-            }
+        if known is None:
+            updated[name] = dict.fromkeys(("min", "max"), Extreme(value, step, epoch))
+        elif value < known["min"].value:
+            updated[name] = {**known, "min": Extreme(value, step, epoch)}
+        elif value > known["max"].value:
+            updated[name] = {**known, "max": Extreme(value, step, epoch)}
     return updated
 
 
-class Scoreboard:
-    """The extremes of all that was reported, and what the `Best` rules make of the next report."""
+class BestTracker:
+    """Follows the reported metrics, for `Checkpointer.best` and the `Best` rules.
 
-    def __init__(self, rules: Sequence[Rule] | None) -> None:
-        self._rules = [rule for rule in rules or () if isinstance(rule, Best)]
+    Attributes:
+        extremes: The lowest and highest value of each metric, whether or not it was saved.
+        best_checkpoints: The checkpoints that a new best has to beat, the one being written included.
+    """
+
+    def __init__(self, rules: Sequence[retention.Rule] | None) -> None:
+        self._rules = retention.best_rules(rules)
+        self.extremes: Extremes = {}
+        self.best_checkpoints: list[Manifest] = []
+        # For noticing a misspelt metric.
         self._awaited = {rule.metric for rule in self._rules}
         self._arrived: set[str] = set()
         self._reports = 0
-        self.continue_from(None, [])
 
-    def continue_from(self, parent: Manifest | None, leaders: list[Manifest]) -> None:
-        self.extremes: Extremes = parent.extremes if parent else {}
+    def continue_from(self, parent: Manifest | None, best_checkpoints: list[Manifest]) -> None:
+        self.extremes = parent.extremes if parent else {}
+        self.best_checkpoints = best_checkpoints
         self._awaited -= self.extremes.keys()
-        self.leaders = leaders
-        """The saved checkpoints that a new best has to beat."""
 
     def report(self, metrics: dict[str, float], step: int, epoch: int | None) -> None:
         self.extremes = extremes_with(self.extremes, metrics, step, epoch)
@@ -73,28 +87,33 @@ class Scoreboard:
             self._arrived |= metrics.keys()
             self._reports += 1
 
-    def weigh(self, metrics: Mapping[str, Any], step: int) -> tuple[dict[str, float], bool]:
-        """The metrics as numbers, and whether a `Best` rule would keep a checkpoint that had them."""
-        numbers = as_numbers(metrics)
-        return numbers, self._would_keep(numbers, step)
-
-    def _would_keep(self, metrics: dict[str, float], step: int) -> bool:
+    def would_keep(self, metrics: dict[str, float], step: int) -> bool:
+        """Whether a `Best` rule would keep a checkpoint with these metrics, and has none as good at this step."""
         for rule in self._rules:
-            if (cost := rule._cost(metrics)) is not None:
-                rivals = [m for m in self.leaders if (theirs := rule._cost(m.metrics)) is not None and theirs <= cost]
-                if len(rivals) < (rule.k or 1) and all(rival.step != step for rival in rivals):
-                    return True
+            cost = retention.cost(rule, metrics)
+            if cost is None:
+                continue
+            steps_as_good = []
+            for manifest in self.best_checkpoints:
+                their_cost = retention.cost(rule, manifest.metrics)
+                if their_cost is not None and their_cost <= cost:
+                    steps_as_good.append(manifest.step)
+            if len(steps_as_good) < (rule.k or 1) and step not in steps_as_good:
+                return True
         return False
 
-    def saving(self, manifest: Manifest) -> None:
-        self.leaders = [*(earlier for earlier in self.leaders if earlier.step != manifest.step), manifest]
+    def note_saving(self, manifest: Manifest) -> None:
+        """Count a checkpoint from now, since more metrics may come before it is written."""
+        others = [earlier for earlier in self.best_checkpoints if earlier.step != manifest.step]
+        self.best_checkpoints = [*others, manifest]
 
-    def warn_of_absent(self, *, closing: bool) -> None:
-        """Some scripts report a training loss long before their first validation, so this is said only once."""
-        if self._awaited and (closing or self._reports >= _PATIENCE):
-            awaited, self._awaited = sorted(self._awaited), set()
-            arrived = f"Those that did are {listed(sorted(self._arrived), 20)}." if self._arrived else "None did."
-            warn(
-                f"A Best rule follows {listed(map(repr, awaited))}, which has not arrived in metrics=, so it has kept "
-                f"nothing yet. {arrived} Check the spelling."
-            )
+    def warn_of_absent_metrics(self, *, closing: bool) -> None:
+        """Warn of a rule whose metric has not come. Only once: a training loss may come long before a validation."""
+        if not self._awaited or not (closing or self._reports >= _REPORTS_BEFORE_WARNING):
+            return
+        awaited, self._awaited = sorted(self._awaited), set()
+        arrived = f"Those that did are {listed(sorted(self._arrived), 20)}." if self._arrived else "None did."
+        warn(
+            f"A Best rule follows {listed(map(repr, awaited))}, which has not arrived in metrics=, so it has kept "
+            f"nothing yet. {arrived} Check the spelling."
+        )

@@ -19,7 +19,7 @@ from torchkeep.storage.atomic import written_whole
 from torchkeep.storage.local_files import explained
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.training.checkpointer import Checkpointer
-from torchkeep.training.config import as_plain
+from torchkeep.training.provenance import as_plain
 
 
 class Run:

@@ -1,7 +1,10 @@
-"""Turning signals into requests that the training loop answers between steps.
+"""Turning signals into requests that the training loop answers between two steps.
 
 A handler runs between any two bytecodes, even inside an optimizer step, so ours only takes note. For the same reason
-an earlier handler, which may exit, has its turn once the save is durable.
+the script's own handler, which may exit, has its turn only once the save is durable.
+
+A script that never calls `maybe_save` would never answer. Its signal is sent again once no save is under way, and
+then has the effect that it would have had without torchkeep.
 """
 
 import _thread
@@ -21,129 +24,162 @@ from torchkeep.errors import UsageError
 from torchkeep.training import loader_workers
 
 Signals = Mapping[int, str] | None
+"""For each signal, the action that it asks for: "save", or "stop" after saving."""
 
-DEFAULT: Signals = MappingProxyType(
-    {getattr(signal, name): wish for name, wish in (("SIGTERM", "stop"), ("SIGUSR1", "save")) if hasattr(signal, name)}
+DEFAULT_SIGNALS: Signals = MappingProxyType(
+    {
+        getattr(signal, name): action
+        for name, action in (("SIGTERM", "stop"), ("SIGUSR1", "save"))
+        if hasattr(signal, name)
+    }
 )
-_GRACE = 2.0
-"""How many seconds a script that has shown nothing yet gets to call `maybe_save`."""
+_SECONDS_TO_START_POLLING = 2.0
+"""How long a script that has neither saved nor called `maybe_save` yet gets to do so, after a signal."""
 
-# A process has one handler for each signal, however many Checkpointers are open.
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
-_earlier: dict[int, Any] = {}
-_owed: set[int] = set()
+# A process has one handler for each signal, however many sessions are open.
+_open_requests: "weakref.WeakSet[SignalRequests]" = weakref.WeakSet()
+_earlier_handlers: dict[int, Any] = {}
+_unanswered: set[int] = set()
 """Signals that the earlier handler has yet to see."""
-_overdue: set[int] = set()
-"""Those of them that no `maybe_save` is coming for."""
+_sent_again: set[int] = set()
+"""Those of them that no `maybe_save` is coming for, and that go straight to the earlier handler."""
+_blocked_for_fork = threading.local()
 
 
-class Listener:
-    """One Checkpointer's ear."""
+class SignalRequests:
+    """Records one session's signals as they arrive, so that `maybe_save` can act on them between two steps.
 
-    def __init__(self, signals: Signals, is_writing: Callable[[], bool], polls: bool) -> None:
-        self._wishes = _checked(signals)
-        self._is_writing, self._saving = is_writing, False
-        self.polls = polls
-        """Whether the script calls `maybe_save`."""
-        self.has_saved = self._has_yielded = False
+    Attributes:
+        actions: What each signal asks for.
+        received: The signals that have come and are not answered yet.
+        script_polls: Whether the script calls `maybe_save`, as far as is known.
+        has_saved: Whether the script has begun a save.
+        has_put_off_stopping: Whether it has already given other sessions their turn to save.
+    """
+
+    def __init__(self, actions: dict[int, str], is_writing: Callable[[], bool], *, script_polls: bool) -> None:
+        self.actions, self.script_polls = actions, script_polls
         self.received: set[int] = set()
-        if self._wishes and threading.current_thread() is threading.main_thread():
-            _listeners.add(self)
-            for number in self._wishes:
+        self.has_saved = self.has_put_off_stopping = False
+        self._is_writing, self._is_copying = is_writing, False
+        if actions and threading.current_thread() is threading.main_thread():
+            _open_requests.add(self)
+            for number in actions:
                 if signal.getsignal(number) is not _handle:
-                    _earlier[number] = signal.signal(number, _handle) or signal.SIG_DFL
+                    _earlier_handlers[number] = signal.signal(number, _handle) or signal.SIG_DFL
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        self._saving = self.has_saved = True
+        """Marks the part of a save that training waits for."""
+        self._is_copying = self.has_saved = True
         try:
             yield
         finally:
-            self._saving = False
+            self._is_copying = False
 
-    def is_busy(self) -> bool:
-        return self._saving or self._is_writing()
+    def is_saving(self) -> bool:
+        return self._is_copying or self._is_writing()
 
-    def must_wait_for(self, numbers: set[int]) -> bool:
-        """Whether the save has to be durable before these are answered."""
-        return bool(self.stop_signal(numbers)) or any(callable(_earlier.get(number)) for number in numbers)
+    def stop_signal_among(self, numbers: set[int]) -> int | None:
+        return max((number for number in numbers if self.actions.get(number) == "stop"), default=None)
 
-    def stop_signal(self, numbers: set[int]) -> int:
-        """The one among them that asks to stop, or 0."""
-        return max((number for number in numbers if self._wishes.get(number) == "stop"), default=0)
+    def need_a_durable_save(self, numbers: set[int]) -> bool:
+        """Whether answering these may end the process: by stopping, or in a handler of the script's."""
+        if self.stop_signal_among(numbers) is not None:
+            return True
+        return any(callable(_earlier_handlers.get(number)) for number in numbers)
 
-    def lets_others_save(self, numbers: set[int]) -> bool:
-        """Whether to put off stopping, for one call, since the script has another Checkpointer that is yet to save."""
-        stop = self.stop_signal(numbers)
-        behind = [other for other in _listeners if other.polls and stop in other.received and not other._has_yielded]
-        if self._has_yielded or not set(behind) - {self}:
+    def put_off_for_other_sessions(self, numbers: set[int]) -> bool:
+        """Whether to put off stopping, for one call, because another of the script's sessions has yet to save."""
+        if self.has_put_off_stopping:
             return False
-        self._has_yielded = True
-        return True
+        stop_signal = self.stop_signal_among(numbers)
+        self.has_put_off_stopping = any(
+            other.script_polls and stop_signal in other.received and not other.has_put_off_stopping
+            for other in _open_requests
+            if other is not self
+        )
+        return self.has_put_off_stopping
 
-    def answered(self, numbers: set[int]) -> int:
-        """Run the earlier handlers. Returns the signal to stop for, or 0."""
+    def answer(self, numbers: set[int]) -> int | None:
+        """Clear these requests and run the earlier handlers. Returns the signal to stop for, if any."""
         # A script that has its own handler and never polls stops in its own way.
-        stop = self.stop_signal({n for n in numbers if self.polls or _earlier.get(n) is signal.SIG_DFL})
-        for listener in [self, *_listeners] if stop else [self]:
-            listener.received -= numbers
-        for number in sorted(numbers & _owed):
-            _owed.discard(number)
-            if callable(_earlier[number]):
-                _earlier[number](number, None)
-        return stop
+        ours = {number for number in numbers if self.script_polls or _earlier_handlers.get(number) is signal.SIG_DFL}
+        stop_signal = self.stop_signal_among(ours)
+        self.received -= numbers
+        if stop_signal is not None:
+            for other in _open_requests:
+                other.received -= numbers
+        for number in sorted(numbers & _unanswered):
+            _unanswered.discard(number)
+            if callable(_earlier_handlers[number]):
+                _earlier_handlers[number](number, None)
+        return stop_signal
 
     def close(self) -> None:
-        _listeners.discard(self)
+        """Give back the handlers that no other session needs."""
+        _open_requests.discard(self)
         if threading.current_thread() is threading.main_thread():
-            _restore([n for n in _earlier if not any(n in listener._wishes for listener in _listeners)])
-            if not _listeners:
+            _restore_handlers(_earlier_handlers.keys() - _signals_in_use())
+            if not _open_requests:
                 loader_workers.unmute_deaths()
 
 
-def _checked(signals: Signals) -> dict[int, str]:
+def checked_signals(signals: Signals) -> dict[int, str]:
+    signals = signals or {}
     catchable = signal.valid_signals() - {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP")}
-    if not isinstance(signals or {}, Mapping) or not all(
-        number in catchable and wish in ("stop", "save") for number, wish in (signals or {}).items()
+    if isinstance(signals, Mapping) and all(
+        number in catchable and action in ("stop", "save") for number, action in signals.items()
     ):
-        raise UsageError(
-            f'signals= says for each catchable signal "stop" or "save", as in {{signal.SIGTERM: "stop"}}, '
-            f"or is None; got {signals!r:.80}."
-        )
-    return {int(number): wish for number, wish in (signals or {}).items()}
+        return {int(number): action for number, action in signals.items()}
+    raise UsageError(
+        f'signals= says for each catchable signal "stop" or "save", as in {{signal.SIGTERM: "stop"}}, '
+        f"or is None; got {signals!r:.80}."
+    )
+
+
+def _signals_in_use() -> set[int]:
+    return {number for requests in _open_requests for number in requests.actions}
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
-    listeners = [listener for listener in _listeners if number in listener._wishes]
-    stops = not listeners or any(listener.stop_signal({number}) for listener in listeners)
-    if not listeners or number in _overdue:
-        _overdue.discard(number)
-        _owed.discard(number)
-        for listener in listeners:
-            listener.received.discard(number)
-        earlier = _earlier.get(number, signal.SIG_DFL)
-        if callable(earlier):
-            earlier(number, frame)
-        elif stops and earlier is signal.SIG_DFL:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
+    interested = [requests for requests in _open_requests if number in requests.actions]
+    asks_to_stop = not interested or any(requests.actions[number] == "stop" for requests in interested)
+    if not interested or number in _sent_again:
+        for requests in interested:
+            requests.received.discard(number)
+        _pass_on(number, frame, asks_to_stop)
         return
-    for listener in listeners:
-        listener.received.add(number)
-    if stops:
+    for requests in interested:
+        requests.received.add(number)
+    if asks_to_stop:
         loader_workers.mute_deaths()
-    if number not in _owed:
-        _owed.add(number)
-        if not any(listener.polls for listener in listeners):
-            # `threading` takes locks, which the interrupted code may hold.
-            _thread.start_new_thread(_repeat_when_idle, (number, listeners))
+    if number not in _unanswered:
+        _unanswered.add(number)
+        if not any(requests.script_polls for requests in interested):
+            # Not `threading`, which takes locks that the interrupted code may hold.
+            _thread.start_new_thread(_send_again_when_idle, (number, interested))
 
 
-def _repeat_when_idle(number: int, listeners: list[Listener]) -> None:
-    deadline = time.monotonic() + (0 if all(listener.has_saved for listener in listeners) else _GRACE)
-    while number in _owed and not any(listener.polls for listener in listeners):
-        if time.monotonic() >= deadline and not any(listener.is_busy() for listener in listeners):
-            _overdue.add(number)
+def _pass_on(number: int, frame: FrameType | None, asks_to_stop: bool) -> None:
+    """Do what the signal would have done without torchkeep. One that only asks for a save never kills the process."""
+    _sent_again.discard(number)
+    _unanswered.discard(number)
+    earlier = _earlier_handlers.get(number, signal.SIG_DFL)
+    if callable(earlier):
+        earlier(number, frame)
+    elif asks_to_stop and earlier is signal.SIG_DFL:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _send_again_when_idle(number: int, interested: list[SignalRequests]) -> None:
+    deadline = time.monotonic()
+    if not all(requests.has_saved for requests in interested):
+        deadline += _SECONDS_TO_START_POLLING
+    while number in _unanswered and not any(requests.script_polls for requests in interested):
+        if time.monotonic() >= deadline and not any(requests.is_saving() for requests in interested):
+            _sent_again.add(number)
             if hasattr(signal, "pthread_kill"):  # it also ends a sleep in the main thread
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
             else:
@@ -152,43 +188,43 @@ def _repeat_when_idle(number: int, listeners: list[Listener]) -> None:
         time.sleep(0.01)
 
 
-def _restore(numbers: list[int]) -> None:
+def _restore_handlers(numbers: set[int]) -> None:
     for number in numbers:
-        _owed.discard(number)
-        _overdue.discard(number)
+        _unanswered.discard(number)
+        _sent_again.discard(number)
         if signal.getsignal(number) is _handle:  # otherwise a later handler may still chain to ours
-            signal.signal(number, _earlier.pop(number))
+            signal.signal(number, _earlier_handlers.pop(number))
 
 
 @atexit.register
-def _die_if_owed() -> None:
-    """A script that ends with its Checkpointer open must not report success after it was told to stop."""
-    for number in sorted(_owed):
+def _pass_on_unanswered() -> None:
+    """A script that ends with its session open must not report success after it was told to stop."""
+    for number in sorted(_unanswered):
         sys.stdout.flush()
-        _overdue.add(number)
+        _sent_again.add(number)
         _handle(number, None)
 
 
-_forking = threading.local()
+def _block_before_fork() -> None:
+    """Hold our signals back until the child has its own handlers, or an early `terminate()` would be lost."""
+    _blocked_for_fork.numbers = numbers = _signals_in_use()
+    if numbers:
+        _blocked_for_fork.numbers = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
-def _before_fork() -> None:
-    # Held back until the child has its own handlers, or an early `terminate()` would be lost.
-    wanted = {number for listener in _listeners for number in listener._wishes}
-    _forking.held = wanted and wanted - signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+def _unblock_after_fork() -> None:
+    if _blocked_for_fork.numbers:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _blocked_for_fork.numbers)
 
 
-def _after_fork() -> None:
-    if _forking.held:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.held)
-
-
-def _in_child() -> None:
-    _listeners.clear()
-    _restore(list(_earlier))
-    if not (_forking.held and loader_workers.shield(_forking.held)):
-        _after_fork()
+def _reset_in_child() -> None:
+    _open_requests.clear()
+    _restore_handlers(set(_earlier_handlers))
+    if _blocked_for_fork.numbers and loader_workers.is_being_forked():
+        loader_workers.obey_parent_alone(_blocked_for_fork.numbers)
+    else:
+        _unblock_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+    os.register_at_fork(before=_block_before_fork, after_in_parent=_unblock_after_fork, after_in_child=_reset_in_child)

@@ -1,8 +1,8 @@
-"""Stopping and continuing Lightning's loops exactly.
+"""Everything that leans on Lightning's private parts. It is tested with Lightning 2.6.
 
-Its hooks come before a batch or an epoch is quite over, and its own restart guesses at the rest. So saves happen at two
-boundaries that have no hook, and a resumed loop is entered as if it had never stopped. All that leans on Lightning's
-private parts is here.
+Most of it is about stopping and continuing Lightning's loops exactly. Its hooks come before a batch or an epoch is
+quite over, and its own restart guesses at the rest. So saves happen at two boundaries that have no hook, and a resumed
+loop is entered as if it had never stopped.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -21,17 +21,56 @@ from torchkeep.state.randomness import GlobalGenerators
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object another attribute or method, for the length of the block."""
     own = vars(owner)
-    earlier = {name: own[name]} if name in own else {}
+    had_its_own, earlier = name in own, own.get(name)
     own[name] = value
     try:
         yield
     finally:
         own.pop(name, None)
-        own.update(earlier)
+        if had_its_own:
+            own[name] = earlier
 
 
-class Feed:
+def replace_signal_setup(trainer: Any, instead: Callable[[], None], patches: ExitStack) -> Callable[[], None]:
+    """Have the trainer call `instead` where it would install its signal handlers. Returns what installs them."""
+    connector = trainer._signal_connector
+    install = connector.register_signal_handlers
+    patches.enter_context(replaced(connector, "register_signal_handlers", instead))
+    return install
+
+
+def cluster_environment(trainer: Any) -> Any:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """The dict that Lightning would save."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def restore_again(trainer: Any, contents: dict[str, Any]) -> None:
+    """Have Lightning restore its own part from another checkpoint than the one that it has read."""
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "_loaded_checkpoint", contents):
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_training_state()
+
+
+def build_module(kind: type, contents: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
+    """The part of `load_from_checkpoint` that comes after reading the file."""
+    return package_of(kind).core.saving._load_state(kind, contents, strict=False, **overrides)
+
+
+def add_summary(writer: Any, summary: Any, step: int) -> None:
+    """Write a ready-made record through the `SummaryWriter` of a `TensorBoardLogger`."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
+class TrainingLoader:
     """A training loader. It starts at its first batch and not at `iter`, which Lightning calls before a resume."""
 
     def __init__(self, loader: Iterable[Any]) -> None:
@@ -60,7 +99,7 @@ class Feed:
 
 
 class Loops:
-    """Calls `after_batch(validated)` and `after_epoch()`. As an entry of the state, it is the place in the data."""
+    """Watches a trainer's loops. It is also the entry of the state that holds their place in the data."""
 
     def __init__(self, trainer: Any, patches: ExitStack) -> None:
         self._trainer, self._patches = trainer, patches
@@ -68,33 +107,36 @@ class Loops:
         self._mid_epoch = False
         self._loaded: Mapping[str, Any] | None = None
         process = trainer.strategy.process_dataloader
-        self._patch(
-            trainer.strategy, "process_dataloader", lambda dl: Feed(process(dl)) if trainer.training else process(dl)
-        )
+
+        def process_dataloader(loader: Any) -> Any:
+            return TrainingLoader(process(loader)) if trainer.training else process(loader)
+
+        self._patch(trainer.strategy, "process_dataloader", process_dataloader)
 
     def watch(self, after_batch: Callable[[bool], None], after_epoch: Callable[[], None]) -> None:
+        """Call these wherever a save could be resumed exactly. `after_batch` learns whether a validation has run."""
         end_batch, end_epoch = self._epoch.on_advance_end, self._fit.on_advance_end
-        unreported = False
+        has_validated = False
 
         def on_batch_end(fetcher: Any) -> None:
-            nonlocal unreported
+            nonlocal has_validated
             self._epoch.val_loop._has_run = False
             end_batch(fetcher)
-            unreported |= self._epoch.val_loop._has_run
+            has_validated |= self._epoch.val_loop._has_run
             self._mid_epoch = not self._epoch._num_ready_batches_reached()
             # Lightning clears gradients when it starts, so a save has to wait for the optimizer's step.
             if self._mid_epoch and not self._epoch._should_accumulate():
-                validated, unreported = unreported, False
+                validated, has_validated = has_validated, False
                 after_batch(validated)
 
         def on_epoch_end() -> None:
-            nonlocal unreported
+            nonlocal has_validated
             end_epoch()
             # One that `max_steps` cut short was saved as unfinished, so that a longer run can go on with it.
             if not (self._mid_epoch and self.is_finished()):
-                self._mid_epoch = unreported = False
-                for feed in self._feeds():
-                    feed._end_epoch()
+                self._mid_epoch = has_validated = False
+                for loader in self._training_loaders():
+                    loader._end_epoch()
                 after_epoch()
 
         self._patch(self._epoch, "on_advance_end", on_batch_end)
@@ -111,10 +153,10 @@ class Loops:
     def state_dict(self) -> dict[str, Any]:
         if self._fit._data_fetcher is None:
             return {}
-        is_over = not self._mid_epoch and self._fit._should_reload_train_dl
+        will_reload = not self._mid_epoch and self._fit._should_reload_train_dl
         return {
             "mid_epoch": self._mid_epoch,
-            "loaders": [] if is_over else [feed._loader.state_dict() for feed in self._feeds()],
+            "loaders": [] if will_reload else [loader._loader.state_dict() for loader in self._training_loaders()],
             "loaded_in": self._fit._last_train_dl_reload_epoch,
             # Lightning reads a batch ahead of a loader that has no length.
             "ahead": list(getattr(self._fit._data_fetcher, "batches", ())) if self._mid_epoch else [],
@@ -129,7 +171,7 @@ class Loops:
         self._loaded = state
 
     def go_on(self) -> None:
-        """Call it after a resume. What could be disturbed before training starts is put in place only then."""
+        """Call this after a resume. Whatever Lightning could still disturb is put in place when the epoch starts."""
         state, generators = self._loaded, GlobalGenerators().state_dict()
         if not state:
             return
@@ -151,13 +193,14 @@ class Loops:
 
     def _restore_loaders(self, state: Mapping[str, Any]) -> None:
         self._fit._last_train_dl_reload_epoch = state["loaded_in"]
-        feeds = self._feeds()
-        if len(state["loaders"]) not in (0, len(feeds)):
+        loaders = self._training_loaders()
+        if len(state["loaders"]) not in (0, len(loaders)):
             warn(
-                f"There were {len(state['loaders'])} training loaders and are {len(feeds)}, so the resume is not exact."
+                f"There were {len(state['loaders'])} training loaders and are {len(loaders)}, "
+                "so the resume is not exact."
             )
-        for feed, place in zip(feeds, state["loaders"], strict=False):
-            feed._loader.load_state_dict(place)
+        for loader, place in zip(loaders, state["loaders"], strict=False):
+            loader._loader.load_state_dict(place)
         if any(state["has_workers"]):
             # Starting persistent workers draws a seed, which the saved run had drawn already.
             self._trainer.validating = True
@@ -200,8 +243,8 @@ class Loops:
     def _metrics(self) -> dict[str, Metric]:
         return {name: m for name, m in self._trainer.lightning_module.named_modules() if isinstance(m, Metric)}
 
-    def _feeds(self) -> list[Feed]:
-        return [loader for loader in self._fit._combined_loader.flattened if isinstance(loader, Feed)]
+    def _training_loaders(self) -> list[TrainingLoader]:
+        return [loader for loader in self._fit._combined_loader.flattened if isinstance(loader, TrainingLoader)]
 
     def _validation_loaders(self) -> list[Any]:
         return getattr(self._epoch.val_loop._combined_loader, "flattened", [])
@@ -210,12 +253,21 @@ class Loops:
         self._patches.enter_context(replaced(owner, name, value))
 
     def _once(self, owner: Any, name: str, first: Callable[..., None]) -> None:
-        original, pending = getattr(owner, name), [first]
-        self._patch(owner, name, lambda *args: pending.pop()(original, *args) if pending else original(*args))
+        """Have the next call of a method go to `first`, which gets the original method as its first argument."""
+        original, is_first_call = getattr(owner, name), True
+
+        def method(*args: Any) -> Any:
+            nonlocal is_first_call
+            if not is_first_call:
+                return original(*args)
+            is_first_call = False
+            return first(original, *args)
+
+        self._patch(owner, name, method)
 
 
 def _sums_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, Any]]:
-    """A metric's `state_dict` leaves them out."""
+    """The running sums of torchmetrics' metrics, which their `state_dict` leaves out."""
     return {
         name: {part: getattr(metric, part) for part in (*metric._defaults, "_update_count")}
         for name, metric in metrics.items()

@@ -1,0 +1,275 @@
+"""The places that hold one run, and adding a checkpoint to them."""
+
+import errno
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+from torchkeep.catalog import commit, metrics_log, pruning, retention
+from torchkeep.catalog.copying import copy_into_run
+from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
+from torchkeep.catalog.retention import Rule
+from torchkeep.errors import DamagedError, RivalError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.manifest.filenames import new_folder_name
+from torchkeep.manifest.manifest import Manifest
+from torchkeep.storage.store import Store
+
+_ROOM_FOR_UNSEEN_COMMITS = 1_000_000
+
+log = logging.getLogger("torchkeep")
+
+
+class RunLocations:
+    """A run's places, each with its role, and what was last seen in each. One thread uses it at a time.
+
+    Attributes:
+        directory: Where checkpoints are saved.
+        spare: Where they are saved when the directory cannot take them. The two are listed and pruned as one.
+        mirror: Where `Mirror` uploads them. Here it is only read, by a resume.
+        damaged: The paths of checkpoints that failed verification, which retention must neither count nor delete.
+    """
+
+    def __init__(
+        self,
+        directory: Store,
+        rules: Sequence[Rule] | None = None,
+        spare: Store | None = None,
+        mirror: Store | None = None,
+    ) -> None:
+        self.directory, self.spare, self.mirror, self.rules = directory, spare, mirror, rules
+        self.writable = [store for store in (directory, spare) if store is not None]
+        self.all = [store for store in (directory, spare, mirror) if store is not None]
+        if len({str(store.location()) for store in self.all}) < len(self.all):
+            raise UsageError(
+                f"spare= and mirror= must be other places than {directory.location()}, and than each other."
+            )
+        self.damaged: set[str] = set()
+        self._listings = {store: Listing() for store in self.all}
+        self._missed_a_place = False
+        self._verified: set[StoredCheckpoint] = set()
+        self._durable: set[StoredCheckpoint] = set()
+
+    @property
+    def listing(self) -> Listing:
+        """What the directory and the spare held at the last look."""
+        return joined([self._listings[store] for store in self.writable])
+
+    @property
+    def listing_with_mirror(self) -> Listing:
+        return joined([self._listings[store] for store in self.all])
+
+    def run_and_last_sequence(self) -> tuple[str | None, int]:
+        """The id of the run that was seen, and a number that none of its commits exceeds. A `Lineage` starts there."""
+        listing = self.listing_with_mirror
+        last = max((checkpoint.manifest.sequence for checkpoint in listing.committed.values()), default=0)
+        if self._missed_a_place:  # it may hold later commits, and ours must still be the last when it is back
+            last += _ROOM_FOR_UNSEEN_COMMITS
+        head = listing.head
+        return (head.manifest.run if head else None), last
+
+    def look(self) -> Listing:
+        """List the directory and the spare.
+
+        A place that cannot be listed may hold the newest checkpoint, so that is an error, unless the place is plainly
+        gone and the other has checkpoints.
+        """
+        gone = []
+        for store in self.writable:
+            try:
+                self._listings[store] = scan(store)
+            except StorageError as error:
+                if self.spare is None or error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                    raise
+                self._listings[store] = Listing()
+                if error.errno == errno.ENOENT:  # a link to a disk that is not mounted
+                    gone.append(error)
+        if self.spare is not None and _are_different_runs(self._listings[self.directory], self._listings[self.spare]):
+            raise UsageError(
+                f"The spare, {self.spare.location()}, holds another run than {self.directory.location()}. "
+                "Give each run a spare of its own."
+            )
+        for failure in gone:
+            if not self.listing.committed:
+                raise failure
+            self._missed_a_place = True
+            warn(f"{failure} Any checkpoints that were there are left out.")
+        return self.listing
+
+    def look_at_mirror(self) -> None:
+        """List the mirror, after `look`. A run with checkpoints of its own does not wait long for it."""
+        if self.mirror is None:
+            return
+        has_its_own = bool(self.listing.committed)
+        try:
+            listing = scan(self.mirror.impatient() if has_its_own else self.mirror)
+        except StorageError as error:
+            if not has_its_own:
+                raise
+            self._missed_a_place = True
+            warn(f"{error} Resuming from {self.directory.location()} alone.")
+            return
+        for folder, checkpoint in listing.committed.items():  # reading them is worth the usual patience
+            listing.committed[folder] = StoredCheckpoint(self.mirror, folder, checkpoint.manifest)
+        if _are_different_runs(listing, self.listing):
+            listing = Listing()  # the mirror's own thread warns of it
+        self._listings[self.mirror] = listing
+
+    def fetch(self, mirrored: StoredCheckpoint) -> StoredCheckpoint:
+        """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original."""
+        try:
+            self.directory.make_folder()
+            with self.directory.lock():
+                return copy_into_run(mirrored, self.directory, self._listings[self.directory])
+        except StorageError as error:
+            log.warning("%s So %s is not copied to it.", error, mirrored.path)
+            return mirrored
+
+    def fetch_best(self, end: Manifest | None) -> None:
+        """Fetch the best checkpoints up to `end`, and the log of metrics, from the mirror.
+
+        Otherwise "best" would come to mean, on a new machine, the best since the move.
+        """
+        if self.mirror is None or not self._listings[self.mirror].committed:
+            return
+        tried: set[StoredCheckpoint] = set()
+        try:
+            while True:  # a damaged one gives up its place to the next best, so the ranking is made anew each time
+                best = self._best_in(self.listing_with_mirror, end)
+                wanted = [checkpoint for checkpoint in best if checkpoint.store is self.mirror]
+                checkpoint = next((checkpoint for checkpoint in wanted if checkpoint not in tried), None)
+                if checkpoint is None:
+                    break
+                tried.add(checkpoint)
+                try:
+                    self.fetch(checkpoint)
+                except DamagedError as error:
+                    self.damaged.add(str(checkpoint.path))
+                    warn(f"{error} It no longer counts among the best, and is left in place.")
+            metrics_log.copy(self.mirror, self.directory)
+        except TorchkeepError as error:
+            warn(f"{error} Not all that the mirror holds is in {self.directory.location()}.")
+
+    def best_checkpoints(self, end: Manifest | None) -> list[StoredCheckpoint]:
+        """Of the sound checkpoints that `end` descends from, those that a new best has to beat."""
+        return self._best_in(self.listing, end)
+
+    @contextmanager
+    def adding(self, store: Store, manifest: Manifest) -> Iterator[str]:
+        """Lock the store, and give a new folder to fill and `commit`. If the block fails, nothing of it stays."""
+        store.make_folder()
+        with store.lock():
+            # Without locks, a folder that appeared since the last look may be another job's write in flight.
+            seen_before = {place: self._listings[place].leftovers for place in self.writable}
+            self.refuse_rivals(manifest, must_list=store)
+            for place, folders in seen_before.items():
+                for folder in folders & self._listings[place].leftovers:
+                    _try_to_clear(place, folder)
+            listing = self._listings[store]
+            folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
+            try:
+                store.make_folder(folder)
+                yield folder
+            except BaseException:
+                _try_to_clear(store, folder)
+                raise
+
+    def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
+        """Commit a folder from `adding`, unless another job has committed meanwhile."""
+        self.refuse_rivals(manifest, must_list=store)
+        try:
+            commit.commit(store, folder, manifest)
+        except DamagedError as error:
+            raise StorageError(f"{error} Something deleted it during the save; is another job running?") from None
+        checkpoint = self._listings[store].committed[folder] = StoredCheckpoint(store, folder, manifest)
+        self._listings[store].leftovers.discard(folder)
+        self._durable.add(checkpoint)
+
+    def refuse_rivals(self, ours: Manifest, *, must_list: Store | None = None) -> None:
+        """List again, and raise if a checkpoint has appeared that `ours` does not descend from.
+
+        A place that cannot be listed is passed over, unless it is `must_list`.
+        """
+        for store in self.writable:
+            earlier = self._listings[store]
+            try:
+                listing = scan(store, earlier)
+            except StorageError:
+                if store is must_list:
+                    raise
+                continue
+            for folder in listing.committed.keys() - earlier.committed.keys():
+                new = listing.committed[folder].manifest
+                if not ours.descends_from(new):
+                    raise RivalError(
+                        f"Another job is writing to {store.location()}: it committed step {new.step}. "
+                        "Stop one of the two, or give each its own directory."
+                    )
+            self._listings[store] = listing
+
+    def prune(self, written_to: Store, newest: Manifest) -> None:
+        """Apply the rules, once `newest` is committed. Only a failure to delete where it was written is raised."""
+        self._verify_inherited_best(newest)
+        line = self._without_damaged(self.listing.line)
+        self._durable &= set(line)
+        # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
+        resumable = [each for each in line if each.store is self.directory and each.manifest.complete]
+        decisions = pruning.plan(line, self.rules, protected=resumable[-1:])
+
+        fatal = None
+        for decision, error in pruning.carry_out(decisions, self._listings, self._durable):
+            checkpoint = decision.checkpoint
+            if isinstance(error, DamagedError):
+                self.damaged.add(str(checkpoint.path))
+            elif checkpoint.store is written_to and decision.action == "delete":
+                fatal = fatal or error
+                continue
+            log.warning("%s Step %d stays as it is.", error, checkpoint.manifest.step)
+        if fatal:
+            raise fatal
+
+    def _verify_inherited_best(self, newest: Manifest) -> None:
+        """A best checkpoint from before this process may have rotted, and must not push out a good one."""
+        while True:
+            inherited = [each for each in self.best_checkpoints(newest) if each.manifest.writer != newest.writer]
+            checkpoint = next((each for each in inherited if each not in self._verified), None)
+            if checkpoint is None:
+                return
+            self._verified.add(checkpoint)
+            try:
+                if not checkpoint.store.checks_its_own_bytes:
+                    checkpoint.verify()
+            except DamagedError as error:
+                self.damaged.add(str(checkpoint.path))
+                log.warning("%s It no longer counts among the best, and is left in place.", error)
+            except StorageError:
+                return
+
+    def _best_in(self, listing: Listing, end: Manifest | None) -> list[StoredCheckpoint]:
+        rules = retention.best_rules(self.rules)
+        if not rules or end is None:
+            return []
+        last_at_step = {each.manifest.step: each for each in self._without_damaged(listing.line_to(end))}
+        best: list[StoredCheckpoint] = []
+        for rule in rules:
+            ranking = retention.ranked(rule, [checkpoint.manifest for checkpoint in last_at_step.values()])
+            sound = filter(StoredCheckpoint.has_its_files, (last_at_step[manifest.step] for manifest in ranking))
+            best += [checkpoint for checkpoint in islice(sound, rule.k or 1) if checkpoint not in best]
+        return best
+
+    def _without_damaged(self, checkpoints: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        if not self.damaged:  # spelling out the paths of a long run is slow
+            return checkpoints
+        return [checkpoint for checkpoint in checkpoints if str(checkpoint.path) not in self.damaged]
+
+
+def _are_different_runs(one: Listing, other: Listing) -> bool:
+    first, second = one.head, other.head
+    return first is not None and second is not None and first.manifest.run != second.manifest.run
+
+
+def _try_to_clear(store: Store, folder: str) -> None:
+    try:
+        commit.clear_leftovers(store, folder)
+    except TorchkeepError as error:
+        log.debug("Leftovers stay for now: %s", error)

@@ -1,0 +1,219 @@
+"""`KeepCheckpoint`, the Lightning callback that saves and resumes through a `Session`."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchkeep.catalog.identify import identify
+from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, search_at
+from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules, whole_number
+from torchkeep.checkpoint.opening import newest_at
+from torchkeep.errors import DamagedError, UnsupportedError, UsageError
+from torchkeep.foreign import formats
+from torchkeep.lightning import ckpt_dict
+from torchkeep.lightning.fit_call import FitCall, ResumeSource
+from torchkeep.lightning.lightning_private import replaced
+from torchkeep.lightning.packages import Checkpoint
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.store import Store
+from torchkeep.training.policy import FrameworkLoop
+from torchkeep.training.settings import Settings, checked_every, checked_settings
+
+
+class KeepCheckpoint(Checkpoint):
+    """Replaces `ModelCheckpoint`. Start or resume with `trainer.fit(model, ckpt_path=callback.resume_path())`.
+
+    Args:
+        keep: Retention rules. `Best` follows what is logged, after each validation and each epoch.
+        every: The number of optimizer steps, or the time, between saves.
+        every_n_epochs: Without `every`, how many epochs lie between saves.
+        options: For `Checkpointer`: `spare`, `mirror`, `signals`, `config` and so on.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> saver = KeepCheckpoint("run", keep=[tk.Last(2)], every=2)
+        >>> trainer = Trainer(max_steps=6, callbacks=[saver], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(BoringModel(), ckpt_path=saver.resume_path())
+        >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
+        [4, 6]
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        keep: Rule | Iterable[Rule] | None = None,
+        every: int | timedelta | None = None,
+        every_n_epochs: int = 1,
+        **options: Any,
+    ) -> None:
+        unknown = options.keys() - inspect.signature(checked_settings).parameters.keys()
+        if unknown:
+            raise UsageError(f"KeepCheckpoint has no option {', '.join(sorted(unknown))}. Rules go in keep=[...].")
+        store = store_at(directory, options.get("storage_options"))
+        self.dirpath = str(store.location())
+        # A local path is made absolute now. A URL is kept as it was typed, since `dirpath` leaves out its password.
+        self._directory = store.local_path or directory
+        self._rules = as_rules(keep)
+        if self._rules:
+            self._rules = tuple(map(_with_hparams, self._rules))
+        self._options = {"keep": self._rules, "every": checked_every(every), **options}
+        self._loop = FrameworkLoop(whole_number("every_n_epochs", every_n_epochs, least=1))
+        self._last_resume_path: str | None = None
+        self._fit: FitCall | None = None
+        self._patches: ExitStack | None = None
+
+    def resume_path(self) -> str | None:
+        """What to pass as `ckpt_path`: the newest checkpoint, else Lightning's own furthest one there, else `None`.
+
+        Example:
+            >>> KeepCheckpoint("a-new-run").resume_path() is None
+            True
+        """
+        listing = self._listing(with_mirror=True)
+        if not listing.has_checkpoints:
+            return _furthest_ckpt_file(self._settings().directory)
+        candidates = listing.candidates("last")
+        # If all are damaged, the resume is to say so, and not to start afresh.
+        self._last_resume_path = str(candidates[0].path) if candidates else self.dirpath
+        return self._last_resume_path
+
+    @property
+    def best_model_path(self) -> str:
+        """By the first `Best` rule; with none, the newest. Empty while there is no checkpoint."""
+        best = self._find("best" if self._best_rule else "last")
+        return str(best.path) if best else ""
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """Lightning's launchers hand back what their children found, which the directory knows anyway."""
+
+    @property
+    def best_model_score(self) -> torch.Tensor | None:
+        rule = self._best_rule
+        if rule is None:
+            return None
+        best = self._find("best")
+        return torch.tensor(best.metrics[rule.metric]) if best else None
+
+    @property
+    def last_model_path(self) -> str:
+        last = self._find("last")
+        return str(last.path) if last else ""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        _check_trainer(trainer)
+        self._patches = patches = ExitStack()
+        if stage == "fit" and not trainer.fast_dev_run:
+            self._fit = FitCall(trainer, self._directory, self._options, self._loop, patches)
+        load = partial(self._load_checkpoint, trainer, patches, trainer.strategy.load_checkpoint)
+        patches.enter_context(replaced(trainer.strategy, "load_checkpoint", load))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._undo_setup(None)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._undo_setup(exception)
+
+    def _undo_setup(self, error: BaseException | None) -> None:
+        """This also closes the session, which has to know of an error that is on its way out."""
+        patches, self._patches, self._fit = self._patches, None, None
+        if patches is None:
+            return
+        if error is None:
+            patches.close()
+        else:
+            patches.__exit__(type(error), error, error.__traceback__)
+
+    def _load_checkpoint(
+        self,
+        trainer: Any,
+        patches: ExitStack,
+        stock_load: Callable[..., Any],
+        path: PathLike,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Stands in for the strategy's `load_checkpoint`. Lightning gets its own part, and torchkeep loads the rest."""
+        store = store_at(path, self._options.get("storage_options"))
+        means_newest = str(path) in (self._last_resume_path, self.dirpath)
+        if means_newest:
+            candidates = self._listing(with_mirror=True).candidates("last")
+        elif identify(store).is_ours:
+            candidates = search_at(store).checkpoints
+        else:
+            return stock_load(path, *args, **kwargs)
+
+        checkpoint, contents = _first_readable(candidates or [newest_at(store)], trainer.global_rank)
+        if self._fit is not None:  # it resumes later, once the optimizers exist
+            self._fit.source = ResumeSource("last" if means_newest else checkpoint.info(), str(checkpoint.path))
+        else:
+            module = trainer.lightning_module
+            ckpt_dict.load_model(module, checkpoint, contents, strict=module.strict_loading)
+        patches.enter_context(replaced(trainer.strategy, "load_model_state_dict", lambda *args, **kwargs: None))
+        return ckpt_dict.for_lightning(contents, trainer)
+
+    @property
+    def _best_rule(self) -> Best | None:
+        return next(iter(best_rules(self._rules)), None)
+
+    def _settings(self) -> Settings:
+        return checked_settings(self._directory, **self._options)
+
+    def _listing(self, *, with_mirror: bool) -> Listing:
+        locations = self._settings().locations()
+        locations.look()
+        if with_mirror:
+            locations.look_at_mirror()
+        return locations.listing_with_mirror
+
+    def _find(self, which: str) -> CheckpointInfo | None:
+        if self._fit is not None:
+            self._fit.wait()
+        candidates = self._listing(with_mirror=False).candidates(which, self._rules)
+        return next((checkpoint.info() for checkpoint in candidates if checkpoint.has_its_files()), None)
+
+
+def _check_trainer(trainer: Any) -> None:
+    classes = {base.__name__ for base in type(trainer.strategy).__mro__}
+    is_known = bool(classes & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"})
+    if not is_known or any("DeepSpeed" in name or "XLA" in name for name in classes):
+        raise UnsupportedError(
+            f"KeepCheckpoint cannot save what {type(trainer.strategy).__name__} holds. Use DDP or, to shard the model, "
+            "ModelParallelStrategy with fully_shard; or stay with ModelCheckpoint."
+        )
+    if len([callback for callback in trainer.callbacks if isinstance(callback, KeepCheckpoint)]) > 1:
+        raise UsageError("A Trainer takes one KeepCheckpoint. Give that one all the rules, as in keep=[Last(1), ...].")
+
+
+def _with_hparams(rule: Rule) -> Rule:
+    """A checkpoint that is thinned keeps the hyperparameters too, which `load_from_checkpoint` needs."""
+    if isinstance(rule, Last) or not rule.entries:
+        return rule
+    return replace(rule, entries=(*rule.entries, ckpt_dict.HPARAMS))
+
+
+def _furthest_ckpt_file(directory: Store) -> str | None:
+    """Of the files that `ModelCheckpoint` left in a directory, the one to resume from."""
+    positions = {}
+    for name in directory.names():
+        if name.endswith(".ckpt") and directory.is_file(name):
+            tree = formats.parse(directory.at(name)).tree
+            if isinstance(tree, dict) and "optimizer_states" in tree:
+                positions[str(directory.location(name))] = tree["global_step"], tree["epoch"]
+    return max(positions, key=positions.__getitem__, default=None)
+
+
+def _first_readable(candidates: list[StoredCheckpoint], rank: int) -> tuple[StoredCheckpoint, dict[str, Any]]:
+    """Damage is passed over in silence here, because the resume itself warns of it."""
+    for checkpoint in candidates[:-1]:
+        with suppress(DamagedError):
+            return checkpoint, ckpt_dict.without_tensors(checkpoint, rank)
+    return candidates[-1], ckpt_dict.without_tensors(candidates[-1], rank)

@@ -1,0 +1,166 @@
+"""Lightning's checkpoint dict as entries of a torchkeep checkpoint, and back."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, store_of
+from torchkeep.checkpoint.opening import newest_at
+from torchkeep.checkpoint.pretrained import load_weights
+from torchkeep.checkpoint.reading import read_entries
+from torchkeep.errors import UnsupportedError, UsageError
+from torchkeep.lightning import lightning_private
+from torchkeep.lightning.lightning_private import replaced
+from torchkeep.lightning.packages import package_of
+from torchkeep.state import live
+from torchkeep.state.capture import capture
+from torchkeep.storage.atomic import written_whole
+from torchkeep.storage.locate import PathLike, local_destination
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+VERSION = "pytorch-lightning_version"
+HPARAMS = "hparams"
+_HPARAMS_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def numbered(name: str, index: int) -> str:
+    """The entry for one of several optimizers or schedulers: "optimizer", then "optimizer_1" and so on."""
+    return f"{name}_{index}" if index else name
+
+
+class TrainerState:
+    """All that Lightning would save, but for what has an entry of its own."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.loaded: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        strategy, weights = self._trainer.strategy, self._trainer.lightning_module.state_dict()
+        # The strategy's own methods would gather sharded weights and optimizer state.
+        with (
+            replaced(strategy, "lightning_module_state_dict", lambda: weights),
+            replaced(strategy, "optimizer_state", lambda optimizer: {}),
+        ):
+            state = lightning_private.dump_checkpoint(self._trainer)
+        if state.get("state_dict") is weights:  # otherwise a hook has put others there, such as an average
+            del state["state_dict"]
+        left_out = (*_HPARAMS_KEYS, "hparams_type", "datamodule_hparams_type", "optimizer_states", "lr_schedulers")
+        return {key: value for key, value in state.items() if key not in left_out}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loaded = state
+
+
+def hparams_of(trainer: Any) -> dict[str, Any]:
+    """The hyperparameters, less those that only pickling could store, such as modules and functions."""
+    module = trainer.lightning_module
+    state = {VERSION: package_of(trainer).__version__, "hparams_name": getattr(module, "_hparams_name", None)}
+    for key, owner in zip(_HPARAMS_KEYS, (module, trainer.datamodule), strict=True):
+        if owner is not None and owner.hparams:
+            state[key] = {name: value for name, value in owner.hparams.items() if _is_plain(value)}
+    return state
+
+
+def without_tensors(checkpoint: StoredCheckpoint, rank: int | None = None) -> dict[str, Any]:
+    """The checkpoint as Lightning's dict, less the weights, optimizers and schedulers."""
+    entries = read_entries(checkpoint, [HPARAMS, "trainer"], rank)
+    return {**entries.get(HPARAMS, {}), **entries.get("trainer", {})}
+
+
+def for_lightning(contents: dict[str, Any], trainer: Any) -> dict[str, Any]:
+    """`without_tensors`, filled out to what Lightning expects. Hooks look for weights, so they see the live ones."""
+    filler = {VERSION: package_of(trainer).__version__, "optimizer_states": [], "lr_schedulers": []}
+    return {**filler, "state_dict": trainer.lightning_module.state_dict(), **contents}
+
+
+def load_model(module: torch.nn.Module, checkpoint: StoredCheckpoint, contents: dict[str, Any], strict: bool) -> None:
+    """Load the weights that Lightning would: any that a hook put in `contents`, such as an average, or the model's."""
+    if contents.get("state_dict"):
+        load_weights(module, contents["state_dict"], strict=strict)
+    else:
+        load_weights(module, checkpoint.info(), part="model", strict=strict)
+
+
+def load_from_checkpoint(kind: type[Module], source: PathLike | CheckpointInfo, /, **overrides: Any) -> Module:
+    """As `kind.load_from_checkpoint`, for a checkpoint of `KeepCheckpoint`, or its run for the newest.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from torchkeep.lightning import KeepCheckpoint
+        >>> saver, trained = KeepCheckpoint("run"), BoringModel()
+        >>> Trainer(max_steps=2, callbacks=[saver], enable_progress_bar=False, enable_model_summary=False).fit(trained)
+        >>> torch.equal(load_from_checkpoint(BoringModel, "run").layer.weight, trained.layer.weight)
+        True
+    """
+    checkpoint = newest_at(store_of(source))
+    contents = without_tensors(checkpoint)
+    # Lightning's own code builds the module and calls its hooks; the weights are given to it once it exists.
+    without_weights = {**contents, "state_dict": {}, "hyper_parameters": {**contents.get("hyper_parameters", {})}}
+    strict = overrides.pop("strict", None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Found keys that are in the model")
+        module = lightning_private.build_module(kind, without_weights, overrides)
+    load_model(module, checkpoint, contents, module.strict_loading if strict is None else strict)
+    return module
+
+
+def export(source: PathLike | CheckpointInfo, destination: PathLike) -> None:
+    """Write an ordinary `.ckpt`, which Lightning can load and resume from without torchkeep.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from torchkeep.lightning import KeepCheckpoint
+        >>> saver = KeepCheckpoint("run")
+        >>> trainer = Trainer(max_steps=2, callbacks=[saver], enable_progress_bar=False, enable_model_summary=False)
+        >>> trainer.fit(BoringModel())
+        >>> export("run", "model.ckpt")
+        >>> model = BoringModel.load_from_checkpoint("model.ckpt")
+    """
+    checkpoint = newest_at(store_of(source))
+    manifest, contents = checkpoint.manifest, without_tensors(checkpoint)
+    if VERSION not in contents or "model" not in manifest.entries:
+        raise UsageError(
+            f"{checkpoint.path} is no model saved by KeepCheckpoint. For weights alone, use torchkeep.convert."
+        )
+    names = [name for name in manifest.entries if name.startswith(("model", "optimizer", "scheduler"))]
+    entries = read_entries(checkpoint, names)
+    contents = {"state_dict": entries["model"], "global_step": manifest.step, **contents}
+    if manifest.complete:
+        contents["optimizer_states"] = [_by_position(state) for state in _numbered_entries(entries, "optimizer")]
+        contents["lr_schedulers"] = _numbered_entries(entries, "scheduler")
+        for scheduler in contents["lr_schedulers"]:
+            scheduler.pop("optimizer", None)
+    with written_whole(local_destination(destination)) as draft:
+        torch.save(contents, draft)
+
+
+def _numbered_entries(entries: Mapping[str, Any], name: str) -> list[Any]:
+    values: list[Any] = []
+    while numbered(name, len(values)) in entries:
+        values.append(entries[numbered(name, len(values))])
+    return values
+
+
+def _by_position(state: Mapping[str, Any]) -> dict[str, Any]:
+    """An optimizer's state as torch writes it, with positions in place of the parameters' names."""
+    names = [name for group in state["param_groups"] for name in group["params"]]
+    position = {name: index for index, name in enumerate(names)}
+    return {
+        **state,
+        "state": {position[name]: values for name, values in state["state"].items() if values},
+        "param_groups": [{**g, "params": [position[name] for name in g["params"]]} for g in state["param_groups"]],
+    }
+
+
+def _is_plain(value: object) -> bool:
+    try:
+        capture({"value": value})
+    except UnsupportedError:
+        return False
+    return not live.holds_state(value)

@@ -1,0 +1,403 @@
+"""One process's work on one run: a resume, and then its saves. `Checkpointer` and the frameworks all go through it."""
+
+import gc
+import logging
+import signal
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+from torchkeep.catalog.lineage import Lineage
+from torchkeep.catalog.listing import CheckpointInfo, Source
+from torchkeep.catalog.retention import whole_number
+from torchkeep.checkpoint.restoring import Request
+from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded
+from torchkeep.distributed.communicator import ranks_of
+from torchkeep.distributed.ranks import Ranks
+from torchkeep.errors import Preempted, StorageError, UsageError, warn
+from torchkeep.manifest.manifest import Extreme, Manifest
+from torchkeep.names import as_names
+from torchkeep.state import buckets, live
+from torchkeep.state.capture import capture
+from torchkeep.storage.locate import PathLike
+from torchkeep.storage.store import Store
+from torchkeep.tensors.snapshot import SnapshotBuffer
+from torchkeep.training import loader_workers, provenance, resuming
+from torchkeep.training.entries import Entries
+from torchkeep.training.metrics import BestTracker, as_numbers
+from torchkeep.training.policy import FrameworkLoop, SavePolicy
+from torchkeep.training.resuming import Resumed
+from torchkeep.training.settings import Settings
+from torchkeep.training.signals import SignalRequests
+from torchkeep.training.writer import BackgroundWriter, Timing, WriteJob
+
+log = logging.getLogger("torchkeep")
+
+
+class Session:
+    """Resumes and saves one state. `Checkpointer` documents the methods that it passes on.
+
+    Every rank makes the same calls. Where a step is inside `together`, an error on any rank is raised on all.
+    """
+
+    def __init__(self, settings: Settings, state: Mapping[str, Any], framework: FrameworkLoop | None = None) -> None:
+        self._settings = settings
+        self._locations = settings.locations()
+        self._entries = Entries(state, settings.rules)
+        self._environment = provenance.environment()
+        self._ranks = Ranks(settings.collective, settings.group, settings.timeout)
+        self._lineage = Lineage()
+        self._best = BestTracker(settings.rules)
+        self._buffer = SnapshotBuffer() if settings.background else None
+        self._layouts: Layouts = {}
+        self._writer = BackgroundWriter(self._locations, settings.timeout)
+        self.timings: deque[Timing] = deque(maxlen=1000)
+        self._has_begun = False
+        """Whether it has resumed or saved, and so has settled what to do about the directory's checkpoints."""
+        self._half_loaded_from: object = None
+        self._closed = False
+
+        if settings.observer is not None:
+            settings.observer.opened(state)
+        _warn_if_unwritable(store for store in self._locations.writable if store.local_path is not None)
+        self._prepare_buffer()
+        # Last, so that a refusal above leaves the signal handlers alone.
+        will_poll = settings.every is not None or framework is not None
+        self._signals = SignalRequests(settings.signals, self._writer.is_busy, script_polls=will_poll)
+        self.policy = SavePolicy(settings.every, settings.rules, framework, self._signals, self._best)
+
+    def resume(
+        self,
+        source: Source | None = None,
+        *,
+        initial: PathLike | CheckpointInfo | None = None,
+        without: Iterable[str] = (),
+        parts: Mapping[str, str] | None = None,
+        strict: bool = True,
+    ) -> Resumed:
+        """One resume, from top to bottom."""
+        self._refuse_if_closed()
+        communicator = self._ranks.connect()
+
+        # 1. Let any write finish, and say what is to be restored.
+        with communicator.together("resuming"):
+            self.wait()
+            if not isinstance(parts, Mapping | None):
+                raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
+            request = Request(
+                self._entries.now(),
+                as_names("without=", without),
+                parts or {},
+                strict,
+                self._entries.gradients,
+                communicator,
+                self._ranks.rank,
+            )
+        if self._buffer is not None:
+            self._buffer.rest()  # reading needs the cores
+
+        # 2. Find the newest good checkpoint, match it to the live objects and verify it. Nothing live changes yet.
+        with _garbage_collection_paused():
+            chosen = resuming.choose(self._locations, source, initial, request, self._settings.storage_options)
+        if chosen is None:
+            self._continue_from(None, step=0)
+            return Resumed()
+        if chosen.manifest is not None:
+            provenance.warn_of_config_changes(chosen.manifest.config, self._settings.config, chosen.path)
+
+        # 3. Copy it in. If that fails halfway, nothing may be saved until a resume succeeds.
+        for ddp, order in chosen.restore.bucket_orders:
+            if ddp.process_group.size() <= communicator.size:
+                buckets.impose(ddp, order)
+        self._half_loaded_from = chosen.path
+        with communicator.together("loading a checkpoint"), _garbage_collection_paused():
+            chosen.restore.apply()
+        self._half_loaded_from = None
+
+        # 4. Make it the parent of the next checkpoint.
+        self._continue_from(chosen.manifest, chosen.step)
+        if communicator.leads:
+            log.info("Resumed step %d from %s", chosen.step, chosen.path)
+        epoch = chosen.epoch
+        if epoch is None:
+            epoch = self._entries.epoch() or 0
+        metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
+        return Resumed(chosen.step, epoch, metrics, chosen.restore.report, chosen.path)
+
+    def continue_without_loading(self) -> None:
+        """Go on from the newest checkpoint, for a caller whose state is known to be that checkpoint's."""
+        self._ranks.connect()
+        newest = self._locations.look().candidates("last")[0]
+        self._continue_from(newest.manifest, newest.manifest.step)
+
+    def save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
+        self._refuse_if_closed()
+        numbers = self._ranks.connect().ask_leader("reporting metrics", lambda: as_numbers(metrics))
+        self._save(step, epoch, numbers)
+
+    def maybe_save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
+        """Runs at every step, so it does little unless a save is due or metrics are given."""
+        self._refuse_if_closed()
+        self._signals.script_polls = True
+        communicator = self._ranks.connect()
+        self._take_write_result()
+
+        vote = self._ranks.vote(
+            write_failed=self._writer.failure is not None, wants_to_save=self.policy.is_due_on_this_rank()
+        )
+        if vote.write_failed:
+            with communicator.together("waiting for a write"):
+                self.wait()
+        if type(step) is not int or step < 0:
+            step = whole_number("step", step, least=0)
+        if step < self.policy.counted_from:
+            self.wait()
+            self._refuse_going_back(step)
+            self.policy.counted_from = max(step - 1, 0)  # the script counts afresh, after starting from another run
+
+        numbers: dict[str, float] = {}
+        is_among_the_best = False
+        if metrics is not None:
+            numbers, is_among_the_best = communicator.ask_leader(
+                "reporting metrics", lambda: self._weigh(metrics, step)
+            )
+        if vote.wants_to_save or is_among_the_best or self.policy.is_due_at_step(step):
+            self._save(step, epoch, numbers)
+            return True
+        if numbers:
+            self._report(step, self._epoch_to_record(epoch), numbers)
+            self._best.warn_of_absent_metrics(closing=False)
+            if communicator.leads and self._has_begun:
+                self._writer.flush_metrics_if_due()
+        return False
+
+    def _save(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+        """One save, from top to bottom, for as long as training waits. `BackgroundWriter` does the rest."""
+        started, communicator = time.perf_counter(), self._ranks.communicator
+        with self._signals.saving(), _garbage_collection_paused():
+            # 1. Let the previous write finish, and turn the live objects into JSON and named tensors.
+            self._ranks.drop_open_vote()
+            with communicator.together("saving"):
+                self.wait()
+                step, epoch = whole_number("step", step, least=0), self._epoch_to_record(epoch)
+                entries = self._entries.now()
+                self._check_may_save(step, entries)
+                captured = capture(entries, self._entries.gradients, self._entries.per_rank())
+            self._has_begun = True
+
+            # 2. Agree with the other ranks on the step, on any signals, and on who writes which tensor.
+            signals = self._ranks.agree_on_save(step, self._signals.received)
+            kept_equal = live.kept_equal(entries) if communicator.size > 1 else ()
+            share = self._ranks.sharing.share_of(captured, kept_equal)
+
+            # 3. Copy this rank's tensors. After that, training may change them.
+            with communicator.together("copying the state"):
+                contents = RankContents(share, self._layouts, self._ranks.writer_communicator)
+                is_copied = self._buffer is not None and self._buffer.take(contents.files)
+            del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
+
+            # 4. Describe the checkpoint, and hand it to the writer. With no copy, training waits for the write.
+            if metrics:
+                self._report(step, epoch, metrics)
+            manifest = self._next_manifest(step, epoch, metrics)
+            self._best.note_saving(manifest)
+            timing = Timing(step, blocked=time.perf_counter() - started if is_copied else None)
+            self.timings.append(timing)
+            self._writer.start(
+                WriteJob(contents, manifest, self._lineage.parent, self._ranks.writer_communicator, started, timing)
+            )
+            if not is_copied:
+                self._writer.wait_through_ctrl_c()
+            timing.blocked = time.perf_counter() - started
+            self.policy.count_from(step)
+
+        # 5. Stop, if a signal asked for that.
+        if signals:
+            self._answer_signals(set(signals))
+        self._best.warn_of_absent_metrics(closing=False)
+        if self._settings.observer is not None:
+            self.wait()
+            self._settings.observer.saved(step)
+
+    def best(self, metric: str, mode: str) -> Extreme | None:
+        extremes = self._best.extremes
+        if not extremes and not self._has_begun:
+            head = self._locations.look().head
+            if head is not None:
+                extremes = head.manifest.extremes
+        return extremes.get(metric, {}).get(mode)
+
+    def wait(self) -> None:
+        self._writer.wait()
+        self._take_write_result()
+        self._writer.raise_failure()
+
+    def close(self, leaving_by: BaseException | None = None) -> None:
+        """`leaving_by` is an exception that is on its way out, and that a failure here must not hide."""
+        was_open, self._closed = not self._closed, True
+        self._entries.gradients.close()
+        try:
+            if was_open:
+                if not self._has_begun:  # the directory may be another run's, so its log is left alone
+                    self._writer.metrics_log.discard()
+                self._writer.close(leaving_by)
+            signals = set(self._signals.received)
+            if self._signals.stop_signal_among(signals) and loader_workers.caused(leaving_by):
+                warn(
+                    "The signal killed the loader's workers in the middle of a step, which is not saved "
+                    f"({leaving_by})."
+                )
+                leaving_by = None
+            if leaving_by is None:
+                if signals:
+                    self._answer_signals(signals)
+                if was_open and self._signals.has_saved:
+                    self._best.warn_of_absent_metrics(closing=True)
+        finally:
+            if self._buffer is not None:
+                self._buffer.release()
+            self._signals.close()
+            if not self._writer.abandoned:
+                self._ranks.close(failing=leaving_by is not None)
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        is_a_clean_exit = isinstance(error, SystemExit) and not error.code
+        self.close(None if is_a_clean_exit else error)
+
+    def _continue_from(self, manifest: Manifest | None, step: int) -> None:
+        """Start a new lineage. Only rank 0 has looked at the directory, so it says which run that holds."""
+        communicator = self._ranks.communicator
+        run, last_sequence = communicator.broadcast(self._locations.run_and_last_sequence())
+        self._lineage = Lineage(run, last_sequence, resumed_from=manifest)
+        parent = self._lineage.parent
+        with communicator.together("catching up with the mirror"):
+            if communicator.leads:
+                _warn_if_unwritable(store for store in self._locations.writable if store.local_path is None)
+                self._locations.fetch_best(parent)
+                self._writer.update_mirror()
+        best_checkpoints = self._locations.best_checkpoints(parent)
+        self._best.continue_from(parent, [checkpoint.manifest for checkpoint in best_checkpoints])
+        self.policy.count_from(step)
+        self._has_begun = True
+        self._prepare_buffer()
+
+    def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
+        parent, config = self._lineage.parent, self._settings.config
+        if parent is not None and config is None:
+            config = parent.config
+        if parent is not None and parent.step == step:  # it replaces that checkpoint, and keeps what that recorded
+            metrics = {**parent.metrics, **metrics}
+            if epoch is None:
+                epoch = parent.epoch
+        return self._lineage.next_manifest(
+            self._settings.rules,
+            step=step,
+            epoch=epoch,
+            metrics=metrics,
+            extremes=self._best.extremes,
+            config=config,
+            environment=self._environment,
+        )
+
+    def _take_write_result(self) -> None:
+        result = self._writer.take_result()
+        if result is None:
+            return
+        if result.committed is not None:
+            self._lineage.note_committed(result.committed)
+        self._best.best_checkpoints = result.best_checkpoints
+
+    def _answer_signals(self, signals: set[int]) -> None:
+        """After a save: run the script's own handlers, and raise `Preempted` for a signal to stop."""
+        if self._signals.need_a_durable_save(signals):
+            self.wait()
+        may_put_off = not self._closed and self._ranks.communicator.size == 1
+        if may_put_off and self._signals.put_off_for_other_sessions(signals):
+            return
+        stop_signal = self._signals.answer(signals)
+        if stop_signal is not None:
+            parent = self._lineage.parent
+            log.info("Stopping for %s", signal.Signals(stop_signal).name)
+            raise Preempted(128 + stop_signal, parent.step if parent else None)
+
+    def _weigh(self, metrics: Mapping[str, Any], step: int) -> tuple[dict[str, float], bool]:
+        """The metrics as numbers, and whether they call for a save."""
+        numbers = as_numbers(metrics)
+        return numbers, self.policy.is_due_for(numbers, step)
+
+    def _report(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
+        self._best.report(metrics, step, epoch)
+        if self._ranks.communicator.leads:
+            self._writer.metrics_log.add(step, epoch, metrics)
+
+    def _epoch_to_record(self, given: int | None) -> int | None:
+        if given is None:
+            return self._entries.epoch()
+        return whole_number("epoch", given, least=0)
+
+    def _prepare_buffer(self) -> None:
+        if self._buffer is None:
+            return
+        entries, ranks = self._entries.now(), self._ranks.communicator.size
+        size = live.expected_size(entries)
+        if ranks > 1 and live.kept_equal(entries):  # DDP's ranks share out the writing
+            size //= ranks
+        self._buffer.prepare(size)
+
+    def _check_may_save(self, step: int, entries: Mapping[str, Any]) -> None:
+        communicator, directory = self._ranks.communicator, self._locations.directory.location()
+        if self._half_loaded_from is not None:
+            raise UsageError(
+                f"Cannot save to {directory}: the state is partly loaded, since resuming from "
+                f"{self._half_loaded_from} failed. Call resume() again, until it succeeds."
+            )
+        saves_alone_among_several = communicator.size == 1 and len(ranks_of()) > 1
+        if saves_alone_among_several and is_sharded(entries):
+            raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
+        if communicator.leads and not self._has_begun and self._locations.look().has_checkpoints:
+            raise UsageError(
+                f"{directory} already holds checkpoints. Call resume() to continue that run, "
+                "or give this run a new directory."
+            )
+        self._refuse_going_back(step)
+
+    def _refuse_going_back(self, step: int) -> None:
+        parent = self._lineage.parent
+        if parent is not None and step < parent.step:
+            raise UsageError(
+                f"Cannot save step {step} to {self._locations.directory.location()}, "
+                f"which is already at step {parent.step}. Count on from resume().step, or go back with resume(step)."
+            )
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed or self._writer.abandoned:
+            raise UsageError(f"The Checkpointer of {self._locations.directory.location()} is closed. Make a new one.")
+
+
+def _warn_if_unwritable(stores: Iterable[Store]) -> None:
+    """Say now what the first save would find hours from now. A remote store is asked only by rank 0, at a resume."""
+    for store in stores:
+        try:
+            store.probe()
+        except StorageError as error:
+            warn(f"{error} Saving to {store.location()} will fail until that is mended.")
+
+
+@contextmanager
+def _garbage_collection_paused() -> Iterator[None]:
+    """With many tensors, Python's collector would walk the whole heap again and again, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,104 @@
+"""The arguments of a `Checkpointer`, checked, in the form that a `Session` takes them."""
+
+import os
+import pkgutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any, Protocol
+
+from torchkeep.catalog.locations import RunLocations
+from torchkeep.catalog.retention import Rule, as_rules
+from torchkeep.distributed.communicator import TIMEOUT
+from torchkeep.errors import UsageError
+from torchkeep.storage.locate import PathLike, store_at
+from torchkeep.storage.store import Store
+from torchkeep.training.provenance import as_plain
+from torchkeep.training.signals import DEFAULT_SIGNALS, Signals, checked_signals
+
+OBSERVER_VARIABLE = "_TORCHKEEP_OBSERVER"
+"""Names a function, as "module:name", that takes `Settings` and returns those to use. `torchkeep check` sets it."""
+
+
+class Observer(Protocol):
+    """Watches a session on behalf of the program that started the script."""
+
+    def opened(self, state: Mapping[str, Any]) -> None: ...
+
+    def saved(self, step: int) -> None:
+        """Called once the step is durable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    directory: Store
+    spare: Store | None
+    mirror: Store | None
+    storage_options: Mapping[str, Any] | None
+    rules: tuple[Rule, ...] | None
+    every: int | timedelta | None
+    background: bool
+    config: dict[Any, Any] | None
+    collective: bool
+    group: Any
+    timeout: timedelta
+    signals: dict[int, str]
+    observer: Observer | None = None
+
+    def locations(self) -> RunLocations:
+        """The run's places, not looked at yet."""
+        return RunLocations(self.directory, self.rules, self.spare, self.mirror)
+
+
+def checked_settings(
+    directory: PathLike,
+    *,
+    keep: Rule | Iterable[Rule] | None = None,
+    every: int | timedelta | None = None,
+    background: bool = True,
+    spare: PathLike | None = None,
+    mirror: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    config: object = None,
+    collective: bool = True,
+    group: Any = None,
+    timeout: timedelta | float = TIMEOUT,
+    signals: Signals = DEFAULT_SIGNALS,
+) -> Settings:
+    """Check the arguments that `Checkpointer` documents. No storage is touched."""
+    settings = Settings(
+        directory=store_at(directory, storage_options),
+        spare=None if spare is None else store_at(spare, storage_options),
+        mirror=None if mirror is None else store_at(mirror, storage_options),
+        storage_options=storage_options,
+        rules=as_rules(keep),
+        every=checked_every(every),
+        background=background,
+        config=as_plain(config),
+        collective=collective,
+        group=group,
+        timeout=_checked_timeout(timeout),
+        signals=checked_signals(signals),
+    )
+    if os.environ.get(OBSERVER_VARIABLE):
+        return pkgutil.resolve_name(os.environ[OBSERVER_VARIABLE])(settings)
+    return settings
+
+
+def checked_every(every: object) -> int | timedelta | None:
+    if every is None or (isinstance(every, timedelta) and every > timedelta(0)):
+        return every
+    if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
+        return int(every)
+    raise UsageError(
+        f"every= is a whole number of steps or a timedelta, above zero, as in timedelta(minutes=10); not {every!r:.40}."
+    )
+
+
+def _checked_timeout(timeout: object) -> timedelta:
+    if isinstance(timeout, timedelta) and timeout > timedelta(0):
+        return timeout
+    if isinstance(timeout, Real) and not isinstance(timeout, bool) and 0 < float(timeout) < 1e9:
+        return timedelta(seconds=float(timeout))
+    raise UsageError(f"timeout= is a timedelta or a number of seconds, above zero; not {timeout!r:.40}.")
