@@ -1,13 +1,18 @@
-"""A saved tree is plain values and containers, `LazyTensor`s, and these."""
+"""The saved tree: a checkpoint's contents with no tensor read yet, and the way to walk them.
+
+A saved tree is made of plain values and containers, `LazyTensor`s, `Record`s, and the classes of this file.
+"""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchkeep.record import Record
 from torchkeep.tensors.boxes import Shape
 from torchkeep.tensors.layout import Spec
 from torchkeep.tensors.lazy import LazyTensor
@@ -50,6 +55,10 @@ class Array:
     shape: tuple[int, ...]
     data: LazyTensor
 
+    def load(self) -> np.ndarray[Any, Any]:
+        data = self.data.load().contiguous().reshape(-1).view(torch.uint8)
+        return np.ndarray(self.shape, self.dtype, data.numpy())
+
 
 @dataclass(eq=False)
 class Assembled:
@@ -79,23 +88,71 @@ SEQUENCES = (list, tuple, set, frozenset, deque)
 DICTS = (dict, OrderedDict, Counter, defaultdict)
 
 
+def contents_of(node: Any) -> Any:
+    """Return what a node that stands for an object holds: its state or its fields. Any other node is returned as is."""
+    if isinstance(node, Saved):
+        return node.state
+    if isinstance(node, Instance):
+        return node.contents
+    if isinstance(node, Record):
+        return node.fields
+    return node
+
+
+def children(node: Any) -> Mapping[Any, Any]:
+    """Return what a node holds, by key or by position. A tensor or a plain value holds nothing.
+
+    The children of a node that stands for an object are those of its state or fields.
+    """
+    contents = contents_of(node)
+    if isinstance(contents, Mapping):
+        return contents
+    if isinstance(contents, SEQUENCES):
+        return dict(enumerate(contents))
+    return {}
+
+
+def nodes(tree: Any) -> Iterator[Any]:
+    """Yield everything in a tree that is not a plain container. An object is yielded whole, and not entered."""
+    if type(tree) in DICTS or type(tree) in SEQUENCES:
+        for node in children(tree).values():
+            yield from nodes(node)
+    else:
+        yield tree
+
+
+def key_text(key: object) -> str:
+    """Spell a key as a segment of a dotted name. Python 2 wrote its keys as bytes."""
+    if isinstance(key, bytes):
+        return key.decode(errors="replace")
+    return str(key)
+
+
+def child(path: str, key: object) -> str:
+    """Return the path of what `path` holds under `key`, as in `model.bias` or `layers[0]`."""
+    if isinstance(key, str):
+        return f"{path}.{key}"
+    return f"{path}[{key!r}]"
+
+
+def as_tensor(value: Any) -> Any:
+    """Return a NumPy array as a tensor, if torch has its dtype and nothing has to be read. Return all else as is."""
+    if isinstance(value, Array):
+        data = value.data
+        if data.shape == value.shape and str(data.dtype) == f"torch.{value.dtype}":
+            return data
+    if isinstance(value, np.ndarray):
+        with suppress(TypeError, ValueError):
+            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
+    return value
+
+
 def same_kind(container: Any, items: Any) -> Any:
-    """A container like this one, with other items (pairs, for a dict)."""
+    """Return a container of the same kind with other items. For a dict, the items are pairs."""
     if isinstance(container, deque):
         return deque(items, container.maxlen)
     if isinstance(container, defaultdict):
         return defaultdict(container.default_factory, items)
-    return type(container)(dict(items) if isinstance(container, dict) else items)
-
-
-def nodes(saved: Any) -> Iterator[Any]:
-    """Everything in a tree that is not a container, without looking inside it."""
-    if type(saved) in DICTS or type(saved) in SEQUENCES:
-        for item in saved.values() if isinstance(saved, dict) else saved:
-            yield from nodes(item)
-    else:
-        yield saved
-
-
-def child(path: str, key: object) -> str:
-    return f"{path}.{key}" if isinstance(key, str) else f"{path}[{key!r}]"
+    if isinstance(container, dict):
+        return type(container)(dict(items))  # a Counter would count the pairs
+    return type(container)(items)

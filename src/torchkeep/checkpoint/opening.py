@@ -1,28 +1,81 @@
 """Opening any checkpoint, ours or another tool's, as a saved tree whose tensors are not read yet."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at, store_of
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError
 from torchkeep.foreign import downloads, formats
+from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
 from torchkeep.manifest.index import read_index
 from torchkeep.state.decode import decode
-from torchkeep.storage.locate import PathLike
+from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
 from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
 
 
-def nothing_at(store: Store) -> NotFoundError:
-    fact = f": it has no {filenames.MANIFEST}, so it was never finished, or is no checkpoint" if store.names() else ""
-    return NotFoundError(f"There is no checkpoint at {store.location()}{fact}. Check the path.")
+class OpenedCheckpoint(ABC):
+    """A checkpoint of any format. What is not a plain attribute is read when it is first asked for, and only once."""
+
+    label: str
+    """What to call it in a message."""
+    store: Store
+    """The source as it was located. If a run was given, this is the run and not its newest checkpoint."""
+    format: str
+    """For people: "torchkeep", "safetensors", "torch.save (zip)"."""
+    checksums: bool
+    """Whether reading its tensors verifies them."""
+    classes: frozenset[str] = frozenset()
+    """The classes that its pickles name."""
+    stored: StoredCheckpoint | None = None
+    """Its manifest and folder, if it is torchkeep's own."""
+
+    @property
+    @abstractmethod
+    def tree(self) -> Any:
+        """Its contents as a saved tree. Where ranks saved different values, it has the first rank's."""
+
+    @property
+    @abstractmethod
+    def trees_by_rank(self) -> list[Any]:
+        """One tree for each rank if the ranks saved different values, and otherwise a single tree."""
+
+    @property
+    @abstractmethod
+    def config(self) -> Any:
+        """The config that was saved with it or that lies in its Hugging Face folder, or else `None`."""
+
+
+def open_checkpoint(
+    source: PathLike | CheckpointInfo | Store, options: Mapping[str, Any] | None = None
+) -> OpenedCheckpoint:
+    """Open the checkpoint at `source` or, if that is a run, its newest checkpoint. No tensor is read.
+
+    Of a torchkeep checkpoint, this reads only the manifest. Of another tool's, it reads the outline.
+    """
+    store = locate(source, options)
+    if identify(store).is_ours:
+        return _OurCheckpoint(store)
+    return _ForeignCheckpoint(store)
+
+
+def locate(source: PathLike | CheckpointInfo | Store, options: Mapping[str, Any] | None = None) -> Store:
+    """Return a store whose root is `source`. An http(s) or hf URL is downloaded first, and a store is kept."""
+    if isinstance(source, CheckpointInfo):
+        return store_of(source)
+    if isinstance(source, str):
+        source = downloads.localise(source) or source
+    return store_at(source, options)
 
 
 def newest_at(store: Store) -> StoredCheckpoint:
-    """The checkpoint at a path or, for a run's directory, its newest. There is no falling back past damage."""
+    """Return the checkpoint at a path or, for a run's directory, its newest. It does not fall back past damage."""
     candidates, unreadable = search_at(store)
     for step, error in unreadable.items():
         if not candidates or step > candidates[0].manifest.step:
@@ -32,45 +85,124 @@ def newest_at(store: Store) -> StoredCheckpoint:
     return candidates[0]
 
 
-def saved_entry(found: StoredCheckpoint, name: str, rank: int | None = None) -> Any:
-    """One entry as a saved tree. Its index is verified now, and its tensors as they are read."""
-    store, folder, entry = found.store, found.folder, found.manifest.entries[name]
-    path = store.location(join(folder, entry.index))
-    try:
-        index = read_index(store, folder, entry)
-        files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
-        tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
-        if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry.files.values()):
-            raise ValueError("its tensors are larger than its files")
-        return decode(index.value, tensors, rank)
-    except NotFoundError:
-        raise DamagedError(f"{path} is damaged: it is missing.") from None
-    except TorchkeepError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
-        raise DamagedError(f"{path} is damaged: it is not a valid index ({error!r:.100}).") from error
+def nothing_at(store: Store) -> NotFoundError:
+    """Return the error for a path that has no checkpoint."""
+    reason = ""
+    if store.names():
+        reason = f": it has no {filenames.MANIFEST}, so it was never finished, or is no checkpoint"
+    return NotFoundError(f"There is no checkpoint at {store.location()}{reason}. Check the path.")
 
 
-@dataclass(frozen=True)
-class Opened:
-    label: str
-    """What to call it in a message."""
-    tree: Any
+def saved_entry(checkpoint: StoredCheckpoint, name: str, rank: int | None = None) -> Any:
+    """Return one entry as a saved tree, as `rank` saved it. By default, that is the first rank that had a value."""
+    return _EntryReader(checkpoint, name).tree(rank)
 
 
-def locate(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None) -> Store:
-    """An http(s) or hf URL is downloaded first."""
-    return store_of((isinstance(source, str) and downloads.localise(source)) or source, options)
+class _EntryReader:
+    """Reads one entry of a torchkeep checkpoint. Its index is verified at once, and its tensors as they are read."""
+
+    def __init__(self, checkpoint: StoredCheckpoint, name: str) -> None:
+        store, folder = checkpoint.store, checkpoint.folder
+        entry = checkpoint.manifest.entries[name]
+        self._path = store.location(join(folder, entry.index))
+        self._world_size = checkpoint.manifest.world_size
+        with self._reporting_damage():
+            index = read_index(store, folder, entry)
+            files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
+            tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
+            if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry.files.values()):
+                raise ValueError("its tensors are larger than its files")
+        self._value = index.value
+        self._tensors = tensors
+
+    def tree(self, rank: int | None = None) -> Any:
+        """The trees of all ranks share their tensors, so that what the ranks have in common is read once."""
+        with self._reporting_damage():
+            return decode(self._value, self._tensors, rank)
+
+    def differs_by_rank(self) -> bool:
+        with self._reporting_damage():
+            return self._world_size > 1 and '"$": "per_rank"' in json.dumps(self._value)
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        """An index that torchkeep did not write fails with one of Python's own errors, which names no file."""
+        try:
+            yield
+        except NotFoundError:
+            raise DamagedError(f"{self._path} is damaged: it is missing.") from None
+        except TorchkeepError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+            raise DamagedError(f"{self._path} is damaged: it is not a valid index ({error!r:.100}).") from error
+
+
+class _OurCheckpoint(OpenedCheckpoint):
+    stored: StoredCheckpoint
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.stored = newest_at(store)
+        self.label = str(self.stored.path)
+        self.format = "torchkeep"
+        self.checksums = True
+
+    @cached_property
+    def tree(self) -> Any:
+        return self._as_saved({name: saved_entry(self.stored, name) for name in self.stored.manifest.entries})
+
+    @cached_property
+    def trees_by_rank(self) -> list[Any]:
+        manifest = self.stored.manifest
+        readers = {name: _EntryReader(self.stored, name) for name in manifest.entries}
+        common = {name: reader.tree() for name, reader in readers.items()}
+        differing = [name for name, reader in readers.items() if reader.differs_by_rank()]
+        if not differing:
+            return [self._as_saved(common)]
+        trees = []
+        for rank in range(manifest.world_size):
+            own = {name: readers[name].tree(rank) for name in differing}
+            trees.append(self._as_saved(common | own))
+        return trees
+
+    @property
+    def config(self) -> Any:
+        return self.stored.manifest.config
+
+    def _as_saved(self, entries: dict[str, Any]) -> Any:
+        """A module or state dict that was saved by itself comes back by itself, and not as an entry."""
+        if self.stored.manifest.bare:
+            return entries["model"]
+        return entries
+
+
+class _ForeignCheckpoint(OpenedCheckpoint):
+    def __init__(self, store: Store) -> None:
+        parsed = formats.parse(store)
+        self.store = store
+        self.label = str(store.location())
+        self.format = parsed.format
+        self.checksums = parsed.checksums
+        self.classes = parsed.classes
+        self._tree = parsed.tree
+
+    @property
+    def tree(self) -> Any:
+        return self._tree
+
+    @property
+    def trees_by_rank(self) -> list[Any]:
+        return [self._tree]
+
+    @cached_property
+    def config(self) -> Any:
+        if self.store.is_file() or not self.store.is_file("config.json"):
+            return None
+        return parse_json(self.store.open("config.json"))
 
 
 def is_ours(store: Store) -> bool:
     return identify(store).is_ours
 
 
-def open_source(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None) -> Opened:
-    store = locate(source, options)
-    if not is_ours(store):
-        return Opened(str(store.location()), formats.parse(store).tree)
-    found = newest_at(store)
-    entries = {name: saved_entry(found, name) for name in found.manifest.entries}
-    return Opened(str(found.path), entries["model"] if found.manifest.bare else entries)
+open_source = open_checkpoint

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from torchkeep.catalog.listing import CheckpointInfo
-from torchkeep.checkpoint.opening import Opened, open_source
+from torchkeep.checkpoint.opening import open_checkpoint
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import MismatchError, UsageError
 from torchkeep.names import as_names, has_prefix, listed, matches
@@ -61,12 +61,16 @@ def load_weights(
 
     team = Communicator(shards.ranks_holding(fitting.own.values()))
     with team.together("loading weights"):
-        opened = Opened("the mapping", source) if isinstance(source, Mapping) else open_source(source, storage_options)
-        found = finding.in_part(opened.tree, part, opened.label) if part else list(finding.candidates(opened.tree))
+        if isinstance(source, Mapping):
+            label, tree = "the mapping", source
+        else:
+            opened = open_checkpoint(source, storage_options)
+            label, tree = opened.label, opened.tree
+        found = finding.in_part(tree, part, label) if part else list(finding.candidates(tree))
         # An EMA comes last for a plain model, but it is what an AveragedModel wants.
         alike = [weights for weights in found if "n_averaged" in fitting.own and "n_averaged" in weights.values]
-        match = fitting.match(finding.choose(alike or found, fitting.fit, opened.label, "part={}"))
-        report = LoadReport(opened.label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
+        match = fitting.match(finding.choose(alike or found, fitting.fit, label, "part={}"))
+        report = LoadReport(label + (f" ({', '.join(match.how)})" if match.how else ""), notes=match.notes)
         restore = RestorePlan(report, {})
         fitting.plan(restore, match)
         _judge(report, fitting, match, strict)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
-from torchkeep.checkpoint.opening import open_source, saved_entry
+from torchkeep.checkpoint.opening import open_checkpoint, saved_entry
 from torchkeep.state.restore import plain_values
 from torchkeep.storage.locate import PathLike
 
@@ -15,7 +15,7 @@ def read(path: PathLike | CheckpointInfo, *, storage_options: Mapping[str, Any] 
     `path` is a file, folder or URL in any supported format, or a run, for its newest checkpoint. None of the file's
     code is run: an object of a class that torchkeep does not know comes back as a `Record`.
     """
-    opened = open_source(path, storage_options)
+    opened = open_checkpoint(path, storage_options)
     return plain_values(opened.tree, opened.label)
 
 
