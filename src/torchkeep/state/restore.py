@@ -24,7 +24,19 @@ from torchkeep.state.report import LoadReport
 from torchkeep.state.selections import module_of
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import DICTS, SEQUENCES, Array, Assembled, Instance, Live, Saved, Trainable, child, same_kind
+from torchkeep.tree import (
+    DICTS,
+    SEQUENCES,
+    Array,
+    Assembled,
+    Instance,
+    Live,
+    Saved,
+    Trainable,
+    child,
+    children,
+    same_kind,
+)
 
 __all__ = ["RestorePlan", "plain_values", "plan_entries", "plan_weights"]
 
@@ -160,9 +172,7 @@ class ValuePlanner:
 
     def _container(self, saved: Any, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
         live_items = items_of(live)
-        saved_items = saved
-        if not isinstance(saved, dict):
-            saved_items = dict(enumerate(saved))
+        saved_items = children(saved)
         # A module that the script has gained is not to be dropped along with the container's old contents.
         gained = {}
         if in_place:
