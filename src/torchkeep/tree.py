@@ -20,10 +20,10 @@ from torchkeep.tensors.lazy import LazyTensor
 
 @dataclass(eq=False)
 class Saved:
-    """The state of something that is restored in place."""
+    """The state of an object that is restored in place, such as a module or an optimizer."""
 
     kind: str
-    """"module", "optimizer", "generator" or "object"."""
+    """One of "module", "optimizer", "generator" and "object"."""
     class_name: str
     state: Any
     details: dict[str, Any] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Captured:
     specs: list[Spec] = field(default_factory=list)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
-    """For a tensor that is part of a larger one, the shape of that and its offset in it."""
+    """For each tensor that is part of a larger one, the shape of the whole and the part's offset in it."""
     per_rank: bool = False
 
 
@@ -126,6 +126,13 @@ def key_text(key: object) -> str:
     if isinstance(key, bytes):
         return key.decode(errors="replace")
     return str(key)
+
+
+def dotted(path: str, name: str) -> str:
+    """Add a segment to a dotted path. The path of the whole tree is empty."""
+    if not path:
+        return name
+    return f"{path}.{name}"
 
 
 def child(path: str, key: object) -> str:

@@ -116,7 +116,7 @@ def test_weights_load_among_other_objects_and_no_code_runs(tmp_path, monkeypatch
     project = types.ModuleType("their_project")
     project.Config = type("Config", (), {"__module__": project.__name__})
     project.Net = type("Net", (nn.Sequential,), {"__module__": project.__name__})
-    source = project.Net(OrderedDict(classifier()._modules))
+    source = project.Net(OrderedDict(classifier().named_children()))
     source.register_buffer("cache", torch.ones(2), persistent=False)
     file = {
         "model": source if whole else source.state_dict(),

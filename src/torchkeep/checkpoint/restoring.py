@@ -1,4 +1,4 @@
-"""Restoring live objects from one checkpoint: match → verify → copy in."""
+"""Preparing to restore live objects from a torchkeep checkpoint: match the entries, check the fit, verify the bytes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.names import listed
 from torchkeep.state.gradients import GradientWatch
+from torchkeep.state.plan import RestorePlan
 from torchkeep.state.report import LoadReport, prefixes, problem_lines
-from torchkeep.state.restore import RestorePlan, plan_entries
+from torchkeep.state.restore import plan_entries
 from torchkeep.storage.store import Location
 
 RNG = "rng"
+"""The name of the entry that holds the global random generators."""
 
 
 @dataclass(frozen=True)
@@ -23,106 +25,86 @@ class Request:
     """What to restore, and how closely it must fit."""
 
     entries: Mapping[str, Any]
+    """The live state."""
     without: Collection[str]
     parts: Mapping[str, str]
+    """For a live entry, its name in the checkpoint, where the two differ."""
     strict: bool
     gradients: GradientWatch
     team: Communicator
     rank: int
-    """Whose values to take. It is this process's rank in the world, if it resumes alone among several."""
+    """Whose values to take. It is this process's rank in the world, even if it resumes alone among several."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A checkpoint that is matched and verified, and waits for `restore.apply`."""
+    """A checkpoint that is matched and verified. Applying its plan is all that is left to do."""
 
     restore: RestorePlan
     path: Location
     step: int
     epoch: int | None
     manifest: Manifest | None = None
-    """`None` for another tool's."""
+    """It is `None` for another tool's checkpoint."""
 
 
-def prepare(found: StoredCheckpoint, request: Request) -> Prepared:
-    """Check names, shapes and hashes, on all ranks. Nothing live changes until the result is applied."""
-    with request.team.together("matching a checkpoint"):
-        restore = _plan(found, request)
-    problems = judge(restore, request.team, request.strict)
-    report, was, now = restore.report, found.manifest.world_size, request.team.size
+def prepare(checkpoint: StoredCheckpoint, request: Request) -> Prepared:
+    """Check names, shapes and hashes, on all ranks together. Nothing live changes until the plan is applied."""
+    communicator, manifest = request.team, checkpoint.manifest
+    with communicator.together("matching a checkpoint"):
+        if communicator.leads:
+            checkpoint.check_sizes()
+        _refuse_unknown_names(checkpoint, request)
+        plan = _make_plan(checkpoint, request)
+    problems = check_plan(plan, communicator, request.strict)
+
     if problems:
-        warn(f"Only part of {found.path} fits the state, so the run does not continue exactly.{problems}")
-    for cast in restore.casts():
-        report.notes.append(cast)
-        warn(f"{found.path} does not continue exactly, as some tensors were {cast}.")
-    if was != now and RNG in found.manifest.entries:
+        warn(f"Only part of {checkpoint.path} fits the state, so the run does not continue exactly.{problems}")
+    for cast in plan.casts():
+        plan.report.notes.append(cast)
+        warn(f"{checkpoint.path} does not continue exactly, as some tensors were {cast}.")
+    if manifest.world_size != communicator.size and RNG in manifest.entries:
         warn(
-            f"The number of ranks was {was} when {found.path} was saved and is {now}, so the resume is not exact. "
+            f"The number of ranks was {manifest.world_size} when {checkpoint.path} was saved and is "
+            f"{communicator.size}, so the resume is not exact. "
             "What the ranks shared is restored whole, but not what each had of its own, such as its random state."
         )
-    if RNG not in request.without and RNG not in found.manifest.entries:
-        report.notes.append("the file has no random state, so the generators are as they were")
-    return Prepared(restore, found.path, found.manifest.step, found.manifest.epoch, found.manifest)
+    if RNG not in request.without and RNG not in manifest.entries:
+        plan.report.notes.append("the file has no random state, so the generators are as they were")
+    return Prepared(plan, checkpoint.path, manifest.step, manifest.epoch, manifest)
 
 
-def _plan(found: StoredCheckpoint, request: Request) -> RestorePlan:
-    if request.team.leads:
-        found.check_sizes()
-    source_of = {name: request.parts.get(name, name) for name in request.entries}
-    _refuse_unknown_names(found, request)
-    wanted = {name: source for name, source in source_of.items() if name not in request.without}
-    if request.rank >= found.manifest.world_size:  # or it would draw the same numbers as another rank
-        wanted.pop(RNG, None)
-    stored = found.manifest.entries
-    saved = {name: saved_entry(found, source, request.rank) for name, source in wanted.items() if source in stored}
-    saved = {name: tree for name, tree in saved.items() if tree is not None}
+def check_plan(plan: RestorePlan, communicator: Communicator, strict: bool) -> str:
+    """Refuse a plan that does not fit well enough, and verify the hashes of one that does.
 
-    report = LoadReport(str(found.path))
-    report.missing = [name for name in wanted if name not in saved and name != RNG]
-    claimed = {*source_of.values(), *request.parts, *request.without}
-    report.unexpected = [name for name in stored if name not in claimed]
-    # Parameters are looked up under the names that their entries have in the file, too.
-    renamed = {source: request.entries[name] for name, source in request.parts.items()}
-    restore = RestorePlan(report, {**request.entries, **renamed}, request.gradients)
-    left_alone = {name: value for name, value in request.entries.items() if name not in saved}
-    plan_entries(restore, {name: (tree, request.entries[name]) for name, tree in saved.items()}, left_alone)
-    return restore
-
-
-def judge(restore: RestorePlan, team: Communicator, strict: bool) -> str:
-    """Refuse a plan that does not fit well enough, and verify one that does. Returns the lines on what does not fit."""
-    report = restore.report
-    excuse_others(report, team)
-    report.notes += [note for note, names in restore.advice.items() if not names.isdisjoint(report.unexpected)]
-    problems = "".join(f"\n{line}" for line in [*problem_lines(report), *(f"  {note}" for note in report.notes)])
-    with team.together("verifying a checkpoint"):
+    Returns the lines on what does not fit, each after a line break. The text is empty if everything fits.
+    """
+    report = plan.report
+    _excuse_names_of_other_ranks(report, communicator)
+    report.notes += [note for note, names in plan.advice.items() if not names.isdisjoint(report.unexpected)]
+    lines = [*problem_lines(report), *(f"  {note}" for note in report.notes)]
+    problems = "".join(f"\n{line}" for line in lines)
+    with communicator.together("verifying a checkpoint"):
         if problems and strict:
             raise MismatchError(
                 f"{report.source} does not fit the state, so nothing was loaded.{problems}\n"
                 "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone."
             )
-        if not any(name != RNG for name in report.loaded) and (problems or not report.loaded):
+        # The random state fits any script, so it is enough only if nothing else was asked for.
+        loads_only_generators = all(name == RNG for name in report.loaded)
+        if not report.loaded or (problems and loads_only_generators):
             raise MismatchError(
                 f"Nothing in {report.source} fits the state.{problems}\nMap entries with parts={{...}}."
             )
-        restore.transfer.verify()
+        plan.transfer.verify()
     return problems
 
 
-def excuse_others(report: LoadReport, team: Communicator) -> None:
-    """A name is not unexpected if another rank has it, as a pipeline's other stages do."""
-    if team.size == 1 or not team.maximum("comparing names", [bool(report.unexpected)])[0]:
-        return
-    taken = team.distinct({"names": [*report.loaded, *report.mismatched]}).get("names", [])
-    known = {prefix for _, names in taken for name in names for prefix in (name, *prefixes(name))}
-    known = set(team.broadcast(list(known)))
-    report.unexpected = [name for name in report.unexpected if name not in known]
-
-
-def _refuse_unknown_names(found: StoredCheckpoint, request: Request) -> None:
-    stored = found.manifest.entries
+def _refuse_unknown_names(checkpoint: StoredCheckpoint, request: Request) -> None:
+    stored = checkpoint.manifest.entries
+    is_alone = request.team.size == 1  # otherwise another rank may have the entry
     for name in request.without:
-        if name not in request.entries and name not in stored and request.team.size == 1:
+        if is_alone and name not in request.entries and name not in stored:
             raise UsageError(
                 f"without= names {name!r}, but the entries are {listed({**request.entries, **stored}, 20)}."
             )
@@ -130,4 +112,45 @@ def _refuse_unknown_names(found: StoredCheckpoint, request: Request) -> None:
         if name not in request.entries:
             raise UsageError(f"parts= names {name!r}, but the state's entries are {listed(request.entries, 20)}.")
         if source not in stored:
-            raise MismatchError(f"{found.path} has no entry {source!r}. It has {listed(stored, 20)}.")
+            raise MismatchError(f"{checkpoint.path} has no entry {source!r}. It has {listed(stored, 20)}.")
+
+
+def _make_plan(checkpoint: StoredCheckpoint, request: Request) -> RestorePlan:
+    stored = checkpoint.manifest.entries
+    source_of = {name: request.parts.get(name, name) for name in request.entries}
+    wanted = {name: source for name, source in source_of.items() if name not in request.without}
+    if request.rank >= checkpoint.manifest.world_size:  # or it would draw the same numbers as another rank
+        wanted.pop(RNG, None)
+    pairs = {}
+    for name, source in wanted.items():
+        if source in stored:
+            tree = saved_entry(checkpoint, source, request.rank)
+            if tree is not None:  # an entry of which each rank has its own may have nothing for this one
+                pairs[name] = tree, request.entries[name]
+
+    report = LoadReport(str(checkpoint.path))
+    report.missing = [name for name in wanted if name not in pairs and name != RNG]
+    accounted_for = {*source_of.values(), *request.parts, *request.without}
+    report.unexpected = [name for name in stored if name not in accounted_for]
+    # Parameters are looked up under the names that their entries have in the file, too.
+    renamed = {source: request.entries[name] for name, source in request.parts.items()}
+    plan = RestorePlan(report, {**request.entries, **renamed}, request.gradients)
+    left_alone = {name: value for name, value in request.entries.items() if name not in pairs}
+    plan_entries(plan, pairs, left_alone)
+    return plan
+
+
+def _excuse_names_of_other_ranks(report: LoadReport, communicator: Communicator) -> None:
+    """A name is not unexpected if another rank has it, as a pipeline's other stages do."""
+    if communicator.size == 1:
+        return
+    [any_has_unexpected] = communicator.maximum("comparing names", [bool(report.unexpected)])
+    if not any_has_unexpected:
+        return
+    gathered = communicator.distinct({"names": [*report.loaded, *report.mismatched]})
+    known: set[str] = set()
+    for _, names in gathered.get("names", []):  # only rank 0 gets any
+        for name in names:
+            known.update([name, *prefixes(name)])
+    known = set(communicator.broadcast(list(known)))
+    report.unexpected = [name for name in report.unexpected if name not in known]

@@ -17,17 +17,20 @@ from torchkeep.storage.store import Store
 from torchkeep.tensors.layout import Spec
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.computed import load_next, settled
-from torchkeep.tree import Array, Assembled, Captured, Instance, Live, Saved, Trainable
+from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
 
 
 def rewrite(entries: Mapping[str, Any], store: Store, folder: str, manifest: Manifest, advance: Advance) -> Manifest:
-    """Write all but the manifest, and return the one to commit."""
-    captured = {name: _TreeEncoder(name, advance).capture(tree) for name, tree in entries.items()}
+    """Write the entries' data files and indexes, and return the manifest to commit."""
+    captured = {name: _TreeEncoder(name, advance).run(tree, per_rank=False) for name, tree in entries.items()}
     return RankContents(captured, {}, Communicator(())).write(store, folder, manifest)
 
 
 class _OnDemand(dict[str, Any]):
-    """Its values are the tensors that are in memory already. The others are read when asked for, and not kept."""
+    """An entry's tensors by name, of which the lazy ones are read when they are asked for and are not kept.
+
+    The dict's own items are only those that are in memory already.
+    """
 
     def __init__(self, advance: Advance) -> None:
         self.lazy: dict[str, LazyTensor] = {}
@@ -46,54 +49,65 @@ class _OnDemand(dict[str, Any]):
 
 
 class _TreeEncoder(Encoder):
-    """Knows the nodes of a saved tree, as well as plain values."""
+    """Encodes the nodes of a saved tree as the live objects that they stand for would have been encoded."""
 
     def __init__(self, entry: str, advance: Advance) -> None:
         super().__init__(entry, live.ParameterNames({}), set(), None)
-        self._captured.tensors = self._tensors = _OnDemand(advance)
-        self._in_weights = False
-
-    def capture(self, tree: Any) -> Captured:
-        return self.run(tree, per_rank=False)
+        self._tensors = _OnDemand(advance)
+        self._captured.tensors = self._tensors
+        self._in_module = False
 
     def _encode(self, value: Any, path: str) -> Any:
         match value:
             case LazyTensor():
-                return self._lazy(value, path)
-            case Saved(kind, name, state, details):
-                outer, self._in_weights = self._in_weights, kind == "module"
-                encoded = self._encode(state, path)
-                self._in_weights = outer
-                return {"$": kind, "class": name, "state": encoded, "details": self._encode(details, path)}
-            case Instance(kind, name, contents):
-                return {"$": "instance", "kind": kind, "class": name, "contents": self._encode(contents, path)}
-            case Trainable(tensor, parameter, trains):
+                return self._lazy_tensor(value, path)
+            case Saved():
+                return self._saved(value, path)
+            case Instance(kind, class_name, contents):
+                return {"$": "instance", "kind": kind, "class": class_name, "contents": self._encode(contents, path)}
+            case Trainable(tensor, parameter, requires_grad):
                 encoded = self._encode(tensor, path)
-                return {"$": "trainable", "tensor": encoded, "parameter": parameter, "requires_grad": trains}
+                return {"$": "trainable", "tensor": encoded, "parameter": parameter, "requires_grad": requires_grad}
             case Array(dtype, shape, data):
                 described = self._encode(np.lib.format.dtype_to_descr(dtype), path)
-                return {"$": "array", "shape": list(shape), "dtype": described, "data": self._lazy(data, path)}
+                return {"$": "array", "shape": list(shape), "dtype": described, "data": self._lazy_tensor(data, path)}
             case Assembled():
                 return self._encode(settled(value, path), path)
-            case Record() if value.args:
-                return self._encode({"class": value.class_name, "args": value.args, "fields": value.fields}, path)
             case Record():
-                name = ":".join(value.class_name.rsplit(".", 1))
-                return self._encode(Instance("dataclass", name, dict(value.fields)), path)
+                return self._encode(_storable(value), path)
             case Live():
                 return {"$": "live"}
         return super()._encode(value, path)
 
-    def _lazy(self, tensor: LazyTensor, path: str) -> dict[str, Any]:
-        if tensor not in self._stored:
-            name = path[len(self._entry) :].removeprefix(".") or self._entry
-            if name in self._tensors or name == "__metadata__":
-                name = f"{name}#{len(self._tensors)}"
-            self._stored[tensor] = reference = {"$": "tensor", "name": name}
-            if tensor.device != "cpu":
-                reference["device"] = tensor.device
-            if tensor.order:
-                self._stored[tensor]["order"] = list(tensor.order)
-            self._tensors.lazy[name] = tensor
-            self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), self._in_weights))
-        return self._stored[tensor]
+    def _saved(self, saved: Saved, path: str) -> dict[str, Any]:
+        was_in_module = self._in_module
+        self._in_module = saved.kind == "module"
+        state = self._encode(saved.state, path)
+        self._in_module = was_in_module
+        details = self._encode(saved.details, path)
+        return {"$": saved.kind, "class": saved.class_name, "state": state, "details": details}
+
+    def _lazy_tensor(self, tensor: LazyTensor, path: str) -> dict[str, Any]:
+        """Store a tensor without reading it, and return the reference to it. A tied tensor is stored once."""
+        if tensor in self._stored:
+            return self._stored[tensor]
+        name = path[len(self._entry) :].removeprefix(".") or self._entry
+        if name in self._tensors or name == "__metadata__":
+            name = f"{name}#{len(self._tensors)}"
+        reference: dict[str, Any] = {"$": "tensor", "name": name}
+        if tensor.device != "cpu":
+            reference["device"] = tensor.device
+        if tensor.order:
+            reference["order"] = list(tensor.order)
+        self._stored[tensor] = reference
+        self._tensors.lazy[name] = tensor
+        self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), self._in_module))
+        return reference
+
+
+def _storable(record: Record) -> Any:
+    """Return a pickled object as an instance of its class, or as a plain dict if it also has arguments."""
+    if record.args:
+        return {"class": record.class_name, "args": record.args, "fields": record.fields}
+    class_name = ":".join(record.class_name.rsplit(".", 1))
+    return Instance("dataclass", class_name, dict(record.fields))

@@ -1,28 +1,33 @@
-"""Finding sets of weights in a saved tree."""
+"""Finding the parts of a saved tree that could be a model's weights. `selecting` chooses among them."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
-from torchkeep.errors import MismatchError
-from torchkeep.names import listed
+from torchkeep.errors import MismatchError, UsageError
+from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
 from torchkeep.state.selections import named_state
+from torchkeep.state.torch_private import versions_of
 from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Array, Assembled, Instance, Saved, Trainable
-from torchkeep.weights.matching import after
+from torchkeep.tree import Array, Assembled, Saved, Trainable, as_tensor, children, contents_of, dotted, key_text
+from torchkeep.weights.matching import after_prefix
+
+AVERAGE_COUNTER = "n_averaged"
+"""The buffer that an `AveragedModel` has beside the model that it wraps."""
 
 _USUAL = re.compile(r"(model|net|network|module|weights|params|state)?_?(state_dict|state|weights)?", re.IGNORECASE)
 _AVERAGED = re.compile(r"(^|[._\W])(ema|swa|shadow|averaged?)(\d|[._\W]|$)", re.IGNORECASE)
+# Top-level keys whose values hold tensors, but no weights.
 _NO_WEIGHTS = re.compile(r"optim.*|.*rng.*|random_states.*|.*schedulers?(_state_dict)?|loops|hyper_parameters")
-_DEEPEST = 4
+_DEEPEST_CANDIDATE = 4
+_DEEPEST_NAME = 64
 
 
 @dataclass
@@ -30,199 +35,256 @@ class Weights:
     """A flat state dict, and where in the file it is."""
 
     path: str
+    """The dotted path of its part of the file. It is empty for the whole file."""
     values: dict[str, Any]
     versions: Mapping[str, Any] | None = None
-    """Those of the modules, where the file has them."""
-    partial: bool = False
-    """It is a `subset`, and is not meant to have all of a model's names."""
-    loose: set[str] = field(default_factory=set)
-    """Names of what is only stored beside the weights, such as an epoch or the counter of an `AveragedModel`."""
+    """The versions of the modules, if the file has them."""
+    is_subset: bool = False
+    """Whether it was saved with `subset`, and so is not meant to have all of a model's names."""
+    extras: set[str] = field(default_factory=set)
+    """The names of what is only stored beside the weights, such as an epoch or the counter of an `AveragedModel`."""
 
     @property
-    def averaged(self) -> bool:
-        return is_averaged(self.path)
+    def is_averaged(self) -> bool:
+        return is_averaged_name(self.path)
 
     @property
-    def usual(self) -> bool:
-        return is_usual(self.path)
+    def is_usual(self) -> bool:
+        return is_usual_name(self.path)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the values without the extras, under names without the segments that wrappers add.
+
+        The names stay as they are if two of them would become the same.
+        """
+        values = {
+            name: value
+            for name, value in self.values.items()
+            if name not in self.extras or name.endswith("_extra_state")
+        }
+        plain_names = [_without_wrappers(name) for name in values]
+        # A real child may be called "module" too, so that goes only if every name starts with it.
+        while plain_names and all(name.startswith("module.") for name in plain_names):
+            plain_names = [name.removeprefix("module.") for name in plain_names]
+        if len(set(plain_names)) < len(values):
+            return values
+        return dict(zip(plain_names, values.values(), strict=True))
 
 
-def is_usual(name: str) -> bool:
+class Reached(NamedTuple):
+    """How far a dotted path leads into a tree."""
+
+    node: Any
+    rest: str
+    """What is left of the path. It is empty if the tree has the whole path."""
+
+
+def is_usual_name(name: str) -> bool:
+    """Tell whether people commonly keep their model under this name, as they do under "model" or "state_dict"."""
     return bool(name) and all(map(_USUAL.fullmatch, name.split(".")))
 
 
-def is_averaged(name: str) -> bool:
+def is_averaged_name(name: str) -> bool:
+    """Tell whether the name is that of an average of weights, such as "ema" or "swa_model"."""
     return _AVERAGED.search(name) is not None
 
 
+def is_called(path: str, name: str) -> bool:
+    """Tell whether a path in a file spells the name of a live entry, as "model_state_dict" spells "model"."""
+    return path in (name, f"{name}_state_dict", f"{name}_state")
+
+
 def members(node: Any) -> Mapping[Any, Any]:
-    """What a node of the tree holds, by key."""
-    if isinstance(node, Saved):
-        node = node.state
-    elif isinstance(node, Instance):
-        node = node.contents
-    elif isinstance(node, Record):
-        node = node.fields
-    return node if isinstance(node, Mapping) else dict(enumerate(node)) if isinstance(node, list | tuple) else {}
+    """Return the children that a dotted path can name. Those of a set or a queue have no lasting position."""
+    if isinstance(contents_of(node), set | frozenset | deque):
+        return {}
+    return children(node)
 
 
-def lookup(tree: Any, path: str) -> tuple[Any, str]:
-    """Follow a dotted path as far as it goes, where a key may hold dots itself. Also returns what is left of it."""
-    while path:
-        inside = {_text(key): value for key, value in members(tree).items()}
-        key = max((key for key in inside if f"{path}.".startswith(f"{key}.")), key=len, default=None)
-        if key is None:
+def lookup(tree: Any, path: str) -> Reached:
+    """Follow a dotted path as far as it goes. A key may hold dots itself, and the longest one that fits is taken."""
+    node, rest = tree, path
+    while rest:
+        inside = {key_text(key): value for key, value in members(node).items()}
+        fitting_keys = [key for key in inside if f"{rest}.".startswith(f"{key}.")]
+        if not fitting_keys:
             break
-        tree, path = inside[key], path[len(key) + 1 :]
-    return tree, path
+        key = max(fitting_keys, key=len)
+        node, rest = inside[key], rest[len(key) + 1 :]
+    return Reached(node, rest)
 
 
-def candidates(tree: Any, path: str = "", depth: int = 0) -> Iterator[Weights]:
-    """Each part of the tree that could be a model's weights, inner ones first."""
-    if _is_optimizer(tree):
+def check_part(part: object) -> None:
+    """Refuse a `part=` argument that is not a name."""
+    if not isinstance(part, str | None):
+        raise UsageError(f'part= names an entry of the source, such as "ema", not {part!r:.80}.')
+
+
+def candidates(tree: Any) -> list[Weights]:
+    """Return each part of the tree that could be a model's weights. A part comes after those inside it."""
+    return list(_candidates(tree, "", depth=0))
+
+
+def candidates_under(tree: Any, part: str, label: str) -> list[Weights]:
+    """Return the candidates at or under the dotted path that the user gave, and raise if there is none."""
+    node, rest = lookup(tree, part)
+    options = list(_candidates(node, part.removesuffix(rest).rstrip("."), depth=1))
+    if rest and options:  # the rest of the path may be a prefix of the weights' own names
+        options = _with_prefix(options[-1], rest, part)
+    if options:
+        return options
+    paths = [weights.path for weights in candidates(tree) if weights.path]
+    advice = "It has no entries, so name none."
+    if paths:
+        advice = f"It has them under {listed(paths, 10)}."
+    raise MismatchError(f"{label} has no weights under {part!r}. {advice}")
+
+
+def outermost(options: list[Weights]) -> list[Weights]:
+    """Return the file's entries that hold weights, or else the whole file if that is itself the state dict."""
+    parts = [weights for weights in options if weights.path]
+    whole = [weights for weights in options if not weights.path]
+    entries = [weights for weights in parts if not _is_inside_another(weights, parts)]
+    if not entries:
+        return whole
+    if any(weights.is_usual for weights in entries):
+        return entries
+    if any(_has_weights_outside(weights, entries) for weights in whole):
+        return whole
+    return entries
+
+
+def _is_inside_another(weights: Weights, parts: list[Weights]) -> bool:
+    return any(other is not weights and has_prefix(weights.path, other.path) for other in parts)
+
+
+def _has_weights_outside(whole: Weights, entries: list[Weights]) -> bool:
+    """Only dotted names count, since a tensor under a plain key is more likely a loss or a counter."""
+    names = [name for name in whole.values if "." in name and name not in whole.extras]
+    return any(not any(has_prefix(name, entry.path) for entry in entries) for name in names)
+
+
+def _with_prefix(weights: Weights, prefix: str, path: str) -> list[Weights]:
+    """Return the weights whose names start with the prefix, without it, as the only candidate."""
+    values = {}
+    for name, value in weights.values.items():
+        rest = after_prefix(name, prefix)
+        if rest:
+            values[rest] = value
+    if not values:
+        return []
+    return [Weights(path, values, extras=_average_counter(values))]
+
+
+def _candidates(node: Any, path: str, depth: int) -> Iterator[Weights]:
+    if _is_optimizer(node):
         return
-    inner: list[Weights] = []
-    if depth < _DEEPEST and not _is_module(tree):
-        for key, value in members(tree).items():
-            if members(value) or _is_module(value):
-                name = _text(key)
-                if not (depth == 0 and _NO_WEIGHTS.fullmatch(name)):
-                    inner += candidates(value, f"{path}.{name}" if path else name, depth + 1)
-    yield from inner
+    if depth < _DEEPEST_CANDIDATE and not _is_module(node):
+        for key, value in members(node).items():
+            if not members(value) and not _is_module(value):
+                continue
+            name = key_text(key)
+            if depth > 0 or not _NO_WEIGHTS.fullmatch(name):
+                yield from _candidates(value, dotted(path, name), depth + 1)
     # The whole is a candidate too: {"encoder": {...}, "decoder": {...}} may be one model.
-    if (weights := _flatten(tree, path)) and not isinstance(tree, list | tuple):
-        yield weights
+    if not isinstance(node, list | tuple):
+        weights = _flatten(node, path)
+        has_tensors = len(weights.values) > len(weights.extras)
+        if _is_module(node) or (has_tensors and "" not in weights.values):
+            yield weights
 
 
-def in_part(tree: Any, part: str, label: str) -> list[Weights]:
-    node, prefix = lookup(tree, part)
-    found = list(candidates(node, part.removesuffix(prefix).rstrip("."), depth=1))
-    if prefix:  # the rest of the path may be a prefix of the weights' own names
-        whole = found[-1].values if found else {}
-        values = {rest: value for name, value in whole.items() if (rest := after(name, prefix))}
-        found = [Weights(part, values, loose=_counters(values))] if values else []
-    if not found:
-        there = [weights.path for weights in candidates(tree) if weights.path]
-        raise MismatchError(
-            f"{label} has no weights under {part!r}. "
-            + (f"It has them under {listed(there, 10)}." if there else "It has no entries, so name none.")
-        )
-    return found
+def _flatten(node: Any, path: str) -> Weights:
+    """Return all that a node holds as one state dict with dotted names."""
+    weights = Weights(path, {})
+    if isinstance(node, dict):
+        weights.versions = versions_of(node)
+    elif isinstance(node, Saved) and node.kind == "module":
+        weights.versions = node.details.get("versions")
+        weights.is_subset = "base" in node.details
+    for key, value in _state_of(node).items():
+        name = key_text(key)
+        holds_no_weights = not path and members(value) and _NO_WEIGHTS.fullmatch(name)
+        if not holds_no_weights:
+            _add(weights, name, value, depth=1)
+    weights.extras |= _average_counter(weights.values)
+    return weights
 
 
-def choose(found: list[Weights], fit: Callable[[Weights], tuple[int, int]], label: str, argument: str) -> Weights:
-    """The one with most of the model's names; then a usual name such as "model"; then shapes. An EMA comes last.
-
-    `fit` counts the names that agree, and those whose shapes do too.
-    """
-    if not found:
-        raise MismatchError(f"{label} holds no weights. Look at what it does hold with torchkeep.read().")
-    if len(found) == 1:
-        return found[0]
-    has_usual = any(weights.usual for weights in found)
-    fits = [fit(weights) for weights in found]
-    ranks = [
-        (
-            not (has_usual and weights.averaged),
-            names,
-            weights.usual,
-            shapes,
-            not weights.averaged,
-            -len(weights.values) * bool(names),
-        )
-        for weights, (names, shapes) in zip(found, fits, strict=True)
-    ]
-    best = [weights for weights, rank in zip(found, ranks, strict=True) if rank == max(ranks)]
-    rivals = [
-        weights for weights in best if list(map(id, weights.values.values())) != list(map(id, best[0].values.values()))
-    ]
-    if rivals and max(ranks)[1]:
-        raise MismatchError(
-            f"{label} holds weights that fit equally well under {listed([w.path for w in (best[0], *rivals)], 10)}. "
-            f"Choose one with {argument.format(repr(best[0].path))}."
-        )
-    return best[0]
+def _add(weights: Weights, name: str, value: Any, depth: int) -> None:
+    """Add a tensor, or all that a nested dict or module holds. Any other value is an extra."""
+    tensor = _tensor_in(value)
+    if tensor is not None:
+        weights.values[name] = tensor
+        return
+    if _is_optimizer(value):
+        return
+    inside = _state_of(value)
+    is_nested_state = isinstance(value, Mapping | Saved) or _is_module(value)
+    if inside and is_nested_state and depth < _DEEPEST_NAME and not name.endswith("_extra_state"):
+        for key, item in inside.items():
+            _add(weights, dotted(name, key_text(key)), item, depth + 1)
+    else:
+        weights.values[name] = value
+        weights.extras.add(name)
 
 
-def shape_of(value: Any) -> tuple[int, ...] | None:
-    if isinstance(value, LazyTensor) or (isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)):
-        return tuple(value.shape)
+def _tensor_in(value: Any) -> Any:
+    """Return the tensor that a value stands for, or `None` if it is no tensor."""
+    if isinstance(value, Trainable):
+        return value.tensor
+    value = as_tensor(value)
+    if isinstance(value, Array):  # it is stored as raw bytes, as one in the other byte order is
+        value = as_tensor(value.load())
+    if isinstance(value, LazyTensor | torch.Tensor | Assembled):
+        return value
     return None
 
 
-def _flatten(node: Any, path: str) -> Weights | None:
-    weights = Weights(path, {}, getattr(node, "_metadata", None) if isinstance(node, dict) else None)
-    if isinstance(node, Saved) and node.kind == "module":
-        weights.versions, weights.partial = node.details.get("versions"), "base" in node.details
-
-    def add(name: str, value: Any, depth: int) -> None:
-        inside = _state_of(value) if _is_module(value) else members(value)
-        if (tensor := _as_tensor(value)) is not None:
-            weights.values[name] = tensor
-        elif _is_optimizer(value):
-            return
-        elif depth == 0 or (depth < 64 and inside and _is_nesting(name, value)):
-            for key, item in inside.items():
-                if not (depth == 0 and members(item) and not path and _NO_WEIGHTS.fullmatch(_text(key))):
-                    add(f"{name}.{_text(key)}" if name else _text(key), item, depth + 1)
-        else:
-            weights.values[name] = value
-            weights.loose.add(name)
-
-    add("", node, 0)
-    weights.loose |= _counters(weights.values)
-    if _is_module(node):
-        return weights
-    return weights if len(weights.values) > len(weights.loose) and "" not in weights.values else None
-
-
-def _counters(names: Collection[str]) -> set[str]:
-    """Only if the names are those of one `AveragedModel`: a model that holds one as a child needs its counter."""
-    bare = [name for name in names if name.partition(".")[0] not in WRAPPERS]
-    return {"n_averaged"} if bare == ["n_averaged"] and len(names) > 1 else set()
-
-
-def _is_nesting(name: str, value: Any) -> bool:
-    return not name.endswith("_extra_state") and (isinstance(value, Mapping | Saved) or _is_module(value))
+def _state_of(node: Any) -> Mapping[Any, Any]:
+    """Return what a node holds. For a module, live or pickled whole, that is what its `state_dict` would list."""
+    if isinstance(node, nn.Module):
+        return named_state(node)
+    if not _is_pickled_module(node):
+        return members(node)
+    unsaved = node.fields.get("_non_persistent_buffers_set")
+    if not isinstance(unsaved, set):
+        unsaved = set()
+    state = {}
+    for group in ("_parameters", "_buffers", "_modules"):
+        for key, value in members(node.fields.get(group)).items():
+            if value is not None and key not in unsaved:
+                state[key] = value
+    return state
 
 
 def _is_module(node: Any) -> bool:
-    if isinstance(node, Record):
-        return isinstance(node.fields.get("_parameters"), dict) and isinstance(node.fields.get("_modules"), dict)
-    return isinstance(node, nn.Module) or (isinstance(node, Saved) and node.kind == "module")
+    if isinstance(node, Saved):
+        return node.kind == "module"
+    return isinstance(node, nn.Module) or _is_pickled_module(node)
+
+
+def _is_pickled_module(node: Any) -> bool:
+    if not isinstance(node, Record):
+        return False
+    return isinstance(node.fields.get("_parameters"), dict) and isinstance(node.fields.get("_modules"), dict)
 
 
 def _is_optimizer(node: Any) -> bool:
     return "param_groups" in members(node)
 
 
-def _state_of(module: Any) -> Mapping[str, Any]:
-    """A pickled module's parameters, buffers and children, as `state_dict` would have listed them."""
-    if isinstance(module, nn.Module):
-        return named_state(module)
-    if isinstance(module, Saved):
-        return members(module)
-    unsaved = module.fields.get("_non_persistent_buffers_set")
-    return {
-        key: value
-        for group in ("_parameters", "_buffers", "_modules")
-        for key, value in members(module.fields.get(group)).items()
-        if value is not None and not (isinstance(unsaved, set) and key in unsaved)
-    }
+def _average_counter(names: Collection[str]) -> set[str]:
+    """Return the counter's name if these are the names of one `AveragedModel`.
+
+    A model that holds an `AveragedModel` as a child needs that child's counter, so there it is no extra.
+    """
+    outside_wrappers = [name for name in names if name.partition(".")[0] not in WRAPPERS]
+    if outside_wrappers == [AVERAGE_COUNTER] and len(names) > 1:
+        return {AVERAGE_COUNTER}
+    return set()
 
 
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, Trainable):
-        return value.tensor
-    if isinstance(value, Array):
-        if value.data.shape == value.shape and str(value.data.dtype) == f"torch.{value.dtype}":
-            return value.data
-        value = np.frombuffer(value.data.load().contiguous().numpy(), value.dtype).reshape(value.shape)
-    if isinstance(value, np.ndarray):
-        with suppress(TypeError):
-            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
-    return value if isinstance(value, LazyTensor | torch.Tensor | Assembled) else None
-
-
-def _text(key: object) -> str:
-    return key.decode(errors="replace") if isinstance(key, bytes) else str(key)
+def _without_wrappers(name: str) -> str:
+    """Take out the wrappers' segments, other than "module"."""
+    return ".".join(segment for segment in name.split(".") if segment == "module" or segment not in WRAPPERS)

@@ -1,38 +1,49 @@
-"""Fitting one set of weights to one model."""
+"""Fitting one set of weights to one model: where each name goes, whether that is good enough, and planning the load."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from torchkeep.errors import MismatchError, UnsupportedError
+from torchkeep.errors import MismatchError, UnsupportedError, UsageError
 from torchkeep.names import listed, matches
-from torchkeep.state import modules
-from torchkeep.state.restore import RestorePlan
+from torchkeep.state.plan import RestorePlan
+from torchkeep.state.report import LoadReport, problem_lines
+from torchkeep.state.restore import plan_weights
 from torchkeep.state.selections import named_state
 from torchkeep.state.wrappers import WRAPPERS
-from torchkeep.tensors import raw, shards
+from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.weights import matching
-from torchkeep.weights.conventions import convention
-from torchkeep.weights.finding import Weights, shape_of
+from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 
 
 @dataclass
 class Match:
-    """Where each of the file's names goes."""
+    """Where each of the file's names goes in a model."""
 
     weights: Weights
     targets: dict[str, str]
-    covers: Callable[[str], bool]
-    """Whether a name of the model counts as missing if nothing goes there."""
-    how: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    """The name in the model for each name in the file. The model may turn out not to have it."""
+    expects: Callable[[str], bool]
+    """Tells whether a name of the model counts as missing if nothing goes there."""
+    adjustments: list[str]
+    """Which entry was taken and how its names were changed, in a few words each."""
+    notes: list[str]
+
+
+class Overlap(NamedTuple):
+    names: int
+    """How many of the model's names the weights have."""
+    shapes: int
+    """How many of those have the right shape too, and so would be filled."""
 
 
 class Fitting:
+    """One model, with the user's `rename`, `only` and `skip`, against which sets of weights are tried."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -41,122 +52,189 @@ class Fitting:
         skip: Sequence[str] = (),
     ) -> None:
         shards.settle(model)
-        self.model, self.own = model, named_state(model)
-        self._rename, self._only, self._skip = rename, only, skip
-
-    def selects(self, name: str) -> bool:
-        return (self._only is None or matches(name, self._only)) and not matches(name, self._skip)
-
-    def score(self, weights: Weights) -> int:
-        """How many of the model's names it would fill."""
-        return self.fit(weights)[1]
-
-    def fit(self, weights: Weights) -> tuple[int, int]:
-        """How many of the model's names it has, and how many of those in the right shape."""
-        targets = self.match(weights).targets
-        shapes = {target: shape_of(weights.values[name]) for name, target in targets.items() if target in self.own}
-        return len(shapes), sum(shape_of(self.own[name]) in (None, shape) for name, shape in shapes.items())
+        self.live = named_state(model)
+        """The model's state, under names without wrappers."""
+        self._model = model
+        self._rename = rename
+        self._only = only
+        self._skip = skip
+        for pattern in only or ():
+            if not any(matches(name, [pattern]) for name in self.live):
+                raise UsageError(
+                    f"only= has {pattern!r}, which matches no name in the model. It has {listed(self.live)}."
+                )
 
     def match(self, weights: Weights) -> Match:
-        own = self.own
-        targets, unused = matching.targets(weights.values, own, self._rename)
-        how = [f'entry "{weights.path}"'] if weights.path else []
-        dropped = {s for name, target in targets.items() for s in name.split(".") if s not in target.split(".")}
-        how += [f'without "{segment}."' for segment in sorted(dropped & WRAPPERS)]
-        # What sits beside the weights is not among them: an epoch, or the counter of an AveragedModel.
-        beside = weights.loose | {name for name, target in targets.items() if target == "n_averaged"}
-        targets = {name: target for name, target in targets.items() if target in own or name not in beside}
+        """Work out where each name goes: apply `rename`, drop wrappers, follow the model's convention, and filter."""
+        targets, unused_prefixes = matching.targets(weights.values, self.live, self._rename)
+        adjustments = []
+        if weights.path:
+            adjustments.append(f'entry "{weights.path}"')
+        adjustments += [f'without "{segment}."' for segment in _dropped_wrappers(targets)]
+        targets = self._without_extras(targets, weights)
 
-        rule = convention(self.model, own, set(targets.values()))
-        if rule is not None:
-            followed = {name: found for name, target in targets.items() if (found := rule.target(target)) is not None}
-            how += [rule.note] if followed != targets else []
-            targets = followed
-        targets = {name: target for name, target in targets.items() if self.selects(target)}
+        convention = matching.convention_of(self._model, self.live, set(targets.values()))
+        if convention is not None:
+            conventional = convention.apply(targets)
+            if conventional != targets:
+                adjustments.append(convention.note)
+            targets = conventional
+        targets = {name: target for name, target in targets.items() if self._selects(target)}
         given = set(targets.values())
 
-        def covers(name: str) -> bool:
-            optional = weights.partial or name.endswith("num_batches_tracked") or (rule and not rule.covers(name))
-            return self.selects(name) and (name in given or not optional)
+        def expects(name: str) -> bool:
+            if not self._selects(name):
+                return False
+            if name in given:
+                return True
+            if weights.is_subset or name.endswith("num_batches_tracked"):
+                return False
+            return convention is None or convention.expects(name)
 
-        notes = [f"no name in the file starts with {prefix!r}, which rename= lists" for prefix in unused]
-        notes += ["the file holds a subset of a model, and the rest is as it was"] if weights.partial else []
-        return Match(weights, targets, covers, how, notes)
+        notes = [f"no name in the file starts with {prefix!r}, which rename= lists" for prefix in unused_prefixes]
+        if weights.is_subset:
+            notes.append("the file holds a subset of a model, and the rest is as it was")
+        return Match(weights, targets, expects, adjustments, notes)
 
-    def plan(self, restore: RestorePlan, match: Match, prefix: str = "") -> None:
+    def overlap(self, weights: Weights) -> Overlap:
+        """Count what the weights and the model have in common."""
+        targets = self.match(weights).targets
+        saved = {target: weights.values[name] for name, target in targets.items() if target in self.live}
+        right_shape = [name for name, value in saved.items() if _shape_of(self.live[name]) in (None, _shape_of(value))]
+        return Overlap(len(saved), len(right_shape))
+
+    def names_in_common(self, match: Match) -> list[str]:
+        """Return the model's names that the file has, in the file's order."""
+        return [target for target in match.targets.values() if target in self.live]
+
+    def has_another_order(self, match: Match, file_keeps_order: bool) -> bool:
+        """Tell whether the model declares its names in another order than the one that was saved."""
+        in_file = self.names_in_common(match)
+        if not file_keeps_order and in_file == sorted(in_file):  # the format may have sorted them
+            return False
+        common = set(in_file)
+        return in_file != [name for name in self.live if name in common]
+
+    def add_to_plan(self, plan: RestorePlan, match: Match, prefix: str = "") -> None:
+        """Plan to load the matched weights. `prefix` goes before each name in the plan's report."""
+        label = plan.report.source
         sources: dict[str, str] = {}
         for name, target in match.targets.items():
-            if sources.setdefault(target, name) != name:
+            if target in sources:
                 raise MismatchError(
-                    f"In {restore.report.source}, both {sources[target]} and {name} would go to {target}. "
+                    f"In {label}, both {sources[target]} and {name} would go to {target}. "
                     "Drop one of them by renaming its prefix to None."
                 )
+            sources[target] = name
         stored = {target: match.weights.values[name] for target, name in sources.items()}
-        self._refuse_placeholders(stored, restore.report.source)
-        self._refuse_untied(stored, restore.report.source)
-        modules.plan_weights(restore, self.model, stored, _versions(match), prefix, match.covers)
+        self._refuse_placeholders(stored, label)
+        plan_weights(plan, self._model, stored, _versions_in_model(match), prefix, match.expects)
 
-    def suggestion(self, match: Match) -> dict[str, str | None]:
-        """The whole `rename` that names and shapes imply; empty if they imply none."""
+    def refuse_misfit(self, report: LoadReport, match: Match, strict: bool) -> None:
+        """Raise if nothing would be loaded or, with `strict`, if anything does not fit."""
+        problems = problem_lines(report)
+        if report.loaded and not problems:
+            return
+        if report.missing:
+            rename = self.suggest_rename(match)
+            if rename:
+                report.notes.append(f"going by names and shapes, try rename={rename!r}")
+        lines = [*problems, *(f"  {note}" for note in report.notes)]
+        details = "".join(f"\n{line}" for line in lines)
+        if not report.loaded:
+            raise MismatchError(
+                f"Nothing in {report.source} fits the model.{details}\n"
+                "Check that it is the right file, or say where its names go with rename=."
+            )
+        if strict:
+            raise MismatchError(
+                f"{report.source} does not fit the model, which is unchanged.{details}\n"
+                "Pass strict=False to load what fits, or leave names out with skip=[...]."
+            )
+
+    def suggest_rename(self, match: Match) -> dict[str, str | None]:
+        """Return a whole `rename` that would fill more of the model, going by names and shapes. It may be empty."""
         if callable(self._rename):
             return {}
-        everything = Fitting(self.model, self._rename).match(match.weights)
-        plain = matching.unwrapped({name: name for name in everything.targets}, self.own)
-        given = set(match.targets.values())
+        weights = match.weights
+        unfiltered = Fitting(self._model, self._rename).match(weights).targets
+        plain_names = matching.unwrapped({name: name for name in unfiltered}, self.live)
         spare = {
-            plain[name]: match.weights.values[name] for name, to in everything.targets.items() if to not in self.own
+            plain_names[name]: weights.values[name] for name, target in unfiltered.items() if target not in self.live
         }
-        lacking = {name: value for name, value in self.own.items() if name not in given and match.covers(name)}
-        found = matching.suggest(_shapes(spare), _shapes(lacking))
-        better = {**(self._rename or {}), **found}
-        if found and Fitting(self.model, better, self._only, self._skip).score(match.weights) > self.score(
-            match.weights
-        ):
-            return better
+        given = set(match.targets.values())
+        lacking = {name: value for name, value in self.live.items() if name not in given and match.expects(name)}
+        additions = matching.suggest(_shapes(spare), _shapes(lacking))
+        if not additions:
+            return {}
+        rename = {**(self._rename or {}), **additions}
+        with_rename = Fitting(self._model, rename, self._only, self._skip)
+        if with_rename.overlap(weights).shapes > self.overlap(weights).shapes:
+            return rename
         return {}
 
-    def _refuse_untied(self, stored: dict[str, Any], label: str) -> None:
-        first: dict[object, str] = {}
-        for name, value in stored.items():
-            if raw.can_fill(live := self.own.get(name), shape_of(value)) and shape_of(value) is not None:
-                other = first.setdefault(raw.identity(live), name)
-                if stored[other] is not value and not _same_values(stored[other], value):
-                    raise MismatchError(
-                        f"The model ties {other} to {name}, and in {label} they differ. "
-                        f"Untie them, or choose one with load_weights(..., skip=[{name!r}])."
-                    )
+    def _selects(self, name: str) -> bool:
+        return (self._only is None or matches(name, self._only)) and not matches(name, self._skip)
 
-    def _refuse_placeholders(self, stored: dict[str, Any], label: str) -> None:
-        own = _shapes(self.own)
-        empty = [name for name, shape in _shapes(stored).items() if shape == (0,) and 0 not in own.get(name, (0,))]
-        if 2 * len(empty) >= len(stored) > 0:
+    def _without_extras(self, targets: Mapping[str, str], weights: Weights) -> dict[str, str]:
+        """Drop what only sits beside the weights, such as an epoch, unless the model has a place for it."""
+        kept = {}
+        for name, target in targets.items():
+            is_extra = name in weights.extras or target == AVERAGE_COUNTER
+            if target in self.live or not is_extra:
+                kept[name] = target
+        return kept
+
+    def _refuse_placeholders(self, stored: Mapping[str, Any], label: str) -> None:
+        """Refuse a file in which at least half of the values are empty tensors where the model has full ones."""
+        not_empty = {name for name, shape in _shapes(self.live).items() if 0 not in shape}
+        placeholders = [name for name, shape in _shapes(stored).items() if shape == (0,) and name in not_empty]
+        if placeholders and 2 * len(placeholders) >= len(stored):
             raise UnsupportedError(
-                f"{label} has only empty placeholders for {listed(empty, 3)}, as a DeepSpeed ZeRO-3 model file does. "
-                "Join the shards with the zero_to_fp32.py beside it, and load what that writes."
+                f"{label} has only empty placeholders for {listed(placeholders, 3)}, as a DeepSpeed ZeRO-3 model file "
+                "does. Join the shards with the zero_to_fp32.py beside it, and load what that writes."
             )
 
 
-def _same_values(*pair: LazyTensor | torch.Tensor) -> bool:
-    one, other = (value.load() if isinstance(value, LazyTensor) else value.cpu() for value in pair)
-    return torch.equal(one, other.to(one.dtype))
+def _dropped_wrappers(targets: Mapping[str, str]) -> list[str]:
+    """Return the wrappers' segments that are in a name of the file and not in its target."""
+    dropped: set[str] = set()
+    for name, target in targets.items():
+        dropped |= set(name.split(".")) - set(target.split("."))
+    return sorted(dropped & WRAPPERS)
 
 
-def _shapes(values: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: shape for name, value in values.items() if (shape := shape_of(value)) is not None}
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    """Return `None` for what has no shape: a plain value, or a parameter that is not initialised yet."""
+    if isinstance(value, LazyTensor) or (isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)):
+        return tuple(value.shape)
+    return None
 
 
-def _versions(match: Match) -> dict[str, Any] | None:
-    """The modules' versions, under the names that the modules have in the model."""
-    versions = match.weights.versions
-    if not isinstance(versions, dict):
+def _shapes(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    shapes = {name: _shape_of(value) for name, value in values.items()}
+    return {name: shape for name, shape in shapes.items() if shape is not None}
+
+
+def _versions_in_model(match: Match) -> dict[str, Any] | None:
+    """Return the saved versions of the modules, under the names that those modules have in the model."""
+    saved_versions = match.weights.versions
+    if not isinstance(saved_versions, dict):
         return None
-    moved = {}
+    versions = {}
     for name, target in match.targets.items():
+        # Go up from the tensor through the modules that hold it, in the file and in the model together.
         while name and target:
-            name, target = name.rpartition(".")[0], target.rpartition(".")[0]
-            if isinstance(version := versions.get(name), dict):
+            name, target = matching.parent(name), matching.parent(target)
+            version = saved_versions.get(name)
+            if isinstance(version, dict):
                 # The file does not get to say how torch loads it.
-                moved[target] = {key: item for key, item in version.items() if key != "assign_to_params_buffers"}
-            while name.rpartition(".")[2] in WRAPPERS and name.rpartition(".")[2] != target.rpartition(".")[2]:
-                name = name.rpartition(".")[0]
-    return moved
+                versions[target] = {key: item for key, item in version.items() if key != "assign_to_params_buffers"}
+            while _ends_in_dropped_wrapper(name, target):
+                name = matching.parent(name)
+    return versions
+
+
+def _ends_in_dropped_wrapper(name: str, target: str) -> bool:
+    segment = matching.last_segment(name)
+    return segment in WRAPPERS and segment != matching.last_segment(target)
