@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import torchkeep as tk
+from tests.cli.commands import torchkeep
 from tests.runs import collected_warnings, network, train, training
 
 
@@ -80,3 +81,12 @@ def test_a_scheduler_may_be_pickled_whole_but_not_of_another_class(run, tmp_path
     assert new["scheduler"].last_epoch == 1
     with pytest.raises(tk.MismatchError, match="not saved from StepLR"):
         switch(run, state("StepLR"), tmp_path / "a.pt")
+
+
+def test_import_names_a_part_that_loses_its_name_to_another(tmp_path):
+    (tmp_path / "old").mkdir()
+    saved = {"state_dict": network().state_dict(), "model": network().state_dict(), "step": 3}
+    torch.save(saved, tmp_path / "old" / "last.pt")
+    result = torchkeep("import", tmp_path / "old", tmp_path / "run")
+    assert result.status == 0
+    assert "Only in the originals: state_dict" in result.out
