@@ -1,1 +1,1 @@
-"""`torchkeep check`: whether a training command resumes exactly."""
+"""`torchkeep check`, which tests whether a training command resumes exactly."""

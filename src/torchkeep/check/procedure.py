@@ -1,53 +1,81 @@
-"""Whether a training command resumes exactly: run it unbroken, run it from its first checkpoint, and compare."""
+"""The check itself: run the command unbroken, run it again from its first checkpoint, and compare what follows.
+
+If the two differ, a second resumed run tells state that was lost from a script that is not deterministic. The likely
+cause is worked out from what differs, and from what the script made and did not save.
+"""
 
 import re
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 from torchkeep.catalog.listing import StoredCheckpoint
-from torchkeep.check import causes
-from torchkeep.check.replay import PLACEHOLDER, Replay, replay
+from torchkeep.check.script_runs import PLACEHOLDER, CheckpointsByRun, ScriptRun, StartingPoint, run_script
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.errors import UsageError
 from torchkeep.state.stored_names import own_class_name
-from torchkeep.tools.comparing import Difference, differences
+from torchkeep.tools import comparing
+from torchkeep.tools.comparing import Difference
 from torchkeep.tree import Saved, nodes
 
-_READ_AHEAD = r"\.(pass|own|persistent|previews|by_next|maybe_preview|epoch_set_by_user)\b"
-_GUESSED = r"\.\(details\)\.zeroed$"
+# These match the names of values that may differ although the resume is exact.
+_ZEROED_GRADIENTS = r"\.\(details\)\.zeroed$"
 """Whether a script zeroes its gradients in place is known only from its second step on."""
-_BOOKKEEPING = {
-    # How far a loader has read ahead is a matter of timing. Its epoch and position count, and so does what it yields.
+_READ_AHEAD = r"\.(pass|own|persistent|previews|by_next|maybe_preview|epoch_set_by_user)\b"
+"""How far a loader has read ahead is a matter of timing. Its epoch and position count, and so does what it yields."""
+_HARMLESS_BY_CLASS = {
     own_class_name("ResumableLoader"): _READ_AHEAD,
-    # What is logged may be a speed. Where it steers training, that shows in the rest of the state.
+    # A logged value may be a speed. If one steers training, that shows in the rest of the state.
     own_class_name("Loops"): rf"{_READ_AHEAD}|^data\.(metrics|logged_sums)\b",
     own_class_name("TrainerState"): r"\btime_elapsed\b|^trainer\.loops\.(?!fit_loop)|\.val_loop\.",
 }
 
+_ADVICE_IF_LEFT_OUT = {
+    "optimizer": "The optimizer ({}) is not in the Checkpointer's state, so it starts afresh. Add it.",
+    "scheduler": "The scheduler ({}) is not in the Checkpointer's state, so its schedule starts again. Add it.",
+    "scaler": "The gradient scaler ({}) is not in the Checkpointer's state, so its scale starts again. Add it.",
+    "accumulation count": (
+        "Accelerate's count of accumulated batches ({}) is not in the Checkpointer's state, so the "
+        'optimizer steps at other batches. Add torchkeep.attributes(accelerator, "step").'
+    ),
+    "wrapped loader": "The loader is wrapped, but is not in the Checkpointer's state, so it loses its place. Add it.",
+    "loader": (
+        "The loader ({}) is not wrapped, so a resume in mid-epoch starts the epoch again. "
+        "Iterate torchkeep.resumable(loader), and add that to the state."
+    ),
+}
+_OFTEN_UNSAVED = "a generator of the script's own, a second model, a counter or a running average"
+
 
 @dataclass(frozen=True)
-class Compared:
+class RunComparison:
+    """How one Checkpointer's run differs between two executions. The fields are those of the command's JSON."""
+
     run: str
     """Its path in the directory."""
     resumed_from: int
     compared: list[int]
-    """Steps, up to the first at which something differs."""
+    """The steps that were compared, up to the first at which something differs."""
     differences: list[Difference]
+    """Those at the last of these steps."""
 
 
 @dataclass(frozen=True)
-class Result:
+class CheckResult:
+    """The fields are those of the command's JSON."""
+
     verdict: str
     """One of: exact, lost state, not deterministic."""
-    runs: list[Compared]
+    runs: list[RunComparison]
     causes: list[str]
+    """The likeliest comes first."""
     notes: list[str]
 
 
-def check(command: Sequence[str], saves: int) -> Result:
+def check(command: Sequence[str], saves: int) -> CheckResult:
+    """Test whether the command resumes exactly. Its unbroken run is stopped after `saves` checkpoints."""
     if not any(PLACEHOLDER in word for word in command):
         raise UsageError(
             f"The command has no {PLACEHOLDER}. Put that where the script takes the directory for its checkpoints, "
@@ -55,83 +83,167 @@ def check(command: Sequence[str], saves: int) -> Result:
         )
     with tempfile.TemporaryDirectory(prefix="torchkeep-check-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
-        unbroken = replay(command, scratch, "unbroken", saves)
-        start = _start_of(unbroken)
-        copied = unbroken.directory, [found for line in start.values() for found in line]
-        ends = {run: line[-1].manifest for run, line in unbroken.runs.items() if line}
-        last = max(ends, key=lambda run: ends[run].created)
-        until = {last: ends[last].step}
-        resumed = replay(command, scratch, "resumed", saves, copied, until)
-        runs = _compare(unbroken, resumed, start)
-        found = [difference for run in runs for difference in run.differences]
-        if not found:
-            return Result("exact", runs, [], causes.risks(unbroken.left_out))
-        # Both start from the same checkpoint, so a start that is not seeded makes no difference between them.
-        unsteady = _compare(resumed, replay(command, scratch, "second resumed", saves, copied, until), start)
-        if varying := [difference for run in unsteady for difference in run.differences]:
-            return Result("not deterministic", unsteady, causes.of_variation(varying, unbroken.left_out), [])
-        return Result("lost state", runs, causes.of_loss(found, unbroken.left_out), [])
+        unbroken = run_script(command, scratch, "unbroken", saves)
+        start = StartingPoint(unbroken.directory, _first_checkpoints(unbroken), until=_last_save(unbroken))
+        resumed = run_script(command, scratch, "resumed", saves, start)
+        against_unbroken = _compare(unbroken, resumed, start)
+        differences = _all_differences(against_unbroken)
+        if not differences:
+            return CheckResult("exact", against_unbroken, causes=[], notes=_risks(unbroken.left_out))
+
+        # Both resumed runs start from the same checkpoint, so they agree even if the script's start is not seeded.
+        resumed_again = run_script(command, scratch, "second resumed", saves, start)
+        between_resumed = _compare(resumed, resumed_again, start)
+        variations = _all_differences(between_resumed)
+        if variations:
+            causes = _causes_of_variation(variations, unbroken.left_out)
+            return CheckResult("not deterministic", between_resumed, causes, notes=[])
+        causes = _causes_of_lost_state(differences, unbroken.left_out)
+        return CheckResult("lost state", against_unbroken, causes, notes=[])
 
 
-def _start_of(unbroken: Replay) -> dict[str, list[StoredCheckpoint]]:
-    """What the directory held just before any run in it made its second checkpoint."""
-    seconds = [
-        (earlier.manifest.step == 0, later.manifest.created)  # step 0 has little to lose, and is the last resort
-        for line in unbroken.runs.values()
-        for earlier, later in pairwise(line)
-        if later.manifest.step > earlier.manifest.step
-    ]
-    if not seconds:
-        saved = "only one checkpoint" if any(unbroken.runs.values()) else "no checkpoint"
+def _first_checkpoints(unbroken: ScriptRun) -> CheckpointsByRun:
+    """The checkpoints that the directory held just before any run in it saved its second step."""
+    saves_after_step_0 = []
+    saves_after_training = []
+    for checkpoints in unbroken.checkpoints.values():
+        for earlier, later in pairwise(checkpoint.manifest for checkpoint in checkpoints):
+            if later.step <= earlier.step:
+                continue
+            if earlier.step == 0:
+                saves_after_step_0.append(later.created)
+            else:
+                saves_after_training.append(later.created)
+    # Step 0 has little state to lose, so resuming from it is the last resort.
+    moments = saves_after_training or saves_after_step_0
+    if not moments:
+        saved = "only one checkpoint" if any(unbroken.checkpoints.values()) else "no checkpoint"
         raise UsageError(
             f"The command saved {saved} in {PLACEHOLDER}, and the check needs two: one to resume from and one to "
             "compare. Have it save there with a Checkpointer or KeepCheckpoint, more often or for longer."
         )
-    _, moment = min(seconds)
-    return {run: [found for found in line if found.manifest.created < moment] for run, line in unbroken.runs.items()}
+    cutoff = min(moments)
+    return {
+        run: [checkpoint for checkpoint in checkpoints if checkpoint.manifest.created < cutoff]
+        for run, checkpoints in unbroken.checkpoints.items()
+    }
 
 
-def _compare(one: Replay, other: Replay, start: dict[str, list[StoredCheckpoint]]) -> list[Compared]:
-    runs = []
-    for run, copied in start.items():
+def _last_save(unbroken: ScriptRun) -> dict[str, int]:
+    """The run that saved last, with its step. A resumed script need go no further, having nothing to compare with."""
+    newest = {run: checkpoints[-1].manifest for run, checkpoints in unbroken.checkpoints.items() if checkpoints}
+    last_run = max(newest, key=lambda run: newest[run].created)
+    return {last_run: newest[last_run].step}
+
+
+def _compare(reference: ScriptRun, resumed: ScriptRun, start: StartingPoint) -> list[RunComparison]:
+    comparisons = []
+    for run, copied in start.checkpoints.items():
         if not copied:
             continue
-        begin = copied[-1].manifest
-        ours, theirs = ({found.manifest.step: found for found in side.runs.get(run, ())} for side in (one, other))
-        if not all(found.manifest.descends_from(begin) for step, found in theirs.items() if step > begin.step):
-            raise UsageError(
-                f"The command started afresh, though {PLACEHOLDER} held step {begin.step}. "
-                "The same command must resume: have it call resume(), and leave the directory's contents alone."
-            )
-        compared = Compared(run, begin.step, [], [])
-        for step in sorted(step for step in ours.keys() & theirs.keys() if step > begin.step):
-            compared = replace(
-                compared, compared=[*compared.compared, step], differences=_differences(ours[step], theirs[step])
-            )
-            if compared.differences:
-                break
-        if compared.compared:
-            runs.append(compared)
-    if not runs:
+        comparison = _compare_run(run, copied[-1], reference, resumed)
+        if comparison.compared:
+            comparisons.append(comparison)
+    if not comparisons:
         raise UsageError(
-            f"The runs have no later step in common to compare: one saved {_steps(one)}, and the other "
-            f"{_steps(other)}. The same command must resume in {PLACEHOLDER} and count on from resume().step."
+            f"The runs have no later step in common to compare: one saved {_format_steps(reference)}, and the other "
+            f"{_format_steps(resumed)}. The same command must resume in {PLACEHOLDER} and count on from resume().step."
         )
-    return runs
+    return comparisons
 
 
-def _steps(made: Replay) -> str:
-    return "; ".join(f"{[found.manifest.step for found in line]} in {run}" for run, line in made.runs.items()) or "none"
+def _compare_run(run: str, resumed_from: StoredCheckpoint, reference: ScriptRun, resumed: ScriptRun) -> RunComparison:
+    """Compare the checkpoints that both executions saved after `resumed_from`, until two differ."""
+    first_step = resumed_from.manifest.step
+    expected = _checkpoints_after(first_step, reference, run)
+    actual = _checkpoints_after(first_step, resumed, run)
+    if not all(checkpoint.manifest.descends_from(resumed_from.manifest) for checkpoint in actual.values()):
+        raise UsageError(
+            f"The command started afresh, though {PLACEHOLDER} held step {first_step}. "
+            "The same command must resume: have it call resume(), and leave the directory's contents alone."
+        )
+    compared = []
+    differences = []
+    for step in sorted(expected.keys() & actual.keys()):
+        compared.append(step)
+        differences = _differences_that_matter(expected[step], actual[step])
+        if differences:
+            break
+    return RunComparison(run, first_step, compared, differences)
 
 
-def _differences(a: StoredCheckpoint, b: StoredCheckpoint) -> list[Difference]:
-    found = differences(a.info(), b.info())
-    harmless = {
-        entry: [
-            _BOOKKEEPING[node.class_name]
-            for node in nodes(saved_entry(a, entry))
-            if isinstance(node, Saved) and node.class_name in _BOOKKEEPING
+def _checkpoints_after(step: int, script_run: ScriptRun, run: str) -> dict[int, StoredCheckpoint]:
+    checkpoints = script_run.checkpoints.get(run, [])
+    return {checkpoint.manifest.step: checkpoint for checkpoint in checkpoints if checkpoint.manifest.step > step}
+
+
+def _format_steps(script_run: ScriptRun) -> str:
+    parts = []
+    for run, checkpoints in script_run.checkpoints.items():
+        steps = [checkpoint.manifest.step for checkpoint in checkpoints]
+        parts.append(f"{steps} in {run}")
+    return "; ".join(parts) or "none"
+
+
+def _differences_that_matter(a: StoredCheckpoint, b: StoredCheckpoint) -> list[Difference]:
+    differences = comparing.differences(a.info(), b.info())
+    entries = {difference.entry for difference in differences}
+    harmless = {entry: _harmless_names(a, entry) for entry in entries}
+    return [difference for difference in differences if not harmless[difference.entry].search(difference.name)]
+
+
+def _harmless_names(checkpoint: StoredCheckpoint, entry: str) -> re.Pattern[str]:
+    """A pattern for the names in an entry that may differ, going by the classes of the objects that it holds."""
+    patterns = [_ZEROED_GRADIENTS]
+    if entry in checkpoint.manifest.entries:
+        for node in nodes(saved_entry(checkpoint, entry)):
+            if isinstance(node, Saved) and node.class_name in _HARMLESS_BY_CLASS:
+                patterns.append(_HARMLESS_BY_CLASS[node.class_name])
+    return re.compile("|".join(patterns))
+
+
+def _all_differences(comparisons: list[RunComparison]) -> list[Difference]:
+    return [difference for comparison in comparisons for difference in comparison.differences]
+
+
+def _causes_of_lost_state(differences: list[Difference], left_out: Mapping[str, str]) -> list[str]:
+    advice = _advice_by_kind(left_out)
+    # A scheduler that was left out is the likeliest cause if the learning rate differs, and else the least likely.
+    about_scheduler = [text for kind, text in advice.items() if kind == "scheduler"]
+    about_others = [text for kind, text in advice.items() if kind != "scheduler"]
+    if any(difference.name.endswith(".lr") for difference in differences):
+        if not about_scheduler and "accumulation count" not in left_out:
+            about_scheduler = [
+                "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."
+            ]
+        return about_scheduler + about_others
+    if advice:
+        return about_others + about_scheduler
+    if any(difference.entry == "rng" for difference in differences):
+        return [
+            "The random generators differ, so the script seeds or draws from them after resume(), or repeats or "
+            "skips work there, such as a validation. Seed before resume(), and start the loop from what it returns."
         ]
-        for entry in {each.entry for each in found} & a.manifest.entries.keys()
-    }
-    return [each for each in found if not re.search("|".join([_GUESSED, *harmless.get(each.entry, ())]), each.name)]
+    return [f"Something that training changes is not in the state, or is reset after resume(): {_OFTEN_UNSAVED}."]
+
+
+def _causes_of_variation(differences: list[Difference], left_out: Mapping[str, str]) -> list[str]:
+    if all(difference.kind == "value" and difference.entry != "rng" for difference in differences):
+        return ["Only plain values differ, and no tensor. If they are times or the like, the resume is exact."]
+    return [
+        f"Something that is neither seeded nor in the state takes part: {_OFTEN_UNSAVED}. Add it to the state.",
+        "Or the arithmetic varies, as on a GPU. Check with torch.use_deterministic_algorithms(True), or on the CPU.",
+        *_advice_by_kind(left_out).values(),
+    ]
+
+
+def _advice_by_kind(left_out: Mapping[str, str]) -> dict[str, str]:
+    return {kind: _ADVICE_IF_LEFT_OUT[kind].format(class_name) for kind, class_name in left_out.items()}
+
+
+def _risks(left_out: Mapping[str, str]) -> list[str]:
+    """Warn of omissions that a few checkpoints may not show, such as a schedule whose first drop is far off."""
+    return [
+        f"The {kind} ({name}) seems not to be in the state. That made no difference at these steps, but may at others."
+        for kind, name in left_out.items()
+    ]

@@ -1,1 +1,4 @@
-"""The `torchkeep` command. One file for each verb; none imports torch until it runs."""
+"""The `torchkeep` command.
+
+Importing torch takes seconds, so no file here imports it. A verb that needs it imports its tool when it runs.
+"""

@@ -1,21 +1,63 @@
-"""Putting the verbs together, and turning what they raise into a message and an exit status."""
+"""The entry point: puts the verbs together, and turns what they raise into a message and an exit status."""
 
 import logging
 import os
 import sys
 import warnings
-from importlib import import_module
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import typer
 
-from torchkeep.cli import output
+from torchkeep.cli import converting_verbs, examining_verbs, output, run_verbs
 from torchkeep.errors import DamagedError, TorchkeepError, TorchkeepWarning
 
-VERBS = ("ls", "inspect", "verify", "diff", "convert", "average", "prune", "sync", "import", "check")
+
+class Verb(NamedTuple):
+    function: Callable[..., None]
+    """Its docstring and its parameters are the verb's help."""
+    example: str
+    """The words that follow the verb in the example at the end of its help."""
 
 
-def build() -> typer.Typer:
+VERBS = {
+    "ls": Verb(run_verbs.ls, "runs/a --plot val_loss"),
+    "inspect": Verb(examining_verbs.inspect, "resnet50.pth --stats"),
+    "verify": Verb(examining_verbs.verify, "runs/a"),
+    "diff": Verb(examining_verbs.diff, "runs/a@best runs/a@last"),
+    "convert": Verb(converting_verbs.convert, "runs/a@best model.safetensors --part ema --dtype bfloat16"),
+    "average": Verb(converting_verbs.average, "runs/a --last 5 -o mean.safetensors"),
+    "prune": Verb(run_verbs.prune, "runs/a --last 2 --best val_loss:min:3 --dry-run"),
+    "sync": Verb(run_verbs.sync, "runs s3://bucket/runs"),
+    "import": Verb(converting_verbs.import_, "lightning_logs/version_0 runs/a"),
+    "check": Verb(examining_verbs.check, "-- python train.py --out {dir}"),
+}
+
+
+def main() -> None:
+    # A name in a checkpoint may have characters that the terminal's encoding lacks.
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="%(message)s")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", TorchkeepWarning)
+            warnings.showwarning = _show_warning
+            _build_app()(prog_name="torchkeep")
+    except BrokenPipeError:
+        # Python flushes stdout at exit, which would fail on the closed pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(output.EXIT_COULD_NOT_RUN)
+    except DamagedError as error:
+        output.print_error(str(error))
+        sys.exit(output.EXIT_PROBLEM_FOUND)
+    except (TorchkeepError, OSError, MemoryError) as error:
+        output.print_error(str(error) or "There is not enough memory for that.")  # a MemoryError has no text
+        sys.exit(output.EXIT_COULD_NOT_RUN)
+
+
+def _build_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -25,28 +67,11 @@ def build() -> typer.Typer:
         help="See, check and reshape PyTorch checkpoints.",
         epilog="Exit status: 0 for fine, 1 for damage or a difference found, 2 for could not run.",
     )
-    for verb in VERBS:
-        module = import_module(f"torchkeep.cli.{'import_' if verb == 'import' else verb}")
-        app.command(verb, epilog=f"\b\nExample:\n  {module.EXAMPLE}", no_args_is_help=True)(module.command)
+    for name, verb in VERBS.items():
+        epilog = f"\b\nExample:\n  torchkeep {name} {verb.example}"  # "\b" stops the paragraph from being wrapped
+        app.command(name, epilog=epilog, no_args_is_help=True)(verb.function)
     return app
 
 
-def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", lambda **_: None)(errors="backslashreplace")
-    logging.basicConfig(format="%(message)s")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", TorchkeepWarning)
-            warnings.showwarning = _show_warning
-            build()(prog_name="torchkeep")
-    except (TorchkeepError, OSError, MemoryError) as error:
-        if isinstance(error, BrokenPipeError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(output.COULD_NOT_RUN)
-        output.complain(str(error) or "There is not enough memory for that.")
-        sys.exit(output.FOUND if isinstance(error, DamagedError) else output.COULD_NOT_RUN)
-
-
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    output.complain(f"Warning: {message}")
+    output.print_error(f"Warning: {message}")

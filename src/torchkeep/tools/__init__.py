@@ -1,1 +1,1 @@
-"""Work on checkpoints that needs no live model: convert, average, compare."""
+"""Work on checkpoints that needs no live model: inspect, verify, compare, convert, average and import."""

@@ -1,4 +1,4 @@
-"""The mean of several checkpoints' weights."""
+"""`average`, which writes the mean of several checkpoints' weights."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -10,22 +10,24 @@ import torch
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, checkpoints, is_path, scan, store_of
 from torchkeep.catalog.retention import Best, whole_number
-from torchkeep.checkpoint.opening import locate, open_source
+from torchkeep.checkpoint.opening import locate, open_checkpoint
 from torchkeep.errors import MismatchError, NotFoundError, UsageError
 from torchkeep.names import as_names, listed
 from torchkeep.storage.locate import PathLike
+from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import computed, destinations
+from torchkeep.tools import computed
+from torchkeep.tools.destinations import ConfigSource, plan_destination
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns, select
 
-Source = PathLike | CheckpointInfo
+PathOrInfo = PathLike | CheckpointInfo
 
-_CHUNK = 1 << 20
+_ELEMENTS_WIDENED_AT_ONCE = 1 << 20
 
 
 def average(
-    sources: Source | Iterable[Source],
+    sources: PathOrInfo | Iterable[PathOrInfo],
     destination: PathLike,
     *,
     last: int | None = None,
@@ -36,101 +38,147 @@ def average(
     skip: Patterns = None,
     dtype: torch.dtype | str | None = None,
     to: str | None = None,
-    config: destinations.Config = None,
+    config: ConfigSource = None,
     shard_size: int | str | None = None,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write the mean of checkpoints' weights, summed in float64, and return the path.
 
-    What is not a float, such as a count of batches, is taken from the last source; of a run, from the newest.
+    What is not a float, such as a count of batches, is taken from the last source. For a run, that is the newest.
     The other arguments are those of `convert`.
 
     Args:
         sources: Checkpoints in any formats; or one run, with `last` or `best`.
-        last: How many of the run's newest to take.
+        last: How many of the run's newest checkpoints to take.
         best: How many of its best, by the run's own rule; or a rule, as in `Best("acc", mode="max", k=3)`.
-    """
-    wanted, chosen = computed.float_dtype(dtype), choose(sources, last, best, storage_options)
-    stores = [locate(source, storage_options) for source in chosen]
-    target = destinations.plan(destination, stores, to, config, shard_size, force, storage_options)
-    only, skip = None if only is None else as_names("only=", only), as_names("skip=", skip)
-    labels, sets = [], []
-    for source in chosen:
-        opened = open_source(source, storage_options)
-        values = select(opened.tree, opened.label, part, rename, only, skip)
-        labels.append(opened.label)
-        sets.append({name: computed.settled(value, opened.label) for name, value in values.items()})
-        _refuse_unlike(sets[0], sets[-1], f"Cannot average {labels[0]} and {opened.label}")
 
-    means, tied = dict(sets[-1]), dict[tuple[LazyTensor, ...], LazyTensor]()
-    for name, value in means.items():
-        if _is_averaged(value):
-            tensors = tuple(values[name] for values in sets)
-            kind = wanted if wanted and computed.is_float(value) else value.dtype
-            means[name] = tied.setdefault(tensors, computed.Computed(kind, value.shape, partial(_mean, tensors, kind)))
-        elif isinstance(value, torch.Tensor):
-            raise UsageError(f"Cannot average {name} of {labels[-1]}, which is sparse or quantised. Skip it.")
-    target.write_weights(means, wanted)
+    Example:
+        >>> torch.save({"weight": torch.tensor([1.0, 2.0])}, "a.pt")
+        >>> torch.save({"weight": torch.tensor([3.0, 6.0])}, "b.pt")
+        >>> path = tk.average(["a.pt", "b.pt"], "mean.safetensors")
+        >>> tk.read(path)["weight"]
+        tensor([2., 4.])
+    """
+    float_dtype = computed.parse_float_dtype(dtype)
+    stores = [locate(source, storage_options) for source in choose_sources(sources, last, best, storage_options)]
+    target = plan_destination(
+        destination, stores, to=to, config=config, shard_size=shard_size, force=force, storage_options=storage_options
+    )
+    # They are used once for each source, and may have been given as generators.
+    if only is not None:
+        only = as_names("only=", only)
+    skip = as_names("skip=", skip)
+
+    opened = [open_checkpoint(store) for store in stores]
+    weight_sets = []
+    for checkpoint in opened:
+        selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
+        weight_sets.append({name: computed.settled(value, checkpoint.label) for name, value in selected.items()})
+        _check_alike(weight_sets[0], weight_sets[-1], f"Cannot average {opened[0].label} and {checkpoint.label}")
+    last_source = opened[-1]
+    target.write_weights(_mean_weights(weight_sets, float_dtype, last_source.label), float_dtype, last_source)
     return target.path
 
 
-def choose(
-    sources: Source | Iterable[Source], last: int | None, best: int | Best | None, options: Mapping[str, Any] | None
-) -> list[Source]:
-    """Of a run, oldest first."""
-    given: list[Any] = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+def choose_sources(
+    sources: PathOrInfo | Iterable[PathOrInfo],
+    last: int | None,
+    best: int | Best | None,
+    storage_options: Mapping[str, Any] | None,
+) -> list[PathOrInfo]:
+    """Return the checkpoints that these arguments of `average` mean. Those of a run come oldest first."""
+    given: list[Any] = [sources]
+    if isinstance(sources, Iterable) and not isinstance(sources, str):
+        given = list(sources)
     if last is None and best is None:
         if len(given) < 2:
             raise UsageError("Give two or more checkpoints to average, or a run with --last K or --best K.")
         return given
     if len(given) != 1 or not is_path(given[0]) or (last is not None and best is not None):
         raise UsageError("Give one run, and either its last or its best checkpoints to average.")
-    store = identify(store_of(given[0], options)).store
-    place = store.location()
-    there = [] if store.is_file() else checkpoints(place, storage_options=options)
-    if not there:
-        raise NotFoundError(f"{place} is not a run. If it holds another tool's checkpoints, `torchkeep import` it.")
+
+    place = identify(store_of(given[0], storage_options))
+    location = place.store.location()
+    available = []
+    if place.is_run:
+        available = checkpoints(location, storage_options=storage_options)
+    if not available:
+        raise NotFoundError(f"{location} is not a run. If it holds another tool's checkpoints, `torchkeep import` it.")
     if best is None:
-        count, ranked = whole_number("last", last, least=1), there[::-1]
+        count = whole_number("last", last, least=1)
+        ranked, noun = available[::-1], "checkpoints"
     else:
         count = whole_number("best", best.k if isinstance(best, Best) else best, least=1)
-        order = scan(store).candidates("best", [best] if isinstance(best, Best) else None)
-        by_path = {info.path: info for info in there}
-        ranked = [by_path[found.path] for found in order if found.path in by_path]
+        ranked, noun = _best_first(place.store, available, best), "checkpoints with that metric"
     if len(ranked) < count:
-        which = "" if best is None else " with that metric"
-        raise UsageError(f"{place} has {len(ranked)} checkpoints{which}, and not {count}. See `torchkeep ls`.")
+        raise UsageError(f"{location} has {len(ranked)} {noun}, and not {count}. See `torchkeep ls`.")
     return [*sorted(ranked[:count], key=lambda info: info.step)]
+
+
+def _best_first(run: Store, available: list[CheckpointInfo], best: int | Best) -> list[CheckpointInfo]:
+    """Rank the checkpoints by the rule given or, if only a count was given, by the run's own rule."""
+    rules = [best] if isinstance(best, Best) else None
+    by_path = {info.path: info for info in available}
+    return [by_path[stored.path] for stored in scan(run).candidates("best", rules) if stored.path in by_path]
+
+
+def _check_alike(first: dict[str, Any], other: dict[str, Any], prefix: str) -> None:
+    """Raise unless both have the same names and shapes. Floats may differ in their precision."""
+    unshared = sorted(first.keys() ^ other.keys())
+    if unshared:
+        raise MismatchError(f"{prefix}: only one has {listed(unshared)}. Choose the names to average with --only.")
+    for name in first:
+        expected, actual = _kind_and_shape(first[name]), _kind_and_shape(other[name])
+        if expected != actual:
+            raise MismatchError(f"{prefix}: {name} is {expected} and {actual}. Skip it with --skip.")
+
+
+def _kind_and_shape(value: Any) -> str:
+    if not isinstance(value, LazyTensor):
+        return "no tensor"
+    if value.dtype.is_floating_point:
+        return f"float {tuple(value.shape)}"
+    return f"{value.dtype} {tuple(value.shape)}"
+
+
+def _mean_weights(
+    weight_sets: list[dict[str, Any]], float_dtype: torch.dtype | None, last_label: str
+) -> dict[str, Any]:
+    """The last set of weights, with each float or complex tensor replaced by a mean that is computed when loaded."""
+    weights = {}
+    mean_of: dict[tuple[LazyTensor, ...], LazyTensor] = {}  # names that are tied in every source stay tied
+    for name, value in weight_sets[-1].items():
+        if isinstance(value, torch.Tensor):  # every dense tensor is lazy here
+            raise UsageError(f"Cannot average {name} of {last_label}, which is sparse or quantised. Skip it.")
+        if not _is_averaged(value):
+            weights[name] = value
+            continue
+        dtype = value.dtype
+        if float_dtype is not None and dtype.is_floating_point:
+            dtype = float_dtype
+        tensors = tuple(weight_set[name] for weight_set in weight_sets)
+        if tensors not in mean_of:
+            mean_of[tensors] = computed.ComputedTensor(dtype, value.shape, partial(_compute_mean, tensors, dtype))
+        weights[name] = mean_of[tensors]
+    return weights
 
 
 def _is_averaged(value: Any) -> bool:
     return isinstance(value, LazyTensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-def _refuse_unlike(first: dict[str, Any], other: dict[str, Any], opening: str) -> None:
-    def form(value: Any) -> str:
-        if not isinstance(value, LazyTensor):
-            return "no tensor"
-        return f"{'float' if value.dtype.is_floating_point else value.dtype} {tuple(value.shape)}"
-
-    if odd := sorted(first.keys() ^ other.keys()):
-        raise MismatchError(f"{opening}: only one has {listed(odd)}. Choose the names to average with --only.")
-    for name, value in first.items():
-        if form(value) != form(other[name]):
-            raise MismatchError(f"{opening}: {name} is {form(value)} and {form(other[name])}. Skip it with --skip.")
-
-
-def _mean(tensors: tuple[LazyTensor, ...], dtype: torch.dtype) -> torch.Tensor:
-    wide = torch.complex128 if dtype.is_complex else torch.float64
-    total = torch.zeros(tensors[0].shape, dtype=wide)
+def _compute_mean(tensors: tuple[LazyTensor, ...], dtype: torch.dtype) -> torch.Tensor:
+    total = torch.zeros(tensors[0].shape, dtype=computed.double_dtype(dtype))
     for tensor in tensors:
-        _add(total.view(-1), computed.load_next(tensor).reshape(-1))
+        _add_widened(total.view(-1), computed.load_next(tensor).reshape(-1))
     return total.div_(len(tensors)).to(dtype)
 
 
-def _add(total: torch.Tensor, values: torch.Tensor) -> None:
-    """In pieces, since widening a whole tensor would take as much memory again as the sum."""
-    wide = torch.empty(min(_CHUNK, len(values)), dtype=total.dtype)
-    for sums, piece in zip(total.split(_CHUNK), values.split(_CHUNK), strict=True):
-        sums.add_(wide[: len(piece)].copy_(piece))
+def _add_widened(total: torch.Tensor, values: torch.Tensor) -> None:
+    """Add a slice at a time, since widening a whole tensor would take as much memory again as the total."""
+    length = _ELEMENTS_WIDENED_AT_ONCE
+    buffer = torch.empty(min(length, len(values)), dtype=total.dtype)
+    for total_slice, values_slice in zip(total.split(length), values.split(length), strict=True):
+        widened = buffer[: len(values_slice)].copy_(values_slice)
+        total_slice.add_(widened)

@@ -1,8 +1,12 @@
-"""Tensors that are worked out only when a writer gets to them."""
+"""Computing on a checkpoint's tensors in little memory.
+
+A result is computed only when a writer gets to it, and arithmetic goes over a large tensor one slice at a time.
+"""
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,62 +17,112 @@ from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor, Read
 
-_SHORT = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
-_LARGE = 128 << 10
-_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
+_SLICE_ELEMENTS = 1 << 19
+_MIN_BYTES_TO_TRIM = 128 << 10
+
+_malloc_trim = None
+if sys.platform == "linux":
+    _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
 
 
-class Computed(LazyTensor):
+class ComputedTensor(LazyTensor):
+    """A lazy tensor that a function computes each time that it is loaded."""
+
     def __init__(self, dtype: torch.dtype, shape: Shape, compute: Callable[[], torch.Tensor]) -> None:
-        self.dtype, self.shape, self._compute = dtype, shape, compute
+        self.dtype = dtype
+        self.shape = shape
+        self._compute = compute
 
     def load(self) -> torch.Tensor:
         with raw.untracked():
             return self._compute()
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
-        def step() -> None:
+        def read() -> None:
             tensor = self.load()
             if into is not None:
                 into.copy_(box.of(tensor))
 
-        return [(self.nbytes, step)]
+        return [(self.nbytes, read)]
 
 
 def load_next(tensor: LazyTensor) -> torch.Tensor:
-    """One of a long series. glibc often fails to reuse the aligned memory of those before, so that is given back."""
-    if _trim and tensor.nbytes >= _LARGE:
-        _trim(0)
+    """Load one of a long series of tensors, after returning the memory of the earlier ones to the system.
+
+    glibc often fails to reuse their aligned blocks, so without this the process would keep growing.
+    """
+    if _malloc_trim and tensor.nbytes >= _MIN_BYTES_TO_TRIM:
+        _malloc_trim(0)
     return tensor.load()
 
 
 def settled(value: Any, label: str) -> Any:
-    """A dense tensor as a lazy one, and anything else as its value."""
+    """Put a node of a saved tree in the form that writers take: a dense tensor lazy, and anything else in memory."""
     if not isinstance(value, LazyTensor):
         value = plain_values(value, label)
     if isinstance(value, torch.Tensor) and raw.can_fill(value):
-        return Computed(value.dtype, tuple(value.shape), value.detach)
+        return ComputedTensor(value.dtype, tuple(value.shape), value.detach)
     return value
 
 
-def is_float(value: Any) -> bool:
+def is_float_tensor(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.dtype.is_floating_point
 
 
-def float_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    found = dtypes.BY_NAME.get(_SHORT.get(dtype, dtype).removeprefix("torch.")) if isinstance(dtype, str) else dtype
-    if dtype is not None and not (found in dtypes.SAFETENSORS and found is not None and found.is_floating_point):
-        raise UsageError(f"The dtype must be a float's, such as float32, float16 or bfloat16, not {dtype!r:.40}.")
-    return found
+def dtype_name(dtype: object) -> str:
+    """The short name of a torch or NumPy dtype, such as "float32"."""
+    return str(dtype).removeprefix("torch.")
 
 
-def cast(values: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """Only floats are cast. Tied tensors stay tied."""
-    if dtype is None:
-        return values
+def parse_float_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
+    """Check a `dtype=` argument, which may be a name such as "bfloat16" or "bf16"."""
+    if given is None:
+        return None
+    if isinstance(given, str):
+        dtype = dtypes.BY_NAME.get(_DTYPE_ALIASES.get(given, given).removeprefix("torch."))
+    else:
+        dtype = given
+    if dtype is None or dtype not in dtypes.SAFETENSORS or not dtype.is_floating_point:
+        raise UsageError(f"The dtype must be a float's, such as float32, float16 or bfloat16, not {given!r:.40}.")
+    return dtype
 
-    def one(tensor: LazyTensor) -> Computed:
-        return Computed(dtype, tensor.shape, lambda: tensor.load().to(dtype))
 
-    done = {id(value): one(value) for value in values.values() if is_float(value)}
-    return {name: done.get(id(value), value) for name, value in values.items()}
+def cast_floats(weights: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """The same weights with each float tensor cast when it is loaded. Tied tensors stay tied."""
+    cast_by_id = {
+        id(value): ComputedTensor(dtype, value.shape, partial(_load_as, value, dtype))
+        for value in weights.values()
+        if is_float_tensor(value)
+    }
+    return {name: cast_by_id.get(id(value), value) for name, value in weights.items()}
+
+
+def _load_as(tensor: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.load().to(dtype)
+
+
+def flat_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensor's elements in row-major order, as slices that are small enough to compute on."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    for start in range(0, len(flat), _SLICE_ELEMENTS):
+        yield flat[start : start + _SLICE_ELEMENTS]
+
+
+def element_bytes(elements: torch.Tensor) -> torch.Tensor:
+    """The bytes of one of those slices, with a row for each element."""
+    # A slice of one element counts as contiguous with any stride, and viewing it as bytes needs a stride of 1.
+    return elements.as_strided(elements.shape, (1,)).view(torch.uint8).view(len(elements), -1)
+
+
+def double_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which to do arithmetic on values of this one."""
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def as_doubles(elements: torch.Tensor) -> torch.Tensor | None:
+    """The elements in double precision, or `None` for a packed dtype, which has no arithmetic."""
+    try:
+        return elements.to(double_dtype(elements.dtype))
+    except RuntimeError:
+        return None

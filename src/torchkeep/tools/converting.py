@@ -1,4 +1,4 @@
-"""One checkpoint in another format."""
+"""`convert`, which writes one checkpoint in another format."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from torchkeep.catalog.listing import CheckpointInfo
-from torchkeep.checkpoint.opening import is_ours, locate, newest_at, open_source, saved_entry
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
+from torchkeep.checkpoint.opening import OpenedCheckpoint, locate, open_checkpoint, saved_entry
 from torchkeep.errors import warn
 from torchkeep.storage.locate import PathLike
-from torchkeep.tools import computed, destinations, importing
+from torchkeep.tools import computed, importing
+from torchkeep.tools.destinations import ConfigSource, Destination, plan_destination
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns, select
 
@@ -25,22 +26,22 @@ def convert(
     skip: Patterns = None,
     dtype: torch.dtype | str | None = None,
     to: str | None = None,
-    config: destinations.Config = None,
+    config: ConfigSource = None,
     shard_size: int | str | None = None,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Path:
     """Write a checkpoint's weights in another format, a tensor at a time, and return the path.
 
-    A torchkeep checkpoint gets the source's other entries too, unless `part`, `rename`, `only`, `skip` or `dtype` is
-    given.
+    If the destination is a torchkeep checkpoint, it gets the source's other entries too, unless `part`, `rename`,
+    `only`, `skip` or `dtype` is given.
 
     Args:
         source: Anything that `read` takes.
         destination: A local path, which appears whole or not at all.
         part: The entry to take, such as "ema", or a dotted path. By default, the model's.
-        rename: The new prefix for each old one, on whole segments; or a function of a name. `None` drops.
-        only: Prefixes or globs over the new names.
+        rename: The new prefix for each old one, on whole segments; or a function of a name. `None` drops the name.
+        only: Prefixes or globs for the names to keep. They apply to the new names.
         skip: The same, for names to leave out.
         dtype: What to cast floats to.
         to: "safetensors", "pt", "hf" or "torchkeep". By default the suffix decides; without one it is "hf" if `config`
@@ -49,30 +50,62 @@ def convert(
             config, the folder is one that PEFT loads.
         shard_size: For "hf", the most that a file holds, in bytes or as in "5GB", the default.
         force: Replace the destination if it exists.
-    """
-    wanted, store = computed.float_dtype(dtype), locate(source, storage_options)
-    target = destinations.plan(destination, [store], to, config, shard_size, force, storage_options)
-    whole = target.format == "torchkeep" and all(option is None for option in (part, rename, only, skip, dtype))
-    if whole and is_ours(store):
-        found = newest_at(store)
-        said = found.manifest
-        entries = {name: saved_entry(found, name) for name in said.entries}
-        if said.world_size > 1:
-            warn(
-                f"{found.path} was saved by {said.world_size} ranks. Of what each had of its own, the first's is kept."
-            )
-        kept: tuple[str, ...] = ("step", "epoch", "metrics", "extremes", "config", "environment", "complete", "bare")
-        kept += ("requires", "unknown")
-        target.write_checkpoint(entries, said.size, **{field: getattr(said, field) for field in kept})
-        return target.path
 
-    opened = open_source(source, storage_options)
-    if whole and isinstance(opened.tree, dict) and not importing.is_bare(opened.tree):
-        step, epoch, metrics = importing.position_of(opened.tree, Path(opened.label).name)
-        entries = {str(name): value for name, value in opened.tree.items()}
-        target.write_checkpoint(entries, None, step=step or 0, epoch=epoch, metrics=metrics)
+    Example:
+        >>> torch.save(nn.Linear(2, 2).state_dict(), "model.pt")
+        >>> path = tk.convert("model.pt", "model.safetensors", dtype="bfloat16")
+        >>> tk.read(path)["weight"].dtype
+        torch.bfloat16
+    """
+    float_dtype = computed.parse_float_dtype(dtype)
+    store = locate(source, storage_options)
+    target = plan_destination(
+        destination, [store], to=to, config=config, shard_size=shard_size, force=force, storage_options=storage_options
+    )
+    checkpoint = open_checkpoint(store)
+
+    selects_weights = any(option is not None for option in (part, rename, only, skip, dtype))
+    keeps_all_entries = target.format == "torchkeep" and not selects_weights
+    if keeps_all_entries and checkpoint.stored is not None:
+        _copy_our_entries(checkpoint.stored, target)
+    elif keeps_all_entries and isinstance(checkpoint.tree, dict) and not importing.is_bare(checkpoint.tree):
+        _copy_foreign_entries(checkpoint, target)
     else:
-        values = select(opened.tree, opened.label, part, rename, only, skip)
-        values = {name: computed.settled(value, opened.label) for name, value in values.items()}
-        target.write_weights(computed.cast(values, wanted), wanted)
+        selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
+        weights = {name: computed.settled(value, checkpoint.label) for name, value in selected.items()}
+        if float_dtype is not None:
+            weights = computed.cast_floats(weights, float_dtype)
+        target.write_weights(weights, float_dtype, checkpoint)
     return target.path
+
+
+def _copy_our_entries(checkpoint: StoredCheckpoint, target: Destination) -> None:
+    """Write all the entries as a checkpoint of one rank, which belongs to no run."""
+    manifest = checkpoint.manifest
+    entries = {name: saved_entry(checkpoint, name) for name in manifest.entries}
+    if manifest.world_size > 1:
+        warn(
+            f"{checkpoint.path} was saved by {manifest.world_size} ranks. "
+            "Of what each had of its own, the first's is kept."
+        )
+    target.write_checkpoint(
+        entries,
+        manifest.size,
+        step=manifest.step,
+        epoch=manifest.epoch,
+        metrics=manifest.metrics,
+        extremes=manifest.extremes,
+        config=manifest.config,
+        environment=manifest.environment,
+        complete=manifest.complete,
+        bare=manifest.bare,
+        requires=manifest.requires,
+        unknown=manifest.unknown,
+    )
+
+
+def _copy_foreign_entries(checkpoint: OpenedCheckpoint, target: Destination) -> None:
+    """Write each key at the top of another tool's checkpoint as an entry."""
+    step, epoch, metrics = importing.position_of(checkpoint.tree, Path(checkpoint.label).name)
+    entries = {str(key): value for key, value in checkpoint.tree.items()}
+    target.write_checkpoint(entries, None, step=step or 0, epoch=epoch, metrics=metrics)

@@ -1,4 +1,4 @@
-"""Where converted or averaged weights go, and in which format."""
+"""Where converted or averaged weights go: the format, the config, and what `force` may replace."""
 
 import json
 import re
@@ -11,9 +11,9 @@ import torch
 
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log
-from torchkeep.catalog.identify import identify
+from torchkeep.catalog.identify import Identified, identify
 from torchkeep.catalog.lineage import Lineage
-from torchkeep.checkpoint.opening import is_ours, newest_at
+from torchkeep.checkpoint.opening import OpenedCheckpoint
 from torchkeep.errors import NotFoundError, UsageError, warn
 from torchkeep.foreign import hugging_face
 from torchkeep.foreign.documents import parse_json
@@ -24,161 +24,221 @@ from torchkeep.storage.locate import PathLike, local_destination, store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors import dtypes
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import adapters, weight_files
+from torchkeep.tools import weight_files
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.tree import Saved
 
-Config = PathLike | Mapping[str, Any] | None
+ConfigSource = PathLike | Mapping[str, Any] | None
 
 _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
-_SUFFIXES = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
-_UNWRITTEN = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
-_CONFIGS = ("config.json", adapters.CONFIG)
-_BESIDE_CHECKPOINTS = (".lock", metrics_log.NAME)
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
+_UNSUPPORTED_SUFFIXES = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
+_CONFIG_FILES = (weight_files.MODEL_CONFIG, weight_files.ADAPTER_CONFIG)
+_FILES_OF_A_RUN = (".lock", metrics_log.NAME)
+_DEFAULT_SHARD_SIZE = "5GB"
+_SIZE = re.compile(r"(?P<number>\d{1,18}(?:\.\d+)?) ?(?P<unit>(?:[kmg]i?)?)b?")
+_BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A path that may be written, and in which format. What is written there appears whole or not at all."""
+
     path: Path
     format: str
     force: bool
     shard_size: int
     config: Mapping[str, Any] | None
+    """The Hugging Face config that the user gave, if any."""
 
-    def write_weights(self, values: dict[str, Any], dtype: torch.dtype | None) -> None:
+    def write_weights(self, weights: dict[str, Any], dtype: torch.dtype | None, source: OpenedCheckpoint) -> None:
+        """Write a state dict whose floats were cast to `dtype`. A Hugging Face folder may take `source`'s config."""
         if self.format == "torchkeep":
-            self.write_checkpoint({"model": Saved("module", "", values)}, _size(values), step=0, bare=True)
-            return
-        if self.format == "hf":
-            values = adapters.for_folder(values, self.config)
-        with (
-            written_whole(self.path, replace=self.force) as draft,
-            progress.bar(self.path.name, _size(values)) as advance,
-        ):
-            if self.format == "hf":
-                draft.mkdir()
-            if self.format == "pt":
-                weight_files.write_pt(draft, values, advance)
-            elif self.format == "safetensors":
-                weight_files.write_safetensors(draft, values, advance)
-            elif adapters.is_adapter(self.config):
-                weight_files.write_safetensors(draft / "adapter_model.safetensors", values, advance)
-                self._write_config(draft, dtype)
-            else:
-                weight_files.write_hugging_face(draft, values, self.shard_size, advance)
-                self._write_config(draft, dtype)
+            self.write_checkpoint({"model": Saved("module", "", weights)}, _size_of(weights), step=0, bare=True)
+        elif self.format == "hf":
+            config = self.config
+            if config is None:
+                config = _config_of(source)
+            self._write_hugging_face_folder(weights, dtype, config)
+        else:
+            self._write_file(weights)
 
-    def write_checkpoint(self, entries: Mapping[str, Any], size: int | None, **fields: Any) -> None:
+    def write_checkpoint(self, entries: Mapping[str, Any], size: int | None, **manifest_fields: Any) -> None:
+        """Write saved trees as a torchkeep checkpoint. `size` is the total for the progress bar, if it is known."""
         with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
             draft.mkdir()
             store = store_at(draft)
-            commit.commit(store, "", rewrite(entries, store, "", Lineage().next_manifest(**fields), advance))
+            manifest = Lineage().next_manifest(**manifest_fields)
+            manifest = rewrite(entries, store, "", manifest, advance)
+            commit.commit(store, "", manifest)
 
-    def _write_config(self, folder: Path, dtype: torch.dtype | None) -> None:
-        if self.config is None:
-            warn(f"{self.path} gets no config.json, which transformers needs. Give one with --config, or config=.")
-            return
-        # transformers loads weights in the dtype that the config names.
-        changed = {key: dtypes.NAMES[dtype] for key in ("dtype", "torch_dtype") if dtype and key in self.config}
-        config, name = {**self.config, **changed}, "config.json"
-        if adapters.is_adapter(config):
-            name = adapters.CONFIG
-            config.pop("runtime_config", None)  # a field of the dataclass, which PEFT warns of in a file
-        (folder / name).write_text(json.dumps(config, indent=2, default=sorted) + "\n")  # PEFT's configs hold sets
+    def _write_file(self, weights: dict[str, Any]) -> None:
+        size = _size_of(weights)
+        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+            if self.format == "pt":
+                weight_files.write_pt(draft, weights, advance)
+            else:
+                weight_files.write_safetensors(draft, weights, advance)
+
+    def _write_hugging_face_folder(
+        self, weights: dict[str, Any], dtype: torch.dtype | None, config: Mapping[str, Any] | None
+    ) -> None:
+        weights = weight_files.name_for_hugging_face(weights, config)
+        size = _size_of(weights)
+        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+            draft.mkdir()
+            if weight_files.is_adapter_config(config):
+                weight_files.write_safetensors(draft / "adapter_model.safetensors", weights, advance)
+            else:
+                weight_files.write_hugging_face(draft, weights, self.shard_size, advance)
+            if config is None:
+                warn(f"{self.path} gets no config.json, which transformers needs. Give one with --config, or config=.")
+            else:
+                _write_config(draft, config, dtype)
 
 
-def plan(
+def plan_destination(
     destination: PathLike,
     sources: list[Store],
+    *,
     to: str | None,
-    config: Config,
+    config: ConfigSource,
     shard_size: int | str | None,
     force: bool,
-    options: Mapping[str, Any] | None,
+    storage_options: Mapping[str, Any] | None,
 ) -> Destination:
+    """Check those arguments of `convert` and `average` that are about the destination. Nothing is written yet."""
     path = checked_path(destination, sources, force)
-    for_hf = config is not None or shard_size is not None
-    if to is None and path.suffix.lower() in _UNWRITTEN:
+    format_name = _choose_format(path, to, has_hugging_face_options=config is not None or shard_size is not None)
+    given_config = _read_given_config(config, storage_options)
+    if shard_size is None:
+        shard_size = _DEFAULT_SHARD_SIZE
+    return Destination(path, format_name, force, _parse_shard_size(shard_size), given_config)
+
+
+def _choose_format(path: Path, to: str | None, *, has_hugging_face_options: bool) -> str:
+    suffix = path.suffix.lower()
+    if to is None and suffix in _UNSUPPORTED_SUFFIXES:
         raise UsageError(f"Cannot write {path.suffix} files. Name it .safetensors or .pt, or give a folder's name.")
-    to = to or _SUFFIXES.get(path.suffix.lower()) or ("hf" if for_hf else "torchkeep")
+    if not to:
+        folder_format = "hf" if has_hugging_face_options else "torchkeep"
+        to = _FORMAT_BY_SUFFIX.get(suffix, folder_format)
     if to not in _FORMATS:
         raise UsageError(f"The format is one of {', '.join(_FORMATS)}, not {to!r:.40}.")
-    if for_hf and to != "hf":
+    if has_hugging_face_options and to != "hf":
         raise UsageError(f"A config and a shard size are for a Hugging Face folder, and {path} is to be {to}.")
-    found = _config(config, sources[-1], options) if to == "hf" else None
-    return Destination(path, to, force, _bytes("5GB" if shard_size is None else shard_size), found)
+    return to
+
+
+def _parse_shard_size(given: int | str) -> int:
+    match = _SIZE.fullmatch(str(given).lower())
+    size = 0
+    if match:
+        size = int(float(match["number"]) * _BYTES_IN[match["unit"]])
+    if size == 0:
+        raise UsageError(f"A shard size is a number of bytes, or such as 500MB or 2GB, not {given!r:.40}.")
+    return size
+
+
+def _size_of(weights: Mapping[str, Any]) -> int:
+    return sum(value.nbytes for value in weights.values() if isinstance(value, LazyTensor))
 
 
 def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *, for_run: bool = False) -> Path:
-    """Even by force, no source, no part of a run and no unrelated file is lost. Only a run replaces a run."""
+    """Return the destination as a local path, or raise if it exists and must not be replaced.
+
+    Even with `force`, no source, no part of a run and no unrelated file is lost. A whole run is replaced only by
+    another run, which the caller announces with `for_run`.
+    """
     path = local_destination(destination)
-    store = store_at(path)
     if not path.exists():
         return path
     if not force:
         raise UsageError(f"{path} already exists. Choose a new path, or replace it with --force (force=True).")
-    real = path.resolve()
+    store = store_at(path)
+    existing = identify(store)
     for source in sources:
-        place = source.local_path
-        if place is None:
-            continue
-        if place.resolve().is_relative_to(real):
-            raise UsageError(f"Replacing {path} would delete the source, {place}. Choose another path.")
-        if real.is_relative_to(place.resolve()) and not _is_run(source) and not is_ours(store):
-            raise UsageError(f"{path} is inside the source, {place}, so it is not replaced. Choose another path.")
-    if any(filenames.step_of_folder(name) is not None for name in (real.name, real.parent.name)):
+        _check_source_survives(path, existing, source)
+    real_path = path.resolve()
+    if _is_step_folder(real_path.name) or _is_step_folder(real_path.parent.name):
         raise UsageError(f"{path} is part of a run, so it is not replaced. Choose another path.")
     if not path.is_dir() or not store.names():
         return path
-    if _is_run(store) and not for_run:
+
+    if existing.is_run and not for_run:
         raise UsageError(f"{path} is a run, and all its checkpoints would be lost. Choose another path.")
-    if not is_ours(store) and not hugging_face.choose(store.sizes()):
+    if not existing.is_ours and not hugging_face.choose(store.sizes()):
         raise UsageError(f"{path} is a folder that is no checkpoint, so it is not replaced. Choose another path.")
-    if others := _unrelated(store):
-        raise UsageError(f"Replacing {path} would also delete {listed(others)}. Move that, or choose another path.")
+    unrelated = [name for name in sorted(store.names()) if not _belongs_to(existing, name)]
+    if unrelated:
+        raise UsageError(f"Replacing {path} would also delete {listed(unrelated)}. Move that, or choose another path.")
     return path
 
 
-def _is_run(store: Store) -> bool:
-    return identify(store).is_run
+def _check_source_survives(path: Path, existing: Identified, source: Store) -> None:
+    source_path = source.local_path
+    if source_path is None:
+        return
+    if source_path.resolve().is_relative_to(path.resolve()):
+        raise UsageError(f"Replacing {path} would delete the source, {source_path}. Choose another path.")
+    if not path.resolve().is_relative_to(source_path.resolve()):
+        return
+    # An export may lie beside a run's checkpoints, and an imported run among its originals. Neither is a part of them.
+    if not existing.is_ours and not identify(source).is_run:
+        raise UsageError(f"{path} is inside the source, {source_path}, so it is not replaced. Choose another path.")
 
 
-def _unrelated(folder: Store) -> list[str]:
-    """What a folder holds beside its checkpoints, such as a tokenizer or a script."""
-    names = sorted(folder.names())
-    if _is_run(folder):
-        return [name for name in names if filenames.step_of_folder(name) is None and name not in _BESIDE_CHECKPOINTS]
-    if is_ours(folder):
-        return [name for name in names if not name.endswith((".safetensors", filenames.INDEX, filenames.MANIFEST))]
-    return [name for name in names if name not in _CONFIGS and not hugging_face.choose([name])]
+def _is_step_folder(name: str) -> bool:
+    return filenames.step_of_folder(name) is not None
 
 
-def _config(given: Config, source: Store, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    if isinstance(given, Mapping):
+def _belongs_to(folder: Identified, name: str) -> bool:
+    """Whether a name in a folder is part of its run or checkpoint. A tokenizer or a script is not."""
+    if folder.is_run:
+        return _is_step_folder(name) or name in _FILES_OF_A_RUN
+    if folder.is_ours:
+        return name.endswith((filenames.DATA, filenames.INDEX, filenames.MANIFEST))
+    return name in _CONFIG_FILES or bool(hugging_face.choose([name]))
+
+
+def _read_given_config(given: ConfigSource, storage_options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    if given is None or isinstance(given, Mapping):
         return given
-    if given is None and is_ours(source):
-        saved = newest_at(source).manifest.config
-        return saved if isinstance(saved, dict) and ("model_type" in saved or adapters.is_adapter(saved)) else None
-    if given is None:
-        return _config_in(source.at("..") if source.is_file() else source)
-    store = store_at(given, options)
-    found = parse_json(store.open("")) if store.is_file() else _config_in(store)
-    if found is None:
+    store = store_at(given, storage_options)
+    config = parse_json(store.open("")) if store.is_file() else _read_config_in(store)
+    if config is None:
         raise NotFoundError(f"There is no config.json at {store.location()}. Check the path.")
-    return found
+    return config
 
 
-def _config_in(folder: Store) -> Mapping[str, Any] | None:
-    return next((parse_json(folder.open(name)) for name in _CONFIGS if folder.is_file(name)), None)
+def _config_of(source: OpenedCheckpoint) -> Mapping[str, Any] | None:
+    """The source's config, if it has one that transformers or PEFT would take."""
+    if source.stored is not None:
+        config = source.config  # a script may save any config of its own
+        if isinstance(config, dict) and ("model_type" in config or weight_files.is_adapter_config(config)):
+            return config
+        return None
+    if source.store.is_file():
+        return _read_config_in(source.store.at(".."))
+    return _read_config_in(source.store)
 
 
-def _bytes(size: int | str) -> int:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", str(size).lower())
-    if not found or not (count := int(float(found[1]) * _UNITS[found[2]])):
-        raise UsageError(f"A shard size is a number of bytes, or such as 500MB or 2GB, not {size!r:.40}.")
-    return count
+def _read_config_in(folder: Store) -> Mapping[str, Any] | None:
+    for name in _CONFIG_FILES:
+        if folder.is_file(name):
+            return parse_json(folder.open(name))
+    return None
 
 
-def _size(values: Mapping[str, Any]) -> int:
-    return sum(value.nbytes for value in values.values() if isinstance(value, LazyTensor))
+def _write_config(folder: Path, config: Mapping[str, Any], dtype: torch.dtype | None) -> None:
+    config = dict(config)
+    # transformers loads weights in the dtype that the config names.
+    for key in ("dtype", "torch_dtype"):
+        if dtype is not None and key in config:
+            config[key] = dtypes.NAMES[dtype]
+    filename = weight_files.MODEL_CONFIG
+    if weight_files.is_adapter_config(config):
+        filename = weight_files.ADAPTER_CONFIG
+        config.pop("runtime_config", None)  # it is a field of PEFT's dataclass, but PEFT warns of it in a file
+    text = json.dumps(config, indent=2, default=sorted)  # PEFT's configs hold sets
+    (folder / filename).write_text(text + "\n")

@@ -1,38 +1,37 @@
-"""A checkpoint of any format as a flat list of named tensors and values, with no tensor read."""
+"""A checkpoint of any format as a flat list of named tensors and values, with no tensor read.
 
-import json
+These are the leaves of its saved tree. `inspect` lists them, `diff` compares them, and `verify` reads them.
+"""
+
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
-from torchkeep.checkpoint.opening import is_ours, locate, newest_at, saved_entry
-from torchkeep.foreign import formats
-from torchkeep.foreign.documents import parse_json
-from torchkeep.manifest.index import read_index
+from torchkeep import tree
+from torchkeep.catalog.listing import CheckpointInfo
+from torchkeep.checkpoint.opening import open_checkpoint
+from torchkeep.manifest.manifest import Manifest
 from torchkeep.record import Record
-from torchkeep.state.decode import decode
 from torchkeep.storage.locate import PathLike
-from torchkeep.storage.store import Store
-from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.elements import dtype_name
-from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable, nodes
+from torchkeep.tools.computed import dtype_name
+from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
 
 _MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 _SCALARS = (bool, int, float, str, type(None))
+_MAX_INTEGER_BITS_SHOWN = 256
+_MAX_DESCRIPTION_LENGTH = 80
 
 
 class Leaf(NamedTuple):
     entry: str
+    """The key at the top of the checkpoint under which it lies."""
     value: Any
-    detail: bool = False
-    """It is something that only torchkeep records, such as a module's class."""
+    is_metadata: bool
+    """Whether it is something that only torchkeep records, such as a module's class."""
 
 
 Leaves = dict[str, Leaf]
@@ -40,148 +39,157 @@ Leaves = dict[str, Leaf]
 
 
 @dataclass(frozen=True)
-class Contents:
+class FlatCheckpoint:
+    """An opened checkpoint whose trees have been flattened."""
+
     label: str
     format: str
     checksums: bool
+    classes: frozenset[str]
+    config: Any
+    manifest: Manifest | None
+    """`None` for another tool's checkpoint."""
     ranks: list[Leaves]
-    """One for each rank where they saved different things; otherwise just one."""
-    config: Any = None
-    classes: frozenset[str] = field(default_factory=frozenset)
-    committed: StoredCheckpoint | None = None
+    """The leaves of each rank if the ranks saved different values, and otherwise one set of leaves."""
 
 
-def contents(source: PathLike | CheckpointInfo, options: Mapping[str, Any] | None = None) -> Contents:
-    store = locate(source, options)
-    if not is_ours(store):
-        parsed = formats.parse(store)
-        label, ranks = str(store.location()), [leaves(parsed.tree)]
-        return Contents(label, parsed.format, parsed.checksums, ranks, _config_in(store), parsed.classes)
-    found = newest_at(store)
-    entries = {name: _by_rank(found, name) for name in found.manifest.entries}
-    trees = [
-        {name: held[rank % len(held)] for name, held in entries.items()}
-        for rank in range(max(map(len, entries.values()), default=1))
-    ]
-    ranks = [leaves(tree["model"] if found.manifest.bare else tree) for tree in trees]
-    return Contents(str(found.path), "torchkeep", True, ranks, found.manifest.config, committed=found)
+def open_flat(source: PathLike | CheckpointInfo) -> FlatCheckpoint:
+    checkpoint = open_checkpoint(source)
+    return FlatCheckpoint(
+        label=checkpoint.label,
+        format=checkpoint.format,
+        checksums=checkpoint.checksums,
+        classes=checkpoint.classes,
+        config=checkpoint.config,
+        manifest=checkpoint.stored.manifest if checkpoint.stored else None,
+        ranks=[flatten(tree_of_rank) for tree_of_rank in checkpoint.trees_by_rank],
+    )
 
 
-def leaves(tree: Any, name: str = "") -> Leaves:
-    """A list of plain numbers or strings is one leaf."""
-    found: Leaves = {}
-    pending: list[tuple[str, str, Any, bool]] = [(name, name, tree, False)]
-    while pending:
-        entry, path, node, detail = pending.pop()
+class _Branch(NamedTuple):
+    """The way from a node to one of its children."""
+
+    segment: str | None
+    """What it adds to the dotted name, if anything."""
+    node: Any
+    is_metadata: bool = False
+
+
+def flatten(root: Any, root_name: str = "") -> Leaves:
+    """Return the leaves of a saved tree, in order. A set, or a list of plain numbers or strings, is one leaf."""
+    leaves: Leaves = {}
+    # A stack is used, since another tool's file may be nested more deeply than Python can recurse.
+    stack = [(root_name, Leaf(root_name, root, is_metadata=False))]
+    while stack:
+        name, (entry, node, is_metadata) = stack.pop()
         while isinstance(node, Trainable):
             node = node.tensor
-        if inside := list(_inside(node)):
-            for key, item, own in reversed(inside):
-                inner = path if key is None else f"{path}.{key}" if path else key
-                pending.append((entry or inner, inner, item, detail or own))
-            continue
-        # Keys such as 1 and "1" are spelled alike.
-        unique, count = path, 1
-        while unique in found:
-            count += 1
-            unique = f"{path}#{count}"
-        found[unique] = Leaf(entry, _as_tensor(node), detail)
-    return found
+        branches = list(_branches_of(node))
+        if not branches:
+            leaves[_unused_name(name, leaves)] = Leaf(entry, tree.as_tensor(node), is_metadata)
+        for branch in reversed(branches):
+            child_name = _join(name, branch.segment)
+            stack.append((child_name, Leaf(entry or child_name, branch.node, is_metadata or branch.is_metadata)))
+    return leaves
 
 
-def stored_in(value: Any) -> Iterator[LazyTensor]:
-    """The tensors that loading a leaf would read."""
-    for node in nodes(value):
+def _branches_of(node: Any) -> Iterator[_Branch]:
+    """A node's children, and for an object also what is recorded about it, under names in brackets."""
+    if isinstance(node, Saved | Instance):
+        yield _Branch(None, tree.contents_of(node))
+        yield _Branch("(class)", node.class_name, is_metadata=True)
+        if isinstance(node, Saved) and node.details:
+            yield _Branch("(details)", node.details, is_metadata=True)
+        return
+    if isinstance(node, Record):
+        yield _Branch("(class)", node.class_name)
+        if node.args:
+            yield _Branch("(args)", node.args)
+    elif not _is_shown_item_by_item(node):
+        return
+    for position, (key, child) in enumerate(tree.children(node).items()):
+        # A pickled module's tensors get the names that its state dict would give them.
+        is_module_group = isinstance(node, Record) and key in _MODULE_GROUPS and isinstance(child, dict)
+        if not is_module_group:
+            yield _Branch(_segment_for(key, position), child)
+        elif child:
+            yield _Branch(None, child)
+
+
+def _is_shown_item_by_item(node: Any) -> bool:
+    if isinstance(node, list | tuple | deque):
+        return not all(isinstance(item, _SCALARS) for item in node)
+    return isinstance(node, Mapping)
+
+
+def _segment_for(key: object, position: int) -> str:
+    """Spell a key. One that has no spelling, such as a parameter in a pickled optimizer, goes by its position."""
+    if any(isinstance(part, LazyTensor | torch.Tensor | Trainable | Record | Instance) for part in tree.nodes(key)):
+        return f"({position})"
+    return tree.key_text(key)
+
+
+def _join(name: str, segment: str | None) -> str:
+    if segment is None:
+        return name
+    if not name:
+        return segment
+    return f"{name}.{segment}"
+
+
+def _unused_name(name: str, leaves: Leaves) -> str:
+    """Number a name that is taken, as happens since keys such as 1 and "1" are spelled alike."""
+    candidate, count = name, 1
+    while candidate in leaves:
+        count += 1
+        candidate = f"{name}#{count}"
+    return candidate
+
+
+def has_shape(value: Any) -> bool:
+    """Whether a leaf's value is a tensor or a stored array, whose `shape` and `dtype` are known without reading it."""
+    return isinstance(value, LazyTensor | torch.Tensor | Array)
+
+
+def stored_size(value: Any) -> int:
+    """The bytes of the tensors that loading a leaf's value would read."""
+    size = 0
+    for node in tree.nodes(value):
         if isinstance(node, LazyTensor):
-            yield node
+            size += node.nbytes
         elif isinstance(node, Array):
-            yield node.data
+            size += node.data.nbytes
         elif isinstance(node, Assembled):
-            for leaf in leaves(node.parts).values():
-                yield from stored_in(leaf.value)
+            size += sum(stored_size(leaf.value) for leaf in flatten(node.parts).values())
+    return size
 
 
-def loaded(value: Any) -> Any:
-    """A leaf's value, in memory."""
-    if isinstance(value, LazyTensor):
+def load(value: Any) -> Any:
+    """Read a leaf's value into memory."""
+    if isinstance(value, LazyTensor | Array):
         return value.load()
-    if isinstance(value, Array):
-        data = value.data.load().contiguous().reshape(-1).view(torch.uint8).numpy()
-        return np.ndarray(value.shape, value.dtype, data)
     if isinstance(value, Assembled):
-        return _as_tensor(value.build(*map(_loaded_part, value.parts)))
+        return tree.as_tensor(value.build(*map(_load_part, value.parts)))
     return value
 
 
-def described(value: Any) -> str:
-    """A leaf's value in a few words, with nothing read."""
-    if isinstance(value, LazyTensor | torch.Tensor | Array):
+def _load_part(part: Any) -> Any:
+    if type(part) in (list, tuple):
+        return tree.same_kind(part, map(_load_part, part))
+    return load(part)
+
+
+def describe(value: Any) -> str:
+    """Describe a leaf's value in a few words, without reading it."""
+    if has_shape(value):
         return f"{dtype_name(value.dtype)} {tuple(value.shape)}"
-    if isinstance(value, Assembled | Live):
-        return "a value made of tensors" if isinstance(value, Assembled) else "not stored"
-    if isinstance(value, int) and value.bit_length() > 256:
+    if isinstance(value, Assembled):
+        return "a value made of tensors"
+    if isinstance(value, Live):
+        return "not stored"
+    if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS_SHOWN:  # `repr` refuses a huge one
         return f"an integer of {value.bit_length():,} bits"
     text = repr(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def _loaded_part(part: Any) -> Any:
-    return type(part)(map(_loaded_part, part)) if type(part) in (list, tuple) else loaded(part)
-
-
-def _inside(node: Any) -> Iterator[tuple[str | None, Any, bool]]:
-    """The key of each child (`None` if it adds nothing to the name), the child, and whether it is a detail."""
-    if isinstance(node, Saved | Instance):
-        yield None, node.state if isinstance(node, Saved) else node.contents, False
-        yield "(class)", node.class_name, True
-        if isinstance(node, Saved) and node.details:
-            yield "(details)", node.details, True
-    elif isinstance(node, Record):
-        yield "(class)", node.class_name, False
-        if node.args:
-            yield "(args)", node.args, False
-        for at, (key, item) in enumerate(node.fields.items()):
-            # A pickled module's tensors get the names that its state dict would give them.
-            if key not in _MODULE_GROUPS or not isinstance(item, dict):
-                yield _spelled(key, at), item, False
-            elif item:
-                yield None, item, False
-    elif isinstance(node, Mapping):
-        yield from ((_spelled(key, at), item, False) for at, (key, item) in enumerate(node.items()))
-    elif isinstance(node, list | tuple | deque) and not all(isinstance(item, _SCALARS) for item in node):
-        yield from ((str(index), item, False) for index, item in enumerate(node))
-
-
-def _spelled(key: object, position: int) -> str:
-    """A key with no spelling of its own, such as a parameter in a pickled optimizer, goes by its position."""
-    if any(isinstance(part, LazyTensor | torch.Tensor | Trainable | Record | Instance) for part in nodes(key)):
-        return f"({position})"
-    return key.decode(errors="replace") if isinstance(key, bytes) else str(key)
-
-
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, Array) and value.data.shape == value.shape and str(value.data.dtype) == f"torch.{value.dtype}":
-        return value.data
-    if isinstance(value, np.ndarray):
-        with suppress(TypeError, ValueError):
-            return torch.from_numpy(np.array(value, value.dtype.newbyteorder("=")))
-    return value
-
-
-def _by_rank(found: StoredCheckpoint, name: str) -> list[Any]:
-    """The trees share their tensors, so that what the ranks have in common is read once."""
-    first = saved_entry(found, name)
-    if found.manifest.world_size == 1:
-        return [first]
-    entry = found.manifest.entries[name]
-    index = read_index(found.store, found.folder, entry)
-    if '"$": "per_rank"' not in json.dumps(index.value):
-        return [first]
-    files = [ChunkFile(found.store, found.folder, header, entry.files[header.file]) for header in index.headers]
-    tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
-    return [decode(index.value, tensors, rank) for rank in range(found.manifest.world_size)]
-
-
-def _config_in(store: Store) -> Any:
-    """That of a Hugging Face folder."""
-    return parse_json(store.open("config.json")) if not store.is_file() and store.is_file("config.json") else None
+    if len(text) > _MAX_DESCRIPTION_LENGTH:
+        return f"{text[: _MAX_DESCRIPTION_LENGTH - 3]}..."
+    return text

@@ -1,10 +1,12 @@
-"""Reading all of a checkpoint or run, and going on past damage. Only other tools' formats need torch."""
+"""Reading every byte of a checkpoint or a run, to list all of its damage and not only the first.
+
+torchkeep's own checkpoints are verified without torch, so whatever needs torch is imported where it is used.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from torchkeep.catalog.identify import identify
+from torchkeep.catalog.identify import Kind, identify
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, scan, search_at, store_of
 from torchkeep.errors import DamagedError, NotFoundError
 from torchkeep.manifest.filenames import MANIFEST
@@ -15,112 +17,135 @@ from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store, join, read_bytes
 
 
-class Damage(NamedTuple):
+@dataclass(frozen=True)
+class Damage:
     message: str
     tensor: str | None = None
 
 
 @dataclass
-class Verdict:
+class Verification:
+    """The result of verifying one checkpoint. The fields are those of the command's JSON."""
+
     path: str
     format: str | None = "torchkeep"
     checksums: bool | None = True
-    """Like the format, `None` if the damage hides it."""
+    """This and `format` are `None` if the damage hides them."""
     step: int | None = None
     size: int = 0
     damage: list[Damage] = field(default_factory=list)
 
 
-def verify(source: PathLike | CheckpointInfo) -> list[Verdict]:
-    """One for each checkpoint: all those of a run, abandoned ones too."""
-    if isinstance(source, str) and source.startswith(("hf://", "http://", "https://")):
-        return _verify_any(source)
-    store = store_of(source)
-    if identify(store).is_ours:
-        return _verify_ours(store)
-    return _verify_any(source)
-
-
-def _verify_ours(store: Store) -> list[Verdict]:
-    if not identify(store).is_run:
-        committed, errors = search_at(store)
-        unreadable = {"": errors[0]} if errors else {}
-    else:
-        store = identify(store).store
+def verify(source: PathLike | CheckpointInfo) -> list[Verification]:
+    """Verify one checkpoint of any format, or all those of a run, the abandoned ones too."""
+    place = identify(_locate(source))
+    store = place.store
+    if place.is_run:
         listing = scan(store)
-        committed, unreadable = listing.by_age, listing.unreadable
-    verdicts = []
-    with bar("Verifying", sum(found.manifest.size for found in committed)) as advance:
-        for found in committed:
-            damage = list(_damage_in(found, advance))
-            if not damage or found.exists():  # a live run may have pruned it meanwhile
-                said = found.manifest
-                verdicts.append(Verdict(str(found.path), step=said.step, size=said.size, damage=damage))
-    verdicts += [Verdict(str(store.location(name)), damage=[Damage(str(error))]) for name, error in unreadable.items()]
-    if not verdicts:
+        results = _verify_ours(listing.by_age)
+        results += [_unreadable(store, folder, error) for folder, error in listing.unreadable.items()]
+    elif place.kind is Kind.CHECKPOINT:
+        candidates = search_at(store)
+        results = _verify_ours(candidates.checkpoints)
+        results += [_unreadable(store, "", error) for error in candidates.unreadable.values()]
+    else:
+        results = [_verify_foreign(store)]
+    if not results:
         raise NotFoundError(f"{store.location()} holds no finished checkpoint, with a {MANIFEST}. Check the path.")
-    return verdicts
+    return results
 
 
-def _damage_in(found: StoredCheckpoint, advance: Advance) -> Iterator[Damage]:
-    for entry in found.manifest.entries.values():
+def _locate(source: PathLike | CheckpointInfo) -> Store:
+    if isinstance(source, str) and source.lower().startswith(("hf://", "http://", "https://")):
+        from torchkeep.checkpoint.opening import locate
+
+        return locate(source)  # downloads it
+    return store_of(source)
+
+
+def _unreadable(store: Store, folder: str, error: DamagedError) -> Verification:
+    """The result for a checkpoint whose manifest is damaged."""
+    return Verification(str(store.location(folder)), damage=[Damage(str(error))])
+
+
+def _verify_ours(checkpoints: list[StoredCheckpoint]) -> list[Verification]:
+    results = []
+    with bar("Verifying", sum(checkpoint.manifest.size for checkpoint in checkpoints)) as advance:
+        for checkpoint in checkpoints:
+            damage = list(_damage_in_checkpoint(checkpoint, advance))
+            if damage and not checkpoint.exists():
+                continue  # a live run has pruned it meanwhile
+            manifest = checkpoint.manifest
+            results.append(Verification(str(checkpoint.path), step=manifest.step, size=manifest.size, damage=damage))
+    return results
+
+
+def _damage_in_checkpoint(checkpoint: StoredCheckpoint, advance: Advance) -> Iterator[Damage]:
+    for entry in checkpoint.manifest.entries.values():
         try:
-            files = pieces_of(found.store, found.folder, entry)
+            pieces_by_file = pieces_of(checkpoint.store, checkpoint.folder, entry)
         except DamagedError as error:
             yield Damage(str(error))
             continue
-        for name, pieces in files.items():
-            path = join(found.folder, name)
-            try:
-                for window in verified(found.store, path, pieces):
-                    advance(len(window))
-            except (DamagedError, NotFoundError) as error:
-                yield from list(dict.fromkeys(_damaged_pieces(found.store, path, pieces))) or [Damage(str(error))]
+        for name, pieces in pieces_by_file.items():
+            yield from _damage_in_file(checkpoint.store, join(checkpoint.folder, name), pieces, advance)
+
+
+def _damage_in_file(store: Store, path: str, pieces: list[Piece], advance: Advance) -> list[Damage]:
+    """Read a file in large windows. Only if that fails is it read again, piece by piece, to name all the damage."""
+    try:
+        for window in verified(store, path, pieces):
+            advance(len(window))
+    except (DamagedError, NotFoundError) as error:
+        # A large tensor has many pieces, and is named once.
+        damage = list(dict.fromkeys(_damaged_pieces(store, path, pieces)))
+        return damage or [Damage(str(error))]
+    return []
 
 
 def _damaged_pieces(store: Store, path: str, pieces: list[Piece]) -> Iterator[Damage]:
-    """The first piece of a file is its header, and the others are of tensors."""
-    opening = f"{store.location(path)} is damaged:"
+    prefix = f"{store.location(path)} is damaged:"
+    expected_size = sum(piece.size for piece in pieces)
     try:
         reader = store.open(path)
-        if reader.size != (size := sum(piece.size for piece in pieces)):
-            yield Damage(f"{opening} it has {reader.size:,} bytes instead of {size:,}.")
+        if reader.size != expected_size:
+            yield Damage(f"{prefix} it has {reader.size:,} bytes instead of {expected_size:,}.")
         start = 0
         for piece in pieces:
-            tensor = piece.label if start else None
+            # The first piece of a file is its header, and the others belong to tensors.
+            tensor = None if start == 0 else piece.label
             if start + piece.size > reader.size:
-                yield Damage(f"{opening} {piece.label} is cut off.", tensor)
+                yield Damage(f"{prefix} {piece.label} is cut off.", tensor)
             elif digest(read_bytes(reader, start, piece.size)) != piece.hash:
-                yield Damage(f"{opening} {piece.label} does not match its hash.", tensor)
+                yield Damage(f"{prefix} {piece.label} does not match its hash.", tensor)
             start += piece.size
     except NotFoundError:
-        yield Damage(f"{opening} it is missing.")
+        yield Damage(f"{prefix} it is missing.")
 
 
-def _verify_any(source: PathLike | CheckpointInfo) -> list[Verdict]:
-    from torchkeep.checkpoint.opening import is_ours, locate
-    from torchkeep.foreign.formats import parse
-    from torchkeep.tools.leaves import leaves, loaded, stored_in
+def _verify_foreign(store: Store) -> Verification:
+    """Load each value of another tool's checkpoint, which also checks whatever checksums its format has."""
+    from torchkeep.checkpoint.opening import open_checkpoint
+    from torchkeep.tools import leaves
 
-    store = locate(source, None)
-    if is_ours(store):
-        return _verify_ours(store)
-    path = str(store.location())
     try:
-        parsed = parse(store)
+        checkpoint = open_checkpoint(store)
     except DamagedError as error:
-        return [Verdict(path, None, None, damage=[Damage(str(error))])]
-    found = leaves(parsed.tree)
-    sizes = {id(leaf.value): sum(tensor.nbytes for tensor in stored_in(leaf.value)) for leaf in found.values()}
-    verdict = Verdict(path, parsed.format, parsed.checksums, size=sum(sizes.values()))
-    with bar("Verifying", verdict.size) as advance:
-        for name, leaf in found.items():
-            if id(leaf.value) not in sizes:  # tied to one that was sound
+        return Verification(str(store.location()), format=None, checksums=None, damage=[Damage(str(error))])
+    values = {name: leaf.value for name, leaf in leaves.flatten(checkpoint.tree).items()}
+    size_by_id = {id(value): leaves.stored_size(value) for value in values.values()}
+    result = Verification(checkpoint.label, checkpoint.format, checkpoint.checksums, size=sum(size_by_id.values()))
+    sound: set[int] = set()
+    with bar("Verifying", result.size) as advance:
+        for name, value in values.items():
+            if id(value) in sound:  # it is tied to an earlier name
                 continue
             try:
-                loaded(leaf.value)
+                leaves.load(value)
             except DamagedError as error:
-                verdict.damage.append(Damage(f"{name}: {error}" if name else str(error), name))
+                message = f"{name}: {error}" if name else str(error)
+                result.damage.append(Damage(message, name))
             else:
-                advance(sizes.pop(id(leaf.value)))
-    return [verdict]
+                sound.add(id(value))
+                advance(size_by_id[id(value)])
+    return result

@@ -1,125 +1,224 @@
-"""Writing weights in other tools' formats, one tensor at a time."""
+"""Writing weights in other tools' formats, one tensor at a time: safetensors, Hugging Face, PEFT and `torch.save`."""
 
 import io
 import json
+import math
 import pickle
+import re
 import struct
 import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
-from torchkeep.errors import UnsupportedError
+from torchkeep.errors import UnsupportedError, UsageError
+from torchkeep.names import listed
 from torchkeep.progress import Advance
 from torchkeep.record import Record
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.layout import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.computed import load_next, settled
+from torchkeep.tools import computed, torch_private
 
-_STORAGES = {
-    **{torch.float64: "Double", torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"},
-    **{torch.int64: "Long", torch.int32: "Int", torch.int16: "Short", torch.int8: "Char", torch.uint8: "Byte"},
-    **{torch.bool: "Bool", torch.complex64: "ComplexFloat", torch.complex128: "ComplexDouble"},
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+_PEFT_PREFIX = "base_model.model."
+# A live PEFT model has the adapter's name in its weights' names, as in "q.lora_A.default.weight" and
+# "head.modules_to_save.default.weight". PEFT's files call those "q.lora_A.weight" and "head.weight".
+_ADAPTER_IN_NAME = re.compile(r"(?:(?P<lora>\.lora_\w+)|\.modules_to_save)\.(?!(?:weight|bias)$)(?P<adapter>[^.]+)")
+
+# `torch.save` names these dtypes by a class of storage, and writes the others with an untyped storage.
+_TYPED_STORAGES = {
+    torch.float64: "DoubleStorage",
+    torch.float32: "FloatStorage",
+    torch.float16: "HalfStorage",
+    torch.bfloat16: "BFloat16Storage",
+    torch.int64: "LongStorage",
+    torch.int32: "IntStorage",
+    torch.int16: "ShortStorage",
+    torch.int8: "CharStorage",
+    torch.uint8: "ByteStorage",
+    torch.bool: "BoolStorage",
+    torch.complex64: "ComplexFloatStorage",
+    torch.complex128: "ComplexDoubleStorage",
 }
+_PT_ALIGNMENT = 64
+_ZIP_HEADER_BYTES = 30
+_ZIP64_FIELD_BYTES = 20
+_MAX_BYTES_WITHOUT_ZIP64 = 1 << 30
+_PADDING_FIELD = struct.Struct("<2sH")
+"""The start of an extra field in a zip header: its tag, and how many bytes follow."""
 
 
-def write_safetensors(path: Path, values: Mapping[str, Any], advance: Advance) -> None:
-    """The format has no ties, so a tied tensor is written under each of its names."""
-    _refuse_all_but_tensors(values)
-    # Under its own name in the header, the file would pass for a leftover of an interrupted save.
-    layout = lay_out_file("converted", [Spec(name, t.dtype, t.shape, False) for name, t in values.items()])
+def write_safetensors(path: Path, weights: Mapping[str, Any], advance: Advance) -> None:
+    """Write one file. The format has no ties, so a tied tensor is written under each of its names."""
+    _check_safetensors_can_hold(weights)
+    specs = [Spec(name, tensor.dtype, tensor.shape, False) for name, tensor in weights.items()]
+    # With its own name in the header, the file would pass for a leftover of an interrupted save.
+    layout = lay_out_file("converted", specs)
     with open(path, "wb") as file:
         file.write(layout.header)
         for slot in layout.slots:
-            _copy(values[slot.spec.name], file, advance)
+            _write_tensor(weights[slot.spec.name], file, advance)
 
 
-def write_hugging_face(folder: Path, values: Mapping[str, Any], shard_size: int, advance: Advance) -> None:
-    _refuse_all_but_tensors(values)
+def _check_safetensors_can_hold(weights: Mapping[str, Any]) -> None:
+    for name, value in weights.items():
+        if not isinstance(value, LazyTensor):
+            problem = "no dense tensor"
+        elif value.dtype not in dtypes.SAFETENSORS or name == "__metadata__":
+            problem = f"of dtype {dtypes.NAMES[value.dtype]}"
+        else:
+            continue
+        raise UnsupportedError(
+            f"safetensors cannot hold {name}, which is {problem}. Skip it, or write .pt or a torchkeep checkpoint."
+        )
+
+
+def _write_tensor(lazy: LazyTensor, file: IO[bytes], advance: Advance) -> None:
+    tensor = computed.load_next(lazy).resolve_conj().resolve_neg().contiguous()
+    if tensor.nbytes:
+        file.write(raw.bytes_of(tensor))
+    advance(tensor.nbytes)
+
+
+def write_hugging_face(folder: Path, weights: Mapping[str, Any], shard_size: int, advance: Advance) -> None:
+    """Write model.safetensors or, if the weights are larger than `shard_size`, several files and their index."""
+    _check_safetensors_can_hold(weights)
+    shards = _split_into_shards(weights, shard_size)
+    if len(shards) == 1:
+        write_safetensors(folder / "model.safetensors", weights, advance)
+        return
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(folder / filename, shard, advance)
+        weight_map.update(dict.fromkeys(shard, filename))
+    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _split_into_shards(weights: Mapping[str, LazyTensor], shard_size: int) -> list[dict[str, LazyTensor]]:
     shards: list[dict[str, LazyTensor]] = []
     used = 0
-    for name, tensor in values.items():
+    for name, tensor in weights.items():
         if not shards or used + tensor.nbytes > shard_size:
             shards.append({})
             used = 0
         shards[-1][name] = tensor
         used += tensor.nbytes
-    if len(shards) == 1:
-        write_safetensors(folder / "model.safetensors", values, advance)
-        return
-    homes = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        write_safetensors(folder / file, shard, advance)
-        homes.update(dict.fromkeys(shard, file))
-    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in values.values())}, "weight_map": homes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    return shards
 
 
-def write_pt(path: Path, values: Mapping[str, Any], advance: Advance) -> None:
-    """What `torch.save` writes, which itself needs all the tensors in memory at once."""
-    outline = io.BytesIO()
-    pickler = _Pickler(outline)
-    pickler.dump(dict(values))
+def is_adapter_config(config: Mapping[str, Any] | None) -> bool:
+    return config is not None and "peft_type" in config
+
+
+def name_for_hugging_face(weights: dict[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the weights under the names that transformers, or PEFT for an adapter's config, looks for.
+
+    Both libraries go on with fresh weights where they find no name that they know, so weights that do not go with
+    the config are refused.
+    """
+    if config is None or not is_adapter_config(config):
+        if any(name.startswith(_PEFT_PREFIX) and ".lora_" in name for name in weights):
+            raise UsageError(
+                f"These are the weights of a PEFT model, so the folder needs its {ADAPTER_CONFIG} and not the base "
+                "model's config. Give that with --config or config=. "
+                "model.peft_config['default'].save_pretrained(folder) writes it."
+            )
+        return weights
+    _check_one_lora_adapter(weights, config)
+    return {_name_in_adapter_file(name): value for name, value in weights.items()}
+
+
+def _check_one_lora_adapter(weights: dict[str, Any], config: Mapping[str, Any]) -> None:
+    if config["peft_type"] != "LORA" or config.get("trainable_token_indices"):
+        raise UsageError(
+            "Only LoRA adapters without trainable tokens can be written for PEFT. "
+            "Load the weights into the PEFT model with torchkeep.load_weights, and call its save_pretrained."
+        )
+    if not any(".lora_" in name for name in weights):
+        raise UsageError(f"The config is a LoRA adapter's, but the weights are not: {listed(weights)}. Check both.")
+    matches = [_ADAPTER_IN_NAME.search(name) for name in weights]
+    adapters = sorted({match["adapter"] for match in matches if match})
+    if len(adapters) > 1:
+        raise UsageError(
+            f"A folder holds one adapter, and the weights have {listed(adapters)}. "
+            f'Choose one, as with --only "*.{adapters[0]}*" or only=.'
+        )
+
+
+def _name_in_adapter_file(name: str) -> str:
+    without_adapter = _ADAPTER_IN_NAME.sub(r"\g<lora>", name)
+    # A model that took its adapter from transformers' `add_adapter` has no prefix, though its files do.
+    return _PEFT_PREFIX + without_adapter.removeprefix(_PEFT_PREFIX)
+
+
+def write_pt(path: Path, weights: Mapping[str, Any], advance: Advance) -> None:
+    """Write the file that `torch.save` would. Calling that would need all the tensors in memory at once."""
+    pickled = io.BytesIO()
+    pickler = _WeightsPickler(pickled)
+    pickler.dump(dict(weights))
     with open(path, "wb") as file, zipfile.ZipFile(file, "w") as archive:
-        for name, data in {"data.pkl": outline.getvalue(), "byteorder": b"little", "version": b"3\n"}.items():
-            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickled.getvalue())
+        archive.writestr(zipfile.ZipInfo("archive/byteorder"), b"little")
+        archive.writestr(zipfile.ZipInfo("archive/version"), b"3\n")
         for key, tensor in enumerate(pickler.tensors):
-            info, large = zipfile.ZipInfo(f"archive/data/{key}"), tensor.nbytes > 1 << 30
-            # Data starts at a multiple of 64 bytes, for `torch.load(mmap=True)`.
-            padding = -(file.tell() + 30 + len(info.filename) + 4 + 20 * large) % 64
-            info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-            with archive.open(info, "w", force_zip64=large) as record:
-                _copy(tensor, record, advance)
+            needs_zip64 = tensor.nbytes > _MAX_BYTES_WITHOUT_ZIP64
+            info = _aligned_zip_info(f"archive/data/{key}", file.tell(), needs_zip64)
+            with archive.open(info, "w", force_zip64=needs_zip64) as member:
+                _write_tensor(tensor, member, advance)
 
 
-class _StorageId(tuple[Any, ...]):
-    pass
+def _aligned_zip_info(name: str, header_start: int, needs_zip64: bool) -> zipfile.ZipInfo:
+    """A zip header that is padded so that the data after it is aligned, as `torch.load(mmap=True)` needs."""
+    data_start = header_start + _ZIP_HEADER_BYTES + len(name) + _PADDING_FIELD.size
+    if needs_zip64:
+        data_start += _ZIP64_FIELD_BYTES
+    padding = -data_start % _PT_ALIGNMENT
+    info = zipfile.ZipInfo(name)
+    info.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
+    return info
 
 
-class _Pickler(pickle.Pickler):
+class _StorageReference(NamedTuple):
+    """Stands in the pickle for a tensor's bytes, which are in the archive's member `data/<key>`."""
+
+    storage_class: type
+    key: str
+    length: int
+
+
+class _WeightsPickler(pickle.Pickler):
+    """Pickles lazy tensors as `torch.save` pickles real ones, and lists them so that their bytes can follow."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)
         self.tensors: list[LazyTensor] = []
 
     def persistent_id(self, value: Any) -> Any:
-        return tuple(value) if isinstance(value, _StorageId) else None
+        if isinstance(value, _StorageReference):
+            return "storage", value.storage_class, value.key, "cpu", value.length
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Record) or (isinstance(value, torch.Tensor) and value.is_quantized):
             raise UnsupportedError(
                 "The weights hold a quantised tensor or a pickled object. Skip it, or write a torchkeep checkpoint."
             )
-        tensor = settled(value, "") if isinstance(value, torch.Tensor) else value
-        if not isinstance(tensor, LazyTensor):
+        if isinstance(value, torch.Tensor):
+            value = computed.settled(value, "")
+        if not isinstance(value, LazyTensor):
             return NotImplemented
-        outline = torch.empty(tensor.shape, device="meta")
-        key, typed = str(len(self.tensors)), _STORAGES.get(tensor.dtype)
-        self.tensors.append(tensor)
-        hooks: OrderedDict[str, Any] = OrderedDict()
-        view = 0, tuple(tensor.shape), outline.stride(), False, hooks
-        if typed:
-            storage = _StorageId(("storage", getattr(torch, f"{typed}Storage"), key, "cpu", outline.numel()))
-            return torch._utils._rebuild_tensor_v2, (storage, *view)
-        storage = _StorageId(("storage", torch.UntypedStorage, key, "cpu", tensor.nbytes))
-        return torch._utils._rebuild_tensor_v3, (storage, *view, tensor.dtype)
-
-
-def _copy(lazy: LazyTensor, file: IO[bytes], advance: Advance) -> None:
-    tensor = load_next(lazy).resolve_conj().resolve_neg().contiguous()
-    if tensor.nbytes:
-        file.write(raw.bytes_of(tensor))
-    advance(tensor.nbytes)
-
-
-def _refuse_all_but_tensors(values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        if not isinstance(value, LazyTensor) or value.dtype not in dtypes.SAFETENSORS or name == "__metadata__":
-            what = f"of dtype {dtypes.NAMES[value.dtype]}" if isinstance(value, LazyTensor) else "no dense tensor"
-            raise UnsupportedError(
-                f"safetensors cannot hold {name}, which is {what}. Skip it, or write .pt or a torchkeep checkpoint."
-            )
+        key = str(len(self.tensors))
+        self.tensors.append(value)
+        shape = tuple(value.shape)
+        if value.dtype in _TYPED_STORAGES:
+            storage_class = getattr(torch, _TYPED_STORAGES[value.dtype])
+            return torch_private.reduce_tensor(_StorageReference(storage_class, key, math.prod(shape)), shape)
+        untyped = _StorageReference(torch.UntypedStorage, key, value.nbytes)
+        return torch_private.reduce_tensor(untyped, shape, value.dtype)
