@@ -66,8 +66,8 @@ def open_flat(source: PathLike | CheckpointInfo) -> FlatCheckpoint:
     )
 
 
-class _Branch(NamedTuple):
-    """The way from a node to one of its children."""
+class _NamedChild(NamedTuple):
+    """A child of a node, and how it is named."""
 
     segment: str | None
     """What it adds to the dotted name, if anything."""
@@ -84,36 +84,36 @@ def flatten(root: Any, root_name: str = "") -> Leaves:
         name, (entry, node, is_metadata) = stack.pop()
         while isinstance(node, Trainable):
             node = node.tensor
-        branches = list(_branches_of(node))
-        if not branches:
+        children = list(_named_children(node))
+        if not children:
             leaves[_unused_name(name, leaves)] = Leaf(entry, tree.as_tensor(node), is_metadata)
-        for branch in reversed(branches):
-            child_name = _join(name, branch.segment)
-            stack.append((child_name, Leaf(entry or child_name, branch.node, is_metadata or branch.is_metadata)))
+        for child in reversed(children):
+            child_name = _join(name, child.segment)
+            stack.append((child_name, Leaf(entry or child_name, child.node, is_metadata or child.is_metadata)))
     return leaves
 
 
-def _branches_of(node: Any) -> Iterator[_Branch]:
+def _named_children(node: Any) -> Iterator[_NamedChild]:
     """A node's children, and for an object also what is recorded about it, under names in brackets."""
     if isinstance(node, Saved | Instance):
-        yield _Branch(None, tree.contents_of(node))
-        yield _Branch("(class)", node.class_name, is_metadata=True)
+        yield _NamedChild(None, tree.contents_of(node))
+        yield _NamedChild("(class)", node.class_name, is_metadata=True)
         if isinstance(node, Saved) and node.details:
-            yield _Branch("(details)", node.details, is_metadata=True)
+            yield _NamedChild("(details)", node.details, is_metadata=True)
         return
     if isinstance(node, Record):
-        yield _Branch("(class)", node.class_name)
+        yield _NamedChild("(class)", node.class_name)
         if node.args:
-            yield _Branch("(args)", node.args)
+            yield _NamedChild("(args)", node.args)
     elif not _is_shown_item_by_item(node):
         return
     for position, (key, child) in enumerate(tree.children(node).items()):
         # A pickled module's tensors get the names that its state dict would give them.
         is_module_group = isinstance(node, Record) and key in _MODULE_GROUPS and isinstance(child, dict)
         if not is_module_group:
-            yield _Branch(_segment_for(key, position), child)
+            yield _NamedChild(_segment_for(key, position), child)
         elif child:
-            yield _Branch(None, child)
+            yield _NamedChild(None, child)
 
 
 def _is_shown_item_by_item(node: Any) -> bool:
