@@ -199,10 +199,3 @@ class _ForeignCheckpoint(OpenedCheckpoint):
         if self.store.is_file() or not self.store.is_file("config.json"):
             return None
         return parse_json(self.store.open("config.json"))
-
-
-def is_ours(store: Store) -> bool:
-    return identify(store).is_ours
-
-
-open_source = open_checkpoint
