@@ -18,7 +18,7 @@ from torchkeep.training.run import Run
 
 log = logging.getLogger("torchkeep")
 
-_MAIN, _SERIES = "model_checkpoint", "metrics_over_trainsteps_checkpoint"
+_MAIN_SAVER, _SERIES_SAVER = "model_checkpoint", "metrics_over_trainsteps_checkpoint"
 _NOT_ARGUMENTS = ("pretrained_checkpoint", "base_learning_rate", "scale_lr")
 _SECTIONS = ("trainer", "callbacks", "logger", "strategy", "precision")
 
@@ -33,6 +33,11 @@ def build_trainer(
         run: The workspace, or its directory.
         overrides: As on a command line: `["lightning.trainer.max_epochs=3"]`.
         package: `lightning.pytorch` or `pytorch_lightning`. By default, that of the config's model.
+
+    Example:
+        >>> config = {"lightning": {"trainer": {"max_epochs": 3}, "logger": "csv"}}
+        >>> build_trainer(config, "experiment", overrides=["lightning.trainer.max_epochs=5"]).max_epochs
+        5
     """
     config = read_config(config, overrides)
     model, settings = _model_target(config), section(config.get("lightning"), "lightning")
@@ -40,20 +45,13 @@ def build_trainer(
         package = INSTALLED[0] if model.path is None else package_of(model.locate())
     if package not in INSTALLED:
         raise UsageError(f"package= takes the module lightning.pytorch or pytorch_lightning, not {package!r:.60}.")
-    if unknown := [str(key) for key in settings if key not in _SECTIONS]:
+    unknown = [str(key) for key in settings if key not in _SECTIONS]
+    if unknown:
         warn(f"lightning.{', '.join(unknown)} in the config is ignored. That section takes {', '.join(_SECTIONS)}.")
-    run = run if isinstance(run, Run) else Run(run)
+    if not isinstance(run, Run):
+        run = Run(run)
 
-    given = Target("lightning.trainer", None, section(settings.get("trainer"), "lightning.trainer"), is_hydra=True)
-    given.params.setdefault("_convert_", "all")
-    options = {"default_root_dir": run.directory, **given.arguments(package)}
-    if settings.get("precision") is not None:
-        options["precision"] = settings["precision"]
-    if "logger" in settings or "logger" not in options:
-        options["logger"] = _logger(settings.get("logger", {}), run, package)
-    if settings.get("strategy") is not None:
-        options["strategy"] = _strategy(settings["strategy"], package)
-
+    options = _trainer_options(settings, run, package)
     named = section(settings.get("callbacks"), "lightning.callbacks")
     saver = None
     if options.get("enable_checkpointing", True):
@@ -61,11 +59,12 @@ def build_trainer(
     options["enable_checkpointing"] = saver is not None
     pretrained = section(config.get("model"), "model").get("pretrained_checkpoint", config.get("pretrained_checkpoint"))
     options["callbacks"] = [
-        _Start(run, pretrained),
+        _StartOfFit(run, pretrained),
         *_callbacks(named, run, package, has_logger=bool(options["logger"])),
         *(options.get("callbacks") or ()),
-        *([] if saver is None else [saver]),
     ]
+    if saver is not None:
+        options["callbacks"].append(saver)
     with blamed_on("lightning.trainer"):
         trainer = package.Trainer(**options)
     for name, part in [("config", config), ("model", config.get("model")), ("lightning", settings)]:
@@ -74,7 +73,17 @@ def build_trainer(
 
 
 def fit(config: Any, run: Run | PathLike, *, overrides: Iterable[str] = ()) -> Any:
-    """Build a config's trainer, `model` and `data`, start or resume the run, and return the trainer."""
+    """Build a config's trainer, `model` and `data`, start or resume the run, and return the trainer.
+
+    Example:
+        >>> config = {
+        ...     "model": {"target": "lightning.pytorch.demos.boring_classes.BoringModel"},
+        ...     "lightning": {"trainer": {"max_steps": 4, "enable_progress_bar": False, "enable_model_summary": False}},
+        ... }
+        >>> trainer = fit(config, "experiment")
+        >>> tk.find("experiment").step
+        4
+    """
     config = read_config(config, overrides)
     target = _model_target(config)
     package = package_of(target.locate())
@@ -84,7 +93,8 @@ def fit(config: Any, run: Run | PathLike, *, overrides: Iterable[str] = ()) -> A
             package.seed_everything(config["seed"], verbose=False)
     model, extras = target.build(package), config["model"]
     data = None if config.get("data") is None else Target.at("data", config["data"])
-    if (rate := extras.get("base_learning_rate")) is not None:
+    rate = extras.get("base_learning_rate")
+    if rate is not None:
         if extras.get("scale_lr"):
             if data is None or "batch_size" not in data.params:
                 raise UsageError("model.scale_lr in the config needs a batch_size among the arguments of data.")
@@ -101,6 +111,20 @@ def _model_target(config: dict[str, Any]) -> Target:
     return Target.at("model", {key: value for key, value in model.items() if key not in _NOT_ARGUMENTS})
 
 
+def _trainer_options(settings: dict[str, Any], run: Run, package: ModuleType) -> dict[str, Any]:
+    """The arguments of `Trainer`, but for the callbacks that are named beside them."""
+    given = Target("lightning.trainer", None, section(settings.get("trainer"), "lightning.trainer"), is_hydra=True)
+    given.params.setdefault("_convert_", "all")
+    options = {"default_root_dir": run.directory, **given.arguments(package)}
+    if settings.get("precision") is not None:
+        options["precision"] = settings["precision"]
+    if "logger" in settings or "logger" not in options:
+        options["logger"] = _logger(settings.get("logger", {}), run, package)
+    if settings.get("strategy") is not None:
+        options["strategy"] = _strategy(settings["strategy"], package)
+    return options
+
+
 def _logger(value: Any, run: Run, package: ModuleType) -> Any:
     if value is None or value is False:
         return False
@@ -110,9 +134,11 @@ def _logger(value: Any, run: Run, package: ModuleType) -> Any:
             raise UsageError(f"lightning.logger in the config is tensorboard, csv, null or a target, not {value!r}.")
         value = {"target": f"{package.__name__}.loggers.{kinds[value.lower()]}"}
     target = Target.at("lightning.logger", {} if value is True else value)
-    # TensorBoard joins the files of one folder into one curve. The CSV logger would overwrite its file there.
-    folder = {"name": "tensorboard", "version": ""} if target.name in (None, "TensorBoardLogger") else {}
-    folder = {"name": "csv"} if target.name == "CSVLogger" else folder
+    folder = {}
+    if target.name in (None, "TensorBoardLogger"):  # it joins the files of one folder into one curve
+        folder = {"name": "tensorboard", "version": ""}
+    elif target.name == "CSVLogger":  # it would overwrite its file, so each start gets a version of its own
+        folder = {"name": "csv"}
     return target.build(package, package.loggers.TensorBoardLogger, save_dir=str(run.directory), **folder)
 
 
@@ -130,17 +156,17 @@ def _strategy(value: Any, package: ModuleType) -> Any:
 
 def _saver(named: dict[str, Any], monitor: Any, config: Any, run: Run, package: ModuleType) -> Any:
     """Both checkpoint entries make one callback, since a run has one history."""
-    main, series = named.get(_MAIN, {}), named.get(_SERIES)
+    main, series = named.get(_MAIN_SAVER, {}), named.get(_SERIES_SAVER)
     if main is None and series is None:
         return None
-    target = Target.at(f"lightning.callbacks.{_MAIN}", main)
+    target = Target.at(f"lightning.callbacks.{_MAIN_SAVER}", main)
     if target.name not in (None, "ModelCheckpoint", "KeepCheckpoint"):
         if series is not None:
-            raise UsageError(f"{target.place} in the config is a {target.name}, which cannot keep {_SERIES}.")
+            raise UsageError(f"{target.place} in the config is a {target.name}, which cannot keep {_SERIES_SAVER}.")
         return target.build(package)
     options = checkpoint_options(target.place, target.arguments(package), None if main is None else monitor)
     if series is not None:
-        extra = Target.at(f"lightning.callbacks.{_SERIES}", series)
+        extra = Target.at(f"lightning.callbacks.{_SERIES_SAVER}", series)
         options["keep"].append(series_rule(extra.place, extra.params))
     with blamed_on(target.place):
         return KeepCheckpoint(**{"directory": run.checkpoints, "config": config, **options})
@@ -155,7 +181,7 @@ def _callbacks(named: dict[str, Any], run: Run, package: ModuleType, *, has_logg
     implied: dict[str, Any] = {name: {} for name in defaults if has_logger or name != "learning_rate_logger"}
     built = []
     for name, value in (implied | named).items():
-        if value is None or name in (_MAIN, _SERIES):
+        if value is None or name in (_MAIN_SAVER, _SERIES_SAVER):
             continue
         target = Target.at(f"lightning.callbacks.{name}", value)
         if (name, target.name) in (("batch_logger", "ImageLogger"), ("cuda_callback", "CUDACallback")):
@@ -169,7 +195,9 @@ def _callbacks(named: dict[str, Any], run: Run, package: ModuleType, *, has_logg
     return built
 
 
-class _Start(Callback):
+class _StartOfFit(Callback):
+    """Gives each rank its log, and loads the pretrained weights in a fit that resumes nothing."""
+
     def __init__(self, run: Run, pretrained: PathLike | None) -> None:
         self._directory, self._pretrained = run.directory, pretrained
 
@@ -182,7 +210,8 @@ class _Start(Callback):
             return
         # A sharded model is resumed after this hook, so `ckpt_path` is not set yet.
         saver = trainer.checkpoint_callback
-        if trainer.strategy.restore_checkpoint_after_setup and getattr(saver, "resume_path", str)():
+        may_resume_later = trainer.strategy.restore_checkpoint_after_setup and isinstance(saver, KeepCheckpoint)
+        if may_resume_later and saver.resume_path():
             return
         load_weights(pl_module, self._pretrained, strict=pl_module.strict_loading)
         log.info("Starting from the weights of %s", self._pretrained)

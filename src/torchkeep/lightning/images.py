@@ -1,6 +1,5 @@
 """A model's own pictures of its training, to TensorBoard or to files."""
 
-import inspect
 import io
 import math
 import re
@@ -14,7 +13,7 @@ from PIL import Image
 from torchkeep.catalog.retention import whole_number
 from torchkeep.errors import UsageError
 from torchkeep.lightning import lightning_private
-from torchkeep.lightning.packages import Callback, package_of
+from torchkeep.lightning.packages import Callback, accepts, package_of
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import PathLike
 
@@ -33,6 +32,10 @@ class ImageLogger(Callback):
         save_dir: Files go to `images/train/` in it. By default, the trainer's root directory.
         to_local: Whether to write PNG, GIF and text files even though there is a TensorBoard logger.
         log_images_kwargs: For `log_images`, which also gets `split="train"` if it takes that.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[ImageLogger(batch_frequency=500, max_images=8)])
     """
 
     def __init__(
@@ -57,7 +60,7 @@ class ImageLogger(Callback):
         if not hasattr(pl_module, "log_images"):
             return
         # Every rank calls the model, which may be sharded or talk to its peers.
-        shown = self._ask(trainer, pl_module, batch)
+        shown = self._call_log_images(trainer, pl_module, batch)
         if not trainer.is_global_zero:
             return
         boards = [each.experiment for each in trainer.loggers if isinstance(each, package.loggers.TensorBoardLogger)]
@@ -72,10 +75,10 @@ class ImageLogger(Callback):
                 for board in boards:
                     _to_board(board, f"train/{name}", kind, content, trainer.global_step)
 
-    def _ask(self, trainer: Any, model: Any, batch: Any) -> Mapping[str, Any]:
-        parameters = inspect.signature(model.log_images).parameters
-        takes_split = "split" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        arguments = ({"split": "train"} if takes_split else {}) | self.log_images_kwargs
+    def _call_log_images(self, trainer: Any, model: Any, batch: Any) -> Mapping[str, Any]:
+        arguments = dict(self.log_images_kwargs)
+        if accepts(model.log_images, "split"):
+            arguments.setdefault("split", "train")
         generators = GlobalGenerators()
         state, modes = generators.state_dict(), [(module, module.training) for module in model.modules()]
         try:
@@ -92,7 +95,9 @@ class ImageLogger(Callback):
         return shown or {}
 
     def _encode(self, name: str, value: Any) -> tuple[str, bytes]:
-        value = [value] if isinstance(value, str) else value
+        """The file type and the contents for one of the things that `log_images` returned."""
+        if isinstance(value, str):
+            value = [value]
         if isinstance(value, list | tuple) and all(isinstance(line, str) for line in value):
             return "txt", "\n\n".join(value[: self.max_images]).encode()
         if not isinstance(value, torch.Tensor) or value.ndim not in (4, 5) or not value.numel():
@@ -100,20 +105,23 @@ class ImageLogger(Callback):
             raise UsageError(
                 f"log_images gave {got} for {name!r}. Give captions, images (N, C, H, W) or videos (N, C, T, H, W)."
             )
-        # Of a latent with many channels, the first three are shown.
-        pixels = self._as_bytes(value[: self.max_images, : 3 if value.shape[1] >= 3 else 1].detach().cpu())
-        frames = [_grid(frame) for frame in (pixels.unbind(2) if value.ndim == 5 else [pixels])]
+        channels = 3 if value.shape[1] >= 3 else 1  # of a latent with many channels, the first three are shown
+        pixels = self._as_bytes(value[: self.max_images, :channels].detach().cpu())
         file = io.BytesIO()
-        if value.ndim == 5:
-            frames[0].save(file, "gif", save_all=True, append_images=frames[1:], duration=125, loop=0)
-        else:
-            frames[0].save(file, "png")
-        return "gif" if value.ndim == 5 else "png", file.getvalue()
+        if value.ndim == 4:
+            _grid(pixels).save(file, "png")
+            return "png", file.getvalue()
+        first, *later = [_grid(frame) for frame in pixels.unbind(2)]
+        first.save(file, "gif", save_all=True, append_images=later, duration=125, loop=0)
+        return "gif", file.getvalue()
 
     def _as_bytes(self, values: torch.Tensor) -> torch.Tensor:
         if values.dtype == torch.uint8:
             return values
-        values = ((values.float() + 1) / 2 if self.rescale else values.float()).nan_to_num(0, 1, 0)
+        values = values.float()
+        if self.rescale:
+            values = (values + 1) / 2
+        values = values.nan_to_num(nan=0, posinf=1, neginf=0)
         if not self.clamp:
             low, high = values.min().clamp(max=0), values.max().clamp(min=1)
             values = (values - low) / (high - low)

@@ -1,8 +1,10 @@
 """Lightning is two packages with the same contents and different classes, and users have both."""
 
+import inspect
+from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 
 def _installed() -> list[ModuleType]:
@@ -30,9 +32,20 @@ else:
         pass
 
 
-__all__ = ["INSTALLED", "Callback", "Checkpoint", "package_of"]
+__all__ = ["INSTALLED", "Callback", "Checkpoint", "accepts", "package_of"]
 
 
 def package_of(thing: object) -> ModuleType:
-    homes = [base.__module__ for base in (thing if isinstance(thing, type) else type(thing)).__mro__]
-    return next((p for home in homes for p in INSTALLED if home.startswith(f"{p.__name__}.")), INSTALLED[0])
+    """The package from which an object or a class descends; if from neither, the first that is installed."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    for base in kind.__mro__:
+        for package in INSTALLED:
+            if base.__module__.startswith(f"{package.__name__}."):
+                return package
+    return INSTALLED[0]
+
+
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    """Whether a hook or a class of the user's takes this keyword argument."""
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

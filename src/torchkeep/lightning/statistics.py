@@ -17,6 +17,10 @@ class DeviceStats(Callback):
     """Logs `epoch_seconds` and `peak_memory_mib`, averaged over the ranks.
 
     The memory is the epoch's peak on a CUDA or XPU device, and elsewhere that of the process since it began.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> trainer = Trainer(callbacks=[DeviceStats()])
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

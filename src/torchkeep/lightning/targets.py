@@ -1,6 +1,5 @@
 """Reading a config, and building the objects that it names by `target` or by Hydra's `_target_`."""
 
-import inspect
 import os
 import pkgutil
 import re
@@ -16,6 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from torchkeep.errors import NotFoundError, UsageError, warn
+from torchkeep.lightning.packages import accepts
+
+_EDITABLE = {"allow_objects": True, "struct": False, "readonly": False}
 
 
 def read_config(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
@@ -28,7 +30,7 @@ def read_config(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
                 config = OmegaConf.load(file)
         if not isinstance(config, Mapping) or (is_file and not config):
             raise UsageError(f"{name} must be a mapping with sections such as model, data and lightning.")
-        config = OmegaConf.create(config if isinstance(config, DictConfig) else dict(config), flags=_OPEN)
+        config = OmegaConf.create(config if isinstance(config, DictConfig) else dict(config), flags=_EDITABLE)
         for override in [overrides] if isinstance(overrides, str) else overrides:
             if not re.match(r"\w[^=\s]*=", override):
                 raise UsageError(f"An override is written as lightning.trainer.max_epochs=3; got {override!r}.")
@@ -40,10 +42,8 @@ def read_config(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
         raise UsageError(f"{name} cannot be read: {' '.join(str(error).split())}") from error
 
 
-_OPEN = {"allow_objects": True, "struct": False, "readonly": False}
-
-
 def section(value: Any, place: str) -> dict[str, Any]:
+    """A copy of a part of the config that must be a mapping. `place` is its dotted path, for errors."""
     if not isinstance(value, Mapping | None):
         raise UsageError(f"{place} in the config must be a mapping, not {value!r:.60}.")
     return dict(value or {})
@@ -51,20 +51,20 @@ def section(value: Any, place: str) -> dict[str, Any]:
 
 @contextmanager
 def blamed_on(place: str) -> Iterator[None]:
+    """Report any error in the block as a mistake at this place in the config."""
     try:
         yield
     except Exception as error:
         raise UsageError(f"{place} in the config: {error}") from error
 
 
-def accepts(function: Any, name: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
 @dataclass
 class Target:
-    """What to call and with what, in either spelling. `path` is `None` where the config only amends a default."""
+    """A class or function that the config names, and its arguments.
+
+    It is written as `target` and `params`, or in Hydra's way, as `_target_` beside the arguments. `path` is `None`
+    where the config only changes the arguments of a default.
+    """
 
     place: str
     path: Any = None
@@ -78,10 +78,10 @@ class Target:
             return cls(place, node.pop("_target_"), node, is_hydra=True)
         if "target" not in node and "params" not in node:
             return cls(place, None, node)
-        found = cls(place, node.pop("target", None), section(node.pop("params", None), f"{place}.params"))
+        target = cls(place, node.pop("target", None), section(node.pop("params", None), f"{place}.params"))
         if node:
             warn(f"{place} in the config has {', '.join(map(str, node))}, which is ignored. Arguments go in params.")
-        return found
+        return target
 
     @property
     def name(self) -> str | None:
@@ -89,7 +89,8 @@ class Target:
 
     def locate(self, package: ModuleType | None = None) -> Any:
         """Lightning's own classes come from `package`, under whichever of its names the config has them."""
-        if not isinstance(path := self.path, str):
+        path = self.path
+        if not isinstance(path, str):
             raise UsageError(f"{self.place} in the config needs a target, such as my_project.models.Net.")
         if package is not None:
             path = re.sub(r"^(pytorch_lightning|lightning\.pytorch)(?=\.)", package.__name__, path)
@@ -97,7 +98,7 @@ class Target:
             return pkgutil.resolve_name(path)
 
     def arguments(self, package: ModuleType | None) -> dict[str, Any]:
-        """Hydra builds inner targets too. With `target` and `params`, that is the business of the class."""
+        """The arguments, with any inner targets built if this is written in Hydra's way."""
         params = {key: value for key, value in self.params.items() if key not in ("_recursive_", "_convert_")}
         builds = self.is_hydra and self.params.get("_recursive_", True)
         wraps = self.params.get("_convert_", "none") == "none"
@@ -116,7 +117,10 @@ class Target:
         return {key: inner(value, f"{self.place}.{key}") for key, value in params.items()}
 
     def build(self, package: ModuleType | None, default: Any = None, **defaults: Any) -> Any:
-        """Each of `defaults` applies if the class takes it, unless the config has `null` for it."""
+        """Call the target or, if the config names none, `default`.
+
+        Each of `defaults` is an argument that applies if the class takes it, unless the config has `null` for it.
+        """
         function = default if self.path is None and default is not None else self.locate(package)
         given = self.arguments(package)
         positional, is_partial = given.pop("_args_", ()), given.pop("_partial_", False)

@@ -27,9 +27,17 @@ class ParameterCount(NamedTuple):
 
 
 def count_parameters(model: nn.Module) -> ParameterCount:
-    """The `total` and the `trainable` number. A tied parameter counts once, and a DTensor whole; buffers do not."""
+    """Count the numbers in a model's parameters: the `total`, and those that are `trainable`.
+
+    A tied parameter counts once, and a DTensor whole. Buffers do not count.
+
+    Example:
+        >>> print(tk.count_parameters(nn.Linear(3, 2)))
+        8 parameters, 8 trainable (100%)
+    """
     _require_module("count_parameters", model)
-    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+    lazy = [name for name, parameter in model.named_parameters() if is_lazy(parameter)]
+    if lazy:
         warn(f"The count leaves out {listed(lazy)}, which have no shape yet. Run a batch through the model first.")
     sized = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
     return ParameterCount(sum(p.numel() for p in sized), sum(p.numel() for p in sized if p.requires_grad))
@@ -47,13 +55,18 @@ def prepare_model(
         sync_batchnorm: Whether BatchNorm layers pool their statistics over the ranks. torch cannot do so on a CPU,
             where they are left as they are.
         ddp_options: For `DistributedDataParallel`, such as `find_unused_parameters=True`.
+
+    Example:
+        >>> model = tk.prepare_model(nn.Linear(3, 2), "cpu", find_unused_parameters=True)
     """
     _require_module("prepare_model", model)
     # Checked without a group too, so that a trial in one process finds the misspelling.
     known = list(inspect.signature(DistributedDataParallel).parameters)[1:]
-    if unknown := [name for name in ddp_options if name not in known]:
+    unknown = [name for name in ddp_options if name not in known]
+    if unknown:
         raise UsageError(f"DistributedDataParallel has no option {listed(unknown)}. It has {', '.join(known)}.")
-    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    if empty:
         raise UsageError(f"{listed(empty)}: on the meta device, with no values to move. Call model.to_empty() first.")
     distributed = is_distributed()
     replicate = distributed and _needs_ddp(model)
@@ -80,7 +93,8 @@ def _needs_ddp(model: nn.Module) -> bool:
         return False
     if any(map(shards.is_sharded, model.parameters())):
         raise UsageError("The model is sharded, and DDP needs a whole copy on each rank. Leave prepare_model out.")
-    if lazy := [name for name, parameter in model.named_parameters() if is_lazy(parameter)]:
+    lazy = [name for name, parameter in model.named_parameters() if is_lazy(parameter)]
+    if lazy:
         raise UsageError(f"DDP needs the shapes of {listed(lazy)}. Run a batch through the model before prepare_model.")
     return any(parameter.requires_grad for parameter in model.parameters())
 
@@ -88,8 +102,9 @@ def _needs_ddp(model: nn.Module) -> bool:
 def _choose_device(wanted: torch.device | str | int | None, distributed: bool) -> torch.device:
     present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if wanted is None:
-        # No backend has collectives for Apple's GPUs.
-        wanted = "cpu" if present is None or (distributed and present.type == "mps") else present.type
+        wanted = "cpu"
+        if present is not None and not (distributed and present.type == "mps"):  # Apple's GPUs have no collectives
+            wanted = present.type
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:
@@ -99,8 +114,12 @@ def _choose_device(wanted: torch.device | str | int | None, distributed: bool) -
     if present is None or present.type != device.type:
         raise UsageError(f"torch finds no {device.type} device here. Leave device= out to use what there is.")
     count = torch.accelerator.device_count()
-    # A launcher may show each process its own device alone.
-    index = device.index if device.index is not None else 0 if count == 1 else _local_rank()
+    if device.index is not None:
+        index = device.index
+    elif count == 1:  # a launcher may show each process its own device alone
+        index = 0
+    else:
+        index = _local_rank()
     if index >= count:
         raise UsageError(
             f"{device.type}:{index} is not among the {count} here. Pass another, or start fewer processes."

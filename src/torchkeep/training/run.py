@@ -34,6 +34,12 @@ class Run:
         checkpoints: Where `checkpointer` saves.
         log: Appends to `logs/rank<n>.log`, as torchkeep's own lines and warnings do. Rank 0 also prints each line;
             the other ranks print only warnings and errors.
+
+    Example:
+        >>> run = tk.Run("experiment", config={"lr": 0.1})
+        >>> run.log.info("Starting")
+        >>> sorted(path.name for path in run.directory.iterdir())
+        ['checkpoints', 'configs', 'logs']
     """
 
     def __init__(self, directory: PathLike, *, config: Any = None) -> None:
@@ -57,14 +63,27 @@ class Run:
         self.save_config("config", config)
 
     def checkpointer(self, state: Mapping[str, Any], **options: Any) -> Checkpointer:
-        """A `Checkpointer` on `checkpoints/`, with this run's config. torchkeep's lines now go to this run's log."""
+        """A `Checkpointer` on `checkpoints/`, with this run's config. torchkeep's lines now go to this run's log.
+
+        Example:
+            >>> with tk.Run("experiment", config={"lr": 0.1}).checkpointer({"model": nn.Linear(2, 2)}) as ckpt:
+            ...     ckpt.save(1)
+            >>> tk.find("experiment").config
+            {'lr': 0.1}
+        """
         _route_logging(self._log_file, self._rank)
         return Checkpointer(self.checkpoints, state, **{"config": self._config, **options})
 
     def save_config(self, name: str, config: Any) -> None:
-        """Write `configs/<name>.yaml`; if that holds another config, `<name>.2.yaml` and so on. Secrets are masked.
+        r"""Write `configs/<name>.yaml`; if that holds another config, `<name>.2.yaml` and so on. Secrets are masked.
 
         A config that is there already is not written again. Only rank 0 writes, since configs often hold the rank.
+
+        Example:
+            >>> run = tk.Run("experiment")
+            >>> run.save_config("model", {"width": 8})
+            >>> (run.directory / "configs" / "model.yaml").read_text()
+            'width: 8\n'
         """
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f'A config takes a plain name, such as "model"; got {name!r:.80}.')
@@ -90,7 +109,8 @@ def _rank() -> int:
         return dist.get_rank()
     # RANK first: under SLURM, all the processes of one torchrun share a SLURM_PROCID.
     for name in ("RANK", "SLURM_PROCID"):
-        if text := os.environ.get(name):
+        text = os.environ.get(name)
+        if text:
             if not text.isdecimal():
                 raise UsageError(f"{name} is {text!r}, which is no rank. Correct it, or unset it.")
             return int(text)
@@ -115,7 +135,7 @@ def _holds(path: Path, plain: Any) -> bool:
         return False
 
 
-class _Files(logging.Handler):
+class _FileHandler(logging.Handler):
     """Appends a run's lines to its own file, and torchkeep's to that of the run in use.
 
     A file is open only while a line is written, so a Run has nothing to close.
@@ -127,16 +147,19 @@ class _Files(logging.Handler):
         self._paths: dict[str, Path] = {}
 
     def logger_for(self, path: Path) -> logging.Logger:
-        unused = f"torchkeep.run{len(self._paths) + 1 if self._paths else ''}"
-        name = next((name for name, known in self._paths.items() if known == path), unused)
-        self._paths[name] = path
+        """The first run's logger is "torchkeep.run", and the next ones are "torchkeep.run2" and so on."""
+        name = next((name for name, known in self._paths.items() if known == path), None)
+        if name is None:
+            name = f"torchkeep.run{len(self._paths) + 1}" if self._paths else "torchkeep.run"
+            self._paths[name] = path
         logger = logging.getLogger(name)
         if logger.level == logging.NOTSET:
             logger.setLevel(logging.INFO)
         return logger
 
     def emit(self, record: logging.LogRecord) -> None:
-        path = self._paths.get(".".join(record.name.split(".")[:2]), self.in_use)
+        run_logger = ".".join(record.name.split(".")[:2])  # a child of a run's logger writes to the same file
+        path = self._paths.get(run_logger, self.in_use)
         try:
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(self.format(record) + "\n")
@@ -146,7 +169,7 @@ class _Files(logging.Handler):
             self.handleError(record)
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Prints what no handler of the user's will. That is decided per line, since `basicConfig` may come later."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -169,11 +192,13 @@ def _prints(handler: logging.Handler) -> bool:
 
 
 # One of each per process, and a logger ignores a handler that it has: nothing can be doubled.
-_FILES, _CONSOLE = _Files(), _Console()
+_FILES, _CONSOLE = _FileHandler(), _ConsoleHandler()
 
 
 def _route_logging(path: Path, rank: int) -> None:
-    layout = logging.Formatter(f"%(asctime)s %(levelname)s {f'[rank {rank}] ' if rank else ''}%(message)s")
+    """Send torchkeep's own lines and warnings to this file, and to the console."""
+    prefix = f"[rank {rank}] " if rank else ""
+    layout = logging.Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s")
     _FILES.in_use = path
     _CONSOLE.setLevel(logging.WARNING if rank else logging.NOTSET)
     library = logging.getLogger("torchkeep")
