@@ -22,7 +22,7 @@ class Child:
     """A module-level function running in a new process. A `TorchkeepWarning` is an error there too."""
 
     def __init__(self, function, *args, **kwargs):
-        self._answers, theirs = _CONTEXT.Pipe(duplex=False)
+        self.answers, theirs = _CONTEXT.Pipe(duplex=False)
         self.process = _CONTEXT.Process(target=_answer, args=(theirs, pickle.dumps((function, args, kwargs))))
         self.process.start()
         theirs.close()
@@ -30,17 +30,17 @@ class Child:
     def result(self, timeout=120):
         """Return what the function returned, or raise what it raised."""
         try:
-            if not multiprocessing.connection.wait([self._answers, self.process.sentinel], timeout):
+            if not multiprocessing.connection.wait([self.answers, self.process.sentinel], timeout):
                 raise TimeoutError(f"no answer in {timeout} s")
             try:
-                answer = self._answers.recv_bytes() if self._answers.poll() else None
+                answer = self.answers.recv_bytes() if self.answers.poll() else None
             except EOFError:
                 answer = None
             self.process.join(timeout)
         finally:
             if self.process.is_alive():
                 self.process.kill()
-            self._answers.close()
+            self.answers.close()
         if answer is None:
             raise Died(self.process.exitcode)
         value, trace = pickle.loads(answer)

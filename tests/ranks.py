@@ -33,13 +33,13 @@ def on_ranks(count, function, *args, may_die=(), limit=120, **kwargs):
                 child.process.kill()
             for child in children:
                 child.process.join()
-                child._answers.close()
+                child.answers.close()
 
 
 def _results(children, may_die, deadline):
     pending, results, errors = dict(enumerate(children)), {}, []
     while pending:
-        signs = {sign: rank for rank, child in pending.items() for sign in (child._answers, child.process.sentinel)}
+        signs = {sign: rank for rank, child in pending.items() for sign in (child.answers, child.process.sentinel)}
         ready = multiprocessing.connection.wait(list(signs), max(deadline - time.monotonic(), 0))
         if not ready:
             break

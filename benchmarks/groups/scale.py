@@ -24,10 +24,10 @@ from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import StoredCheckpoint
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.checkpoint.restoring import RNG
-from torchkeep.checkpoint.writing import RankContents, _write_indexes
-from torchkeep.distributed import planning
-from torchkeep.distributed.communicator import _encoded
-from torchkeep.distributed.sharing import _key, _name_of, _without
+from torchkeep.checkpoint.writing import RankContents, write_indexes
+from torchkeep.distributed import sharing
+from torchkeep.distributed.communicator import encode_message
+from torchkeep.distributed.sharing import hash_of_keys, key_of, without_tensors
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import BLOCK
@@ -131,38 +131,38 @@ class RankZero:
     def broadcast(self, value):
         """Counted once: the ranks pass it on."""
         with self.working():
-            self.bytes += len(_encoded(value))
+            self.bytes += len(encode_message(value))
 
     def distinct(self, name, messages):
         holders = defaultdict(list)
         for rank, message in enumerate(messages):
             holders[message].append(rank)
-        self.gather([_encoded({name: digest(message)}) for message, ranks in holders.items() for _ in ranks])
+        self.gather([encode_message({name: digest(message)}) for message, ranks in holders.items() for _ in ranks])
         self.broadcast({name: [ranks[0] for ranks in holders.values()]})
         return list(zip(holders.values(), self.gather(list(holders)), strict=True))
 
 
 def message(value):
-    return bytes(_encoded(value))
+    return bytes(encode_message(value))
 
 
 def plan(held_by, ranks, sharded):
     """For each rank, the tensors that it leaves to others; the number of slots; and the cost."""
 
     def keys_of(rank):
-        return message([_key(name, entry, spec) for name, entry in held_by(rank).items() for spec in entry.specs])
+        return message([key_of(name, entry, spec) for name, entry in held_by(rank).items() for spec in entry.specs])
 
-    leader = RankZero()
-    structures = leader.distinct("keys", map(keys_of, range(ranks)) if sharded else [keys_of(0)] * ranks)
-    with leader.working():
-        slots, plans = planning.plan(structures)
-        by_keys = {_name_of(keys): own for (_, keys), own in zip(structures, plans, strict=True) if own}
-    leader.broadcast((slots, by_keys))
+    rank_0 = RankZero()
+    structures = rank_0.distinct("keys", map(keys_of, range(ranks)) if sharded else [keys_of(0)] * ranks)
+    with rank_0.working():
+        slots, plans = sharing.assign_writers(structures)
+        by_keys = {hash_of_keys(keys): own for (_, keys), own in zip(structures, plans, strict=True) if own}
+    rank_0.broadcast((slots, by_keys))
     others = {}
     for (holders, keys), own in zip(structures, plans, strict=True):
         writers = [(tuple(keys[at][:2]), writer) for at, _, writer in own]
         others |= {rank: {key for key, writer in writers if writer != rank} for rank in holders}
-    return others, slots, {PLANNING: leader.milliseconds, PLAN_BYTES: leader.bytes / MB}
+    return others, slots, {PLANNING: rank_0.milliseconds, PLAN_BYTES: rank_0.bytes / MB}
 
 
 def report_of(captured, rank, ranks):
@@ -170,8 +170,7 @@ def report_of(captured, rank, ranks):
     contents = RankContents(captured, {}, SimpleNamespace(rank=rank, size=ranks))
     for file in contents.files:
         file.hashes = {slot.spec.name: "0" * DIGITS * -(-slot.size // BLOCK) for slot in file.layout.slots}
-    files = {name: [contents._describe(name, file) for file in files] for name, files in contents._files.items()}
-    return message({"files": files, "per_rank": [RNG], "finite": True})
+    return message({"files": contents.files_written(), "per_rank": [RNG], "finite": True})
 
 
 def save(cluster, ranks, sharded, directory):
@@ -184,19 +183,19 @@ def save(cluster, ranks, sharded, directory):
     reports, generators = [], []
     for rank in range(ranks):
         random.seed(rank)
-        share = {name: _without(entry, name, others[rank]) for name, entry in held_by(rank).items()}
+        share = {name: without_tensors(entry, name, others[rank]) for name, entry in held_by(rank).items()}
         share |= capture({RNG: GlobalGenerators()}, per_rank=[RNG])
         generators.append(message(share[RNG].value))
         reports.append(report_of(share, rank, ranks))
 
-    leader, store = RankZero(), store_at(directory)
+    rank_0, store = RankZero(), store_at(directory)
     store.make_folder()
-    leader.bytes += 2 * slots * torch.int64.itemsize  # The fingerprints by which replicas are compared.
-    values = {name: leader.distinct(name, [message(entry.value)] * ranks) for name, entry in whole.items()}
-    values[RNG] = leader.distinct(RNG, generators)
-    reports = leader.gather(reports)
-    with leader.working():
-        entries = _write_indexes(store, "", values, reports)
+    rank_0.bytes += 2 * slots * torch.int64.itemsize  # The fingerprints by which replicas are compared.
+    values = {name: rank_0.distinct(name, [message(entry.value)] * ranks) for name, entry in whole.items()}
+    values[RNG] = rank_0.distinct(RNG, generators)
+    reports = rank_0.gather(reports)
+    with rank_0.working():
+        entries = write_indexes(store, "", values, reports)
         manifest = Lineage().next_manifest(step=1, entries=entries, world_size=ranks)
         store.publish(filenames.MANIFEST, manifest.to_bytes())
 
@@ -209,8 +208,8 @@ def save(cluster, ranks, sharded, directory):
         MANIFEST: len(manifest.to_bytes()) / 1e3,
         INDEXES: sum(entry.files[entry.index] for entry in entries.values()) / MB,
         **costs,
-        MERGING: leader.milliseconds,
-        SAVE_BYTES: leader.bytes / MB,
+        MERGING: rank_0.milliseconds,
+        SAVE_BYTES: rank_0.bytes / MB,
     }
 
 

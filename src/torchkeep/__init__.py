@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from torchkeep.catalog.copying import sync
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Best, Every, Last
-    from torchkeep.checkpoint.pretrained import load_weights
-    from torchkeep.checkpoint.reading import read
+    from torchkeep.checkpoint.reading import load_weights, read
     from torchkeep.checkpoint.writing import save
     from torchkeep.loader.resumable import resumable
     from torchkeep.record import Record
@@ -85,7 +84,7 @@ _HOMES = {
     "convert": "tools.converting",
     "count_parameters": "training.models",
     "find": "catalog.listing",
-    "load_weights": "checkpoint.pretrained",
+    "load_weights": "checkpoint.reading",
     "per_rank": "state.selections",
     "prepare_model": "training.models",
     "read": "checkpoint.reading",

@@ -95,7 +95,7 @@ class StorageError(TorchkeepError, OSError):
     """
 
 
-class RivalError(StorageError):
+class ConcurrentJobError(StorageError):
     """Another job is writing to the run. Unlike other storage errors, it is no reason to save to a spare."""
 
 

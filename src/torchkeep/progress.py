@@ -10,7 +10,7 @@ Advance = Callable[[int], object]
 """A function that moves a bar on by the number of bytes just done."""
 
 
-def unseen(count: int) -> None:
+def no_progress(count: int) -> None:
     """Do nothing. This is the `Advance` for work that has no bar."""
 
 
@@ -18,7 +18,7 @@ def unseen(count: int) -> None:
 def bar(label: str, total: int | None) -> Iterator[Advance]:
     """Show a bar for `total` bytes while the block runs, and give the function that moves it on."""
     if sys.stderr is None or not sys.stderr.isatty():
-        yield unseen
+        yield no_progress
         return
     from rich import progress
     from rich.console import Console

@@ -14,7 +14,7 @@ import torch
 
 from torchkeep.record import Record
 from torchkeep.tensors.boxes import Shape
-from torchkeep.tensors.layout import Spec
+from torchkeep.tensors.data_file import Spec
 from torchkeep.tensors.lazy import LazyTensor
 
 

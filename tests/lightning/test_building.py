@@ -60,7 +60,7 @@ def test_the_strategy_suits_the_devices_unless_it_is_given(run):
     two = ["lightning.trainer.devices=2"]
     assert type(build_trainer(config(), run, overrides=two).strategy) is pl.strategies.DDPStrategy
     own = "lightning.strategy={target: pytorch_lightning.strategies.DDPStrategy, params: {start_method: spawn}}"
-    assert build_trainer(config(), run, overrides=[*two, own]).strategy._start_method == "spawn"
+    assert build_trainer(config(), run, overrides=[*two, own]).strategy._start_method == "spawn"  # noqa: SLF001
 
 
 @pytest.mark.parametrize(

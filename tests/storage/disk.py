@@ -39,7 +39,7 @@ class Disk:
             self._real[name] = getattr(os, name)
             setattr(os, name, self._locked(getattr(self, f"_{name}")))
         if sys.version_info < (3, 11):
-            pathlib._NormalAccessor.mkdir = staticmethod(os.mkdir)
+            pathlib._NormalAccessor.mkdir = staticmethod(os.mkdir)  # noqa: SLF001
         self._nodes = {}
         self.start()
 

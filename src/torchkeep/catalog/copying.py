@@ -14,17 +14,17 @@ from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageE
 from torchkeep.manifest.filenames import MANIFEST, new_folder_name, step_of_folder
 from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
-from torchkeep.progress import Advance, unseen
+from torchkeep.progress import Advance, no_progress
 from torchkeep.storage.locate import PathLike, store_at
-from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Reader, Store, join
+from torchkeep.storage.threads import run_all
 
 _FILES_AT_ONCE = 2
 _DEEPEST_RUN = 8
 
 
 def copy_checkpoint(
-    source: StoredCheckpoint, store: Store, folder: str, manifest: Manifest, advance: Advance = unseen
+    source: StoredCheckpoint, store: Store, folder: str, manifest: Manifest, advance: Advance = no_progress
 ) -> StoredCheckpoint:
     """Copy the entries that `manifest` lists, and commit it. If that fails, nothing of the copy stays."""
     # A file that is open stays readable if a live run prunes it, so a slow copy can still finish.
@@ -56,7 +56,7 @@ def copy_checkpoint(
 
 
 def copy_into_run(
-    source: StoredCheckpoint, run: Store, listing: Listing, advance: Advance = unseen
+    source: StoredCheckpoint, run: Store, listing: Listing, advance: Advance = no_progress
 ) -> StoredCheckpoint:
     """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged copy.
 

@@ -10,7 +10,7 @@ from torchkeep.catalog import commit, metrics_log, pruning, retention
 from torchkeep.catalog.copying import copy_into_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.retention import Rule
-from torchkeep.errors import DamagedError, RivalError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.errors import ConcurrentJobError, DamagedError, StorageError, TorchkeepError, UsageError, warn
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
@@ -161,7 +161,7 @@ class RunLocations:
         with store.lock():
             # Without locks, a folder that appeared since the last look may be another job's write in flight.
             seen_before = {place: self._listings[place].leftovers for place in self.writable}
-            self.refuse_rivals(manifest, must_list=store)
+            self.refuse_other_jobs(manifest, must_list=store)
             for place, folders in seen_before.items():
                 for folder in folders & self._listings[place].leftovers:
                     _try_to_clear(place, folder)
@@ -176,7 +176,7 @@ class RunLocations:
 
     def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         """Commit a folder from `adding`, unless another job has committed meanwhile."""
-        self.refuse_rivals(manifest, must_list=store)
+        self.refuse_other_jobs(manifest, must_list=store)
         try:
             commit.commit(store, folder, manifest)
         except DamagedError as error:
@@ -185,7 +185,7 @@ class RunLocations:
         self._listings[store].leftovers.discard(folder)
         self._durable.add(checkpoint)
 
-    def refuse_rivals(self, ours: Manifest, *, must_list: Store | None = None) -> None:
+    def refuse_other_jobs(self, ours: Manifest, *, must_list: Store | None = None) -> None:
         """List again, and raise if a checkpoint has appeared that `ours` does not descend from.
 
         A place that cannot be listed is passed over, unless it is `must_list`.
@@ -201,7 +201,7 @@ class RunLocations:
             for folder in listing.committed.keys() - earlier.committed.keys():
                 new = listing.committed[folder].manifest
                 if not ours.descends_from(new):
-                    raise RivalError(
+                    raise ConcurrentJobError(
                         f"Another job is writing to {store.location()}: it committed step {new.step}. "
                         "Stop one of the two, or give each its own directory."
                     )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from torchkeep.errors import TorchkeepError
-from torchkeep.manifest.manifest import spelled
+from torchkeep.manifest.manifest import number_to_json
 from torchkeep.storage.store import UNPUBLISHED, Store, read_bytes
 
 NAME = "metrics.jsonl"
@@ -53,7 +53,7 @@ class _Report(NamedTuple):
     metrics: dict[str, float]
 
     def as_line(self) -> str:
-        metrics = {name: spelled(value) for name, value in self.metrics.items()}
+        metrics = {name: number_to_json(value) for name, value in self.metrics.items()}
         fields = {"step": self.step, "epoch": self.epoch, "time": round(self.time, 3), "metrics": metrics}
         return json.dumps(fields) + "\n"
 

@@ -12,7 +12,7 @@ from torchkeep.catalog.copying import copy_into_run, refuse_other_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
 from torchkeep.catalog.retention import Best, Every, Rule
 from torchkeep.errors import DamagedError, StorageError, TorchkeepError
-from torchkeep.storage import exiting
+from torchkeep.storage import threads
 from torchkeep.storage.store import Store
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
@@ -65,7 +65,9 @@ class Mirror:
                 return
             self._idle.clear()
         try:
-            exiting.start(threading.Thread(target=self._run, name="torchkeep-mirror", daemon=True), self._at_exit)
+            threads.start_daemon(
+                threading.Thread(target=self._run, name="torchkeep-mirror", daemon=True), self._at_exit
+            )
         except RuntimeError as error:
             self._trouble = error
             self._idle.set()

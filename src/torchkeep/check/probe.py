@@ -17,7 +17,7 @@ from torchkeep.catalog.retention import Last
 from torchkeep.errors import UsageError
 from torchkeep.loader.resumable import ResumableLoader
 from torchkeep.state import live
-from torchkeep.state.optimizers import scheduled_by
+from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import Attributes
 from torchkeep.training.settings import OBSERVER_VARIABLE, Settings
 

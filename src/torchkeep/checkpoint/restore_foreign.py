@@ -46,13 +46,13 @@ def prepare(store: Store, request: Request) -> Prepared:
     wanted = {name: value for name, value in request.entries.items() if name not in request.without}
     plan = RestorePlan(LoadReport(label), request.entries, request.gradients)
     inferred = _Inferred()
-    with request.team.together("matching a checkpoint"):
+    with request.communicator.together("matching a checkpoint"):
         parsed = formats.parse(store)
         _refuse_unknown_names(parsed.tree, request)
         _plan_modules(plan, parsed.tree, wanted, request.parts, inferred, keeps_order="torch.save" in parsed.format)
         _plan_other_entries(plan, parsed.tree, wanted, request, inferred)
         _plan_position(plan, parsed.tree, wanted, inferred)
-    problems = check_plan(plan, request.team, request.strict)
+    problems = check_plan(plan, request.communicator, request.strict)
 
     supplied = {*inferred.paths, *inferred.loaders, RNG}
     lacking = [name for name in wanted if name not in supplied]

@@ -31,7 +31,7 @@ class Request:
     """For a live entry, its name in the checkpoint, where the two differ."""
     strict: bool
     gradients: GradientWatch
-    team: Communicator
+    communicator: Communicator
     rank: int
     """Whose values to take. It is this process's rank in the world, even if it resumes alone among several."""
 
@@ -40,7 +40,7 @@ class Request:
 class Prepared:
     """A checkpoint that is matched and verified. Applying its plan is all that is left to do."""
 
-    restore: RestorePlan
+    plan: RestorePlan
     path: Location
     step: int
     epoch: int | None
@@ -50,9 +50,9 @@ class Prepared:
 
 def prepare(checkpoint: StoredCheckpoint, request: Request) -> Prepared:
     """Check names, shapes and hashes, on all ranks together. Nothing live changes until the plan is applied."""
-    communicator, manifest = request.team, checkpoint.manifest
+    communicator, manifest = request.communicator, checkpoint.manifest
     with communicator.together("matching a checkpoint"):
-        if communicator.leads:
+        if communicator.is_rank_0:
             checkpoint.check_sizes()
         _refuse_unknown_names(checkpoint, request)
         plan = _make_plan(checkpoint, request)
@@ -102,7 +102,7 @@ def check_plan(plan: RestorePlan, communicator: Communicator, strict: bool) -> s
 
 def _refuse_unknown_names(checkpoint: StoredCheckpoint, request: Request) -> None:
     stored = checkpoint.manifest.entries
-    is_alone = request.team.size == 1  # otherwise another rank may have the entry
+    is_alone = request.communicator.size == 1  # otherwise another rank may have the entry
     for name in request.without:
         if is_alone and name not in request.entries and name not in stored:
             raise UsageError(

@@ -18,16 +18,16 @@ from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import Header
 from torchkeep.manifest.manifest import Entry, Manifest, check_sizes
-from torchkeep.state import live, zero
+from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.selections import module_of
-from torchkeep.state.torch_private import versions_of
+from torchkeep.state.wrappers import held_elsewhere
 from torchkeep.storage.locate import PathLike, store_at
-from torchkeep.storage.parallel import run_all
 from torchkeep.storage.store import Store, join
+from torchkeep.storage.threads import run_all
 from torchkeep.tensors import dtypes, raw, shards
-from torchkeep.tensors.data_file import DataFile
-from torchkeep.tensors.layout import FileLayout, Spec, lay_out
+from torchkeep.tensors.data_file import DataFile, FileLayout, Spec, lay_out
+from torchkeep.torch_private import versions_of
 from torchkeep.tree import Captured
 
 _THREADS = 6
@@ -60,12 +60,12 @@ def save(
     with communicator.together("saving"):
         captured = capture(entries, per_rank=per_rank)
     contents = RankContents(Sharing(communicator).share_of(captured), {}, communicator)
-    communicator.ask_leader("saving", lambda: commit.make_room(store))
+    communicator.ask_rank_0("saving", lambda: commit.make_room(store))
     try:
         manifest = contents.write(store, "", Lineage().next_manifest(step=0, bare=bare))
-        communicator.ask_leader("committing", lambda: commit.commit(store, "", manifest))
+        communicator.ask_rank_0("committing", lambda: commit.commit(store, "", manifest))
     except BaseException:
-        if communicator.leads:
+        if communicator.is_rank_0:
             commit.clear_leftovers(store, "")
         raise
 
@@ -74,7 +74,7 @@ def is_sharded(entries: Mapping[str, Any]) -> bool:
     """Tell whether this rank has only a part of the state."""
     for _, value in live.walk(entries, into_objects=True):
         kind = live.kind_of(value)
-        if kind == "optimizer" and zero.held_elsewhere(value):
+        if kind == "optimizer" and held_elsewhere(value):
             return True
         if kind == "module" and any(map(shards.is_sharded, module_of(value).state_dict().values())):
             return True
@@ -125,8 +125,8 @@ class RankContents:
         values = communicator.distinct({name: entry.value for name, entry in self._entries.items()})
         reports = communicator.gather(self._report())
         with communicator.together("writing the indexes"):
-            if communicator.leads:
-                entries = _write_indexes(store, folder, values, reports)
+            if communicator.is_rank_0:
+                entries = write_indexes(store, folder, values, reports)
                 finite = all(report["finite"] for report in reports)
                 manifest = replace(manifest, entries=entries, finite=finite, world_size=communicator.size)
                 if communicator.size > 1:
@@ -140,18 +140,22 @@ class RankContents:
             jobs = [job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))]
             run_all(jobs, _THREADS)
         except StorageError as error:
-            if error.errno == errno.ENOENT and not self._communicator.leads:  # rank 0 has made the folder
+            if error.errno == errno.ENOENT and not self._communicator.is_rank_0:  # rank 0 has made the folder
                 raise not_shared(store) from error
             raise
 
     def _report(self) -> dict[str, Any]:
         """Return what rank 0 has to know of this rank's files in order to write the indexes."""
-        written = {name: [self._describe(name, file) for file in files] for name, files in self._files_by_entry.items()}
+        written = self.files_written()
         return {
             "files": written,
             "per_rank": [name for name, entry in self._entries.items() if entry.per_rank],
             "finite": all(file.finite for file in self.files),
         }
+
+    def files_written(self) -> dict[str, list[Written]]:
+        """For each entry, what rank 0 needs to know of this rank's files, once they are hashed."""
+        return {name: [self._describe(name, file) for file in files] for name, files in self._files_by_entry.items()}
 
     def _describe(self, entry: str, file: DataFile) -> Written:
         layout = file.layout
@@ -190,7 +194,7 @@ def _check_files_are_visible(store: Store, folder: str, manifest: Manifest) -> N
         raise not_shared(store) from None
 
 
-def _write_indexes(
+def write_indexes(
     store: Store, folder: str, values: dict[str, Variants], reports: list[dict[str, Any]]
 ) -> dict[str, Entry]:
     """Write one index for each entry, from all ranks' values and reports, and return the manifest's entries."""

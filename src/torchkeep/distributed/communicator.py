@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchkeep import errors
-from torchkeep.distributed import torch_private
+from torchkeep import errors, torch_private
 from torchkeep.errors import StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.hashing import digest
 from torchkeep.tensors import raw
@@ -65,7 +64,7 @@ class Communicator:
         if self.size > 1:
             self.rank = members.index(dist.get_rank())
             self._store = torch_private.default_store()
-        self.leads = self.rank == 0
+        self.is_rank_0 = self.rank == 0
         self._name = digest(str(list(members)).encode())
         self._timeout = timeout
         self._group: Any = None
@@ -123,7 +122,7 @@ class Communicator:
             message = f"On rank {failed_rank}: {message}"
         return getattr(errors, class_name, TorchkeepError)(message)
 
-    def ask_leader(self, doing: str, question: Callable[[], Value]) -> Value:
+    def ask_rank_0(self, doing: str, question: Callable[[], Value]) -> Value:
         """Call `question` on rank 0 alone, and return its answer, or raise its error, on every rank."""
         if self.size == 1:
             return question()
@@ -172,7 +171,7 @@ class Communicator:
             return value
         data = bytearray()
         if self.rank == root:
-            data = _encoded(value)
+            data = encode_message(value)
         (size,) = self.maximum("sharing a decision", [len(data)])
         if self.rank != root:
             data = bytearray(size)
@@ -184,7 +183,7 @@ class Communicator:
         """Return the value of every rank on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
-        data = _encoded(value)
+        data = encode_message(value)
         self.maximum("gathering", [])  # only checks that the ranks are in step
         with self._communicating():
             sizes = self._gather_sizes(len(data))
@@ -217,7 +216,7 @@ class Communicator:
         """
         if self.size == 1:
             return {name: [([0], value)] for name, value in values.items()}
-        own_hashes = {name: digest(_encoded(value)) for name, value in values.items()}
+        own_hashes = {name: digest(encode_message(value)) for name, value in values.items()}
         holders: dict[str, dict[str, list[int]]] = {}  # by name, and then by hash
         for rank, hashes in enumerate(self.gather(own_hashes)):
             for name, hashed in hashes.items():
@@ -247,7 +246,7 @@ class Communicator:
             raise StorageError(self._broken_reason) from error
 
 
-def _encoded(value: Any) -> bytearray:
+def encode_message(value: Any) -> bytearray:
     return bytearray(json.dumps(value, separators=(",", ":")).encode())
 
 

@@ -1,9 +1,6 @@
-"""Shares out the writing of a checkpoint, so that a tensor that several ranks hold is written only once.
+"""Sharing out the writing: each rank's captured state is cut down to the tensors that it is to write."""
 
-Rank 0 chooses a writer for each such tensor. At every save the ranks compare fingerprints of it. If they are equal,
-only the writer keeps the tensor in its share; if not, every rank writes its own.
-"""
-
+import heapq
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -12,14 +9,79 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchkeep.distributed.communicator import Communicator
-from torchkeep.distributed.planning import OWN, Key, plan
+from torchkeep.distributed.communicator import Communicator, Variants
 from torchkeep.errors import warn
 from torchkeep.manifest.hashing import digest
 from torchkeep.names import listed
 from torchkeep.tensors import fingerprints, raw
-from torchkeep.tensors.layout import Spec
+from torchkeep.tensors.data_file import Spec
 from torchkeep.tree import Captured
+
+
+class Key(NamedTuple):
+    """Describes a tensor, or a shard of one. Ranks that have the same key are likely to have the same values."""
+
+    entry: str
+    name: str
+    form: str
+    """The dtype and shape of the whole tensor."""
+    box: str
+    """The offset and shape of the part that the rank holds."""
+    size: int
+
+
+class Assignment(NamedTuple):
+    """Says what to do with one key that several ranks hold."""
+
+    position: int
+    """Where the key is in the rank's list of keys."""
+    slot: int
+    """A number for the key that is the same on every rank, under which the ranks compare their values; or `OWN`."""
+    writer: int
+    """The rank that writes the tensor if the values are equal."""
+
+
+OWN = -1
+"""Takes the place of a slot when the ranks have tensors of different forms under one name. Each writes its own."""
+
+
+def assign_writers(key_lists: Variants) -> tuple[int, list[list[Assignment]]]:
+    """Give every key that several ranks hold a slot and a writer.
+
+    Takes each distinct list of keys, with the ranks that have it. Returns the number of slots, and the assignments for
+    each list. The work grows with the number of keys in those lists, and not with the number of ranks that share one.
+    """
+    ranks_of_list = [ranks for ranks, _ in key_lists]
+    positions: dict[Key, dict[int, int]] = {}  # for each key, its position in each list that has it
+    forms: dict[tuple[str, str], set[str]] = {}
+    for list_number, (_, keys) in enumerate(key_lists):
+        for position, fields in enumerate(keys):
+            key = Key(*fields)
+            positions.setdefault(key, {})[list_number] = position
+            forms.setdefault((key.entry, key.name), set()).add(key.form)
+
+    shared_keys = []
+    for key, by_list in positions.items():
+        first_list = next(iter(by_list))
+        if len(by_list) > 1 or len(ranks_of_list[first_list]) > 1:
+            shared_keys.append(key)
+    shared_keys.sort(key=lambda key: -key.size)
+
+    # From the largest down, each key goes to the rank that has least to write among those that hold it.
+    assignments: list[list[Assignment]] = [[] for _ in key_lists]
+    heaps: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # for each set of lists, a heap of (bytes to write, rank)
+    for slot, key in enumerate(shared_keys):
+        lists = tuple(positions[key])
+        if lists not in heaps:
+            heaps[lists] = sorted((0, rank) for list_number in lists for rank in ranks_of_list[list_number])
+        load, writer = heaps[lists][0]
+        heapq.heapreplace(heaps[lists], (load + key.size, writer))
+        if len(forms[key.entry, key.name]) > 1:
+            slot = OWN
+        for list_number, position in positions[key].items():
+            assignments[list_number].append(Assignment(position, slot, writer))
+    return len(shared_keys), assignments
+
 
 # Fingerprints are cut to 60 bits, so that they and their negatives fit an int64 and are all above `_NOT_HELD`.
 _FINGERPRINT_DIGITS = 15
@@ -69,7 +131,7 @@ class Sharing:
         left_to_others = {
             (entry, name) for entry, name, slot, writer in self._replicas if writer != rank and not differs[slot]
         }
-        return {name: _without(entry, name, left_to_others) for name, entry in captured.items()}
+        return {name: without_tensors(entry, name, left_to_others) for name, entry in captured.items()}
 
     def _choose_writers(self, captured: Mapping[str, Captured]) -> None:
         communicator = self._communicator
@@ -79,19 +141,19 @@ class Sharing:
         own_keys = []
         for name, entry in captured.items():
             if name not in per_rank_entries:
-                own_keys += [_key(name, entry, spec) for spec in entry.specs]
+                own_keys += [key_of(name, entry, spec) for spec in entry.specs]
 
         # Only rank 0 gets the lists of keys, so only its plan has anything in it.
         key_lists = communicator.distinct({"keys": own_keys}).get("keys", [])
-        slot_count, assignments_of_lists = plan(key_lists)
+        slot_count, assignments_of_lists = assign_writers(key_lists)
         assignments_by_hash = {}
         for (_, keys), assignments in zip(key_lists, assignments_of_lists, strict=True):
             if assignments:
-                assignments_by_hash[_name_of(keys)] = assignments
+                assignments_by_hash[hash_of_keys(keys)] = assignments
         self._slot_count, assignments_by_hash = communicator.broadcast((slot_count, assignments_by_hash))
 
         self._replicas = []
-        for position, slot, writer in assignments_by_hash.get(_name_of(own_keys), []):
+        for position, slot, writer in assignments_by_hash.get(hash_of_keys(own_keys), []):
             if slot != OWN:
                 key = own_keys[position]
                 self._replicas.append(_Replica(key.entry, key.name, slot, writer))
@@ -127,7 +189,7 @@ class Sharing:
     def _warn_of_differing_parameters(self, captured: Mapping[str, Captured], differs: list[bool]) -> None:
         if self._has_warned or not any(differs):
             return
-        parameters = {(name, spec.name) for name, entry in captured.items() for spec in entry.specs if spec.watched}
+        parameters = {(name, spec.name) for name, entry in captured.items() for spec in entry.specs if spec.is_weight}
         paths = []
         for entry, name, slot, _ in self._replicas:
             if differs[slot] and (entry, name) in parameters:
@@ -151,18 +213,18 @@ def _structure_of(captured: Mapping[str, Captured]) -> list[Any]:
     return structure
 
 
-def _key(entry_name: str, entry: Captured, spec: Spec) -> Key:
+def key_of(entry_name: str, entry: Captured, spec: Spec) -> Key:
     whole_shape, offset = entry.shards.get(spec.name, (spec.shape, (0,) * len(spec.shape)))
     size = prod(spec.shape) * spec.dtype.itemsize
     return Key(entry_name, spec.name, form=f"{spec.dtype}{whole_shape}", box=f"{offset}{spec.shape}", size=size)
 
 
-def _name_of(keys: Any) -> str:
+def hash_of_keys(keys: Any) -> str:
     """Return a hash of a list of keys, by which each rank finds its own assignments in the plan."""
     return digest(json.dumps(keys).encode())
 
 
-def _without(entry: Captured, entry_name: str, left_to_others: set[tuple[str, str]]) -> Captured:
+def without_tensors(entry: Captured, entry_name: str, left_to_others: set[tuple[str, str]]) -> Captured:
     """Return the entry without the tensors that are listed, as (entry, name), in `left_to_others`."""
     specs = [spec for spec in entry.specs if (entry_name, spec.name) not in left_to_others]
     return replace(entry, specs=specs, tensors={spec.name: entry.tensors[spec.name] for spec in specs})

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from torchkeep.foreign.spans import is_shape
-from torchkeep.foreign.torch_private import set_state_dict_metadata
 from torchkeep.record import Record
+from torchkeep.torch_private import set_versions
 from torchkeep.tree import Assembled, Instance
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ def _ordered_dict(recipe: Recipe) -> OrderedDict[Any, Any]:
     # No other attribute is kept: one called "items" would replace the method.
     metadata = fields_of(recipe.state).get("_metadata")
     if isinstance(metadata, dict):
-        set_state_dict_metadata(result, metadata)
+        set_versions(result, metadata)
     return result
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from torchkeep.checkpoint.pretrained import load_weights
+from torchkeep.checkpoint.reading import load_weights
 from torchkeep.errors import UsageError, warn
 from torchkeep.lightning.callback import KeepCheckpoint
 from torchkeep.lightning.images import ImageLogger

@@ -8,8 +8,7 @@ import torch
 
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, store_of
 from torchkeep.checkpoint.opening import newest_at
-from torchkeep.checkpoint.pretrained import load_weights
-from torchkeep.checkpoint.reading import read_entries
+from torchkeep.checkpoint.reading import load_weights, read_entries
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.lightning import lightning_private
 from torchkeep.lightning.lightning_private import replaced

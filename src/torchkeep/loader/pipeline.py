@@ -9,8 +9,8 @@ from torchkeep.errors import warn
 from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, dataset_kind, outermost_sampler
 from torchkeep.loader.part_states import PartStates, Snapshot, walk_parts
 from torchkeep.loader.sampler_recording import SamplerRecording, plain_recording
-from torchkeep.loader.torch_private import attributes_for_iterator, has_own_iterator
 from torchkeep.loader.worker_pool import WorkerPool
+from torchkeep.torch_private import attributes_for_iterator, has_own_iterator
 
 _MOST_WRAPPERS = 3
 

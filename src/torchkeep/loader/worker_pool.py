@@ -16,8 +16,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from torchkeep.loader.part_states import PartStates
-from torchkeep.loader.torch_private import set_worker_dataset
 from torchkeep.state.randomness import from_bytes, to_bytes
+from torchkeep.torch_private import set_worker_dataset
 
 WorkerStates = Sequence[Mapping[str, Any] | None]
 

@@ -129,9 +129,9 @@ class Manifest:
     def to_bytes(self) -> bytes:
         fields = {"format": "torchkeep", "version": VERSION, **_fields_of(self)}
         fields["entries"] = {name: _fields_of(entry) for name, entry in self.entries.items()}
-        fields["metrics"] = {name: spelled(value) for name, value in self.metrics.items()}
+        fields["metrics"] = {name: number_to_json(value) for name, value in self.metrics.items()}
         fields["extremes"] = {
-            name: {mode: [spelled(best.value), best.step, best.epoch] for mode, best in modes.items()}
+            name: {mode: [number_to_json(best.value), best.step, best.epoch] for mode, best in modes.items()}
             for name, modes in self.extremes.items()
         }
         fields["config"] = _config_to_json(self.config)
@@ -240,7 +240,7 @@ def _parse_entry(fields: dict[str, Any]) -> Entry:
     return Entry(fields["index"], expect(fields["hash"], str), files, _unknown_fields(fields, Entry))
 
 
-def spelled(value: float) -> float | str:
+def number_to_json(value: float) -> float | str:
     """Return a finite number as it is, and NaN or infinity as text, because strict JSON has neither."""
     if math.isfinite(value):
         return value

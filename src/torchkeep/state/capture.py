@@ -24,7 +24,7 @@ from torchkeep.state.selections import PerRank
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import unwrap
 from torchkeep.tensors import dtypes, raw, shards, special
-from torchkeep.tensors.layout import Spec
+from torchkeep.tensors.data_file import Spec
 from torchkeep.tree import SEQUENCES, Captured, child
 
 _DEEPEST = 100
@@ -254,11 +254,16 @@ class Encoder:
             self._captured.shards[reference["name"]] = tuple(tensor.shape), shards.box_of(tensor).offset
         return self._stored[key]
 
-    def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
+    def _tensor_name(self, path: str) -> str:
+        """Return a tensor's name in its file: its path within the entry, made unique."""
         tensors = self._captured.tensors
         name = path[len(self._entry) :].removeprefix(".") or self._entry
         if name in tensors or name == "__metadata__":
             name = f"{name}#{len(tensors)}"
+        return name
+
+    def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
+        name = self._tensor_name(path)
         reference: dict[str, Any] = {"$": "tensor", "name": name}
         if not tensor.is_cpu:
             reference["device"] = tensor.device.type
@@ -269,7 +274,7 @@ class Encoder:
                 reference["order"] = order
         if not tensor.data_ptr() and tensor.numel():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
-        tensors[name] = tensor
+        self._captured.tensors[name] = tensor
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))
         return reference
 

@@ -22,7 +22,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from torchkeep.state import torch_private
+from torchkeep import torch_private
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torchkeep.state import torch_private
-from torchkeep.state.torch_private import change_count
+from torchkeep import torch_private
 from torchkeep.state.wrappers import innermost, name_cleaner
 from torchkeep.tensors import shards
+from torchkeep.torch_private import change_count
 
 # Past twice this many parameters only some are looked at, to keep the cost of each step under a millisecond.
 _SAMPLE = 1000

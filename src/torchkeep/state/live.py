@@ -16,8 +16,7 @@ from torch.optim import Optimizer
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.state import instances
 from torchkeep.state.handlers import handler_for
-from torchkeep.state.selections import Attributes, PerRank, Subset
-from torchkeep.state.selections import module_of as module_of
+from torchkeep.state.selections import Attributes, PerRank, Subset, module_of
 from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child

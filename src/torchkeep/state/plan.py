@@ -13,8 +13,7 @@ from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.report import LoadReport
 from torchkeep.tensors import dtypes, raw, shards
 from torchkeep.tensors.boxes import Box
-from torchkeep.tensors.lazy import LazyTensor, run_reads
-from torchkeep.tensors.transfer import Transfer
+from torchkeep.tensors.lazy import LazyTensor, Transfer, run_reads
 from torchkeep.tree import Instance, Saved, Trainable
 
 Phase = Literal["module", "optimizer", "object", "value", "generator"]

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchkeep import torch_private
 from torchkeep.errors import DamagedError
 from torchkeep.record import Record
-from torchkeep.state import instances, torch_private
+from torchkeep.state import instances
 from torchkeep.state.handlers import BY_KIND, handler_for
 from torchkeep.state.handlers.module import WeightsPlanner
 from torchkeep.state.handlers.protocol import StateNames
@@ -37,8 +38,6 @@ from torchkeep.tree import (
     children,
     same_kind,
 )
-
-__all__ = ["RestorePlan", "plain_values", "plan_entries", "plan_weights"]
 
 
 def plan_entries(plan: RestorePlan, pairs: Mapping[str, tuple[Any, Any]], left_alone: Mapping[str, Any]) -> None:

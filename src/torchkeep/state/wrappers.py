@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchkeep.state import torch_private
+from torchkeep import torch_private
 from torchkeep.tensors import shards
 
 WRAPPERS = frozenset({"module", "_orig_mod", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -141,7 +141,7 @@ class ModuleContents:
     def _visit(self, module: nn.Module, prefix: str) -> None:
         traits = self._traits.get(type(module)) or self._learn_traits(type(module))
         if traits.is_fsdp:
-            shards.settle_one(module)
+            shards.reshard_module(module)
         if traits.overrides_saving or torch_private.saves_in_its_own_way(module):
             self._has_save_code = True
         version = torch_private.module_version(module)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from torchkeep.errors import RivalError, StorageError
+from torchkeep.errors import ConcurrentJobError, StorageError
 from torchkeep.storage.atomic import DRAFT_PREFIX, put_in_place
 from torchkeep.storage.local_files import LocalReader, LocalWriter, create_file, explained, make_folders, sync_folder
 from torchkeep.storage.store import UNPUBLISHED
@@ -136,7 +136,7 @@ class LocalStore:
                     fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError as error:
                     if descriptor is not None and error.errno in (errno.EAGAIN, errno.EACCES):
-                        raise RivalError(
+                        raise ConcurrentJobError(
                             f"Another job is writing to {self._root}. Stop one of the two, "
                             "or give each its own directory."
                         ) from None

@@ -12,9 +12,9 @@ from typing import Any
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
 from torchkeep.storage.local_files import explained
-from torchkeep.storage.parallel import run_all
 from torchkeep.storage.remote_connection import Connection
 from torchkeep.storage.store import Location, Writer, cut_short
+from torchkeep.storage.threads import run_all
 
 _PAGE = 256 << 10
 _PAGES_PER_REQUEST = 32

@@ -9,8 +9,9 @@ from typing import TypeGuard
 
 import torch
 
+from torchkeep import torch_private
 from torchkeep.storage.pages import ALIGNMENT, round_up
-from torchkeep.tensors import shards, torch_private
+from torchkeep.tensors import shards
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError
-from torchkeep.tensors import torch_private
 from torchkeep.tensors.boxes import Box
 
 # Working out a shard's box is slow, so it is done once for each way of sharding.
@@ -57,15 +57,15 @@ def ranks_holding(tensors: Iterable[Any]) -> list[int]:
     return sorted({rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()})
 
 
-def settle(model: nn.Module) -> None:
-    """Put the shards back in every module of the model; see `settle_one`."""
+def reshard(model: nn.Module) -> None:
+    """Put the shards back in every module of the model; see `reshard_module`."""
     if "torch.distributed.fsdp" not in sys.modules:
         return
     for module in model.modules():
-        settle_one(module)
+        reshard_module(module)
 
 
-def settle_one(module: Any) -> None:
+def reshard_module(module: Any) -> None:
     """Put the shards back in a module that uses FSDP2, and refuse one that uses FSDP1.
 
     After a forward pass with no backward pass, FSDP2 has left gathered copies in place of the optimizer's parameters.

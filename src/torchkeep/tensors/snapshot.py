@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from torchkeep.storage import exiting, pages
-from torchkeep.storage.parallel import Job, run_all
-from torchkeep.tensors import raw, torch_private
-from torchkeep.tensors.data_file import DataFile
-from torchkeep.tensors.layout import FileLayout
+from torchkeep import torch_private
+from torchkeep.storage import pages, threads
+from torchkeep.storage.threads import Job, run_all
+from torchkeep.tensors import raw
+from torchkeep.tensors.data_file import DataFile, FileLayout
 
 # Training's own use of memory rises and falls, so the buffer never takes all that is left.
 _SHARE_OF_MEMORY = 0.75
@@ -57,7 +57,7 @@ class SnapshotBuffer:
 
     def take(self, files: Sequence[DataFile]) -> bool:
         """Copy the files' tensors into the buffer and give each file its image. Return False if memory is too short."""
-        self.rest()
+        self.stop_preparing()
         if not self._reserve(sum(pages.round_up(file.layout.size) for file in files)):
             return False
         targets: list[torch.Tensor] = []
@@ -83,7 +83,7 @@ class SnapshotBuffer:
 
     def prepare(self, size: int) -> None:
         """Fault in memory for a state of about this size in the background, so that the first save need not."""
-        self.rest()
+        self.stop_preparing()
         # The size is a guess, and training has yet to take its own memory, so this leaves plenty.
         is_worth_it = _SMALLEST_TO_PREPARE <= size <= _memory_for_buffer() / 3 and size > self._touched
         if not is_worth_it or not self._allocate(size):
@@ -91,9 +91,9 @@ class SnapshotBuffer:
         self._stop_preparing = threading.Event()
         self._preparing = threading.Thread(target=self._touch, args=(size,), name="torchkeep-buffer", daemon=True)
         with suppress(RuntimeError):  # no thread can be started, so the first save faults the memory in
-            exiting.start(self._preparing, self.rest)
+            threads.start_daemon(self._preparing, self.stop_preparing)
 
-    def rest(self) -> None:
+    def stop_preparing(self) -> None:
         """Stop what `prepare` started, and wait until it has stopped."""
         self._stop_preparing.set()
         if self._preparing is not None and self._preparing.is_alive():
@@ -101,7 +101,7 @@ class SnapshotBuffer:
 
     def release(self) -> None:
         """Give the memory back."""
-        self.rest()
+        self.stop_preparing()
         self._pinned = None
         self._memory = memoryview(b"")
         self._touched = 0

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torchkeep.tensors import torch_private
+from torchkeep import torch_private
 
 _COMPRESSED_PARTS = {
     "sparse_csr": ("crow_indices", "col_indices", "values"),

@@ -74,7 +74,7 @@ def average(
     weight_sets = []
     for checkpoint in opened:
         selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-        weight_sets.append({name: computed.settled(value, checkpoint.label) for name, value in selected.items()})
+        weight_sets.append({name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()})
         _check_alike(weight_sets[0], weight_sets[-1], f"Cannot average {opened[0].label} and {checkpoint.label}")
     last_source = opened[-1]
     target.write_weights(_mean_weights(weight_sets, float_dtype, last_source.label), float_dtype, last_source)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchkeep.catalog.listing import CheckpointInfo
-from torchkeep.progress import Advance, bar, unseen
+from torchkeep.progress import Advance, bar, no_progress
 from torchkeep.storage.locate import PathLike
 from torchkeep.tensors import special
 from torchkeep.tensors.lazy import LazyTensor
@@ -114,7 +114,7 @@ def _bytes_to_compare(pairs: list[tuple[Leaves, Leaves]]) -> int:
 class _LeafComparer:
     """Compares leaves by name. It remembers each result, since tied names and ranks share their tensors."""
 
-    def __init__(self, advance: Advance = unseen) -> None:
+    def __init__(self, advance: Advance = no_progress) -> None:
         self._advance = advance
         self._results: dict[tuple[int, int], _ValueDifference | None] = {}
 

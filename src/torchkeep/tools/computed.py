@@ -57,7 +57,7 @@ def load_next(tensor: LazyTensor) -> torch.Tensor:
     return tensor.load()
 
 
-def settled(value: Any, label: str) -> Any:
+def as_writable(value: Any, label: str) -> Any:
     """Put a node of a saved tree in the form that writers take: a dense tensor lazy, and anything else in memory."""
     if not isinstance(value, LazyTensor):
         value = plain_values(value, label)

@@ -72,7 +72,7 @@ def convert(
         _copy_foreign_entries(checkpoint, target)
     else:
         selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-        weights = {name: computed.settled(value, checkpoint.label) for name, value in selected.items()}
+        weights = {name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()}
         if float_dtype is not None:
             weights = computed.cast_floats(weights, float_dtype)
         target.write_weights(weights, float_dtype, checkpoint)

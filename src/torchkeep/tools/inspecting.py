@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchkeep import torch_private
 from torchkeep.progress import bar
-from torchkeep.tools import computed, leaves, torch_private
+from torchkeep.tools import computed, leaves
 from torchkeep.tools.leaves import FlatCheckpoint, Leaf
 
 _MAX_DEPTH = 32

@@ -14,9 +14,9 @@ from torchkeep.record import Record
 from torchkeep.state import live
 from torchkeep.state.capture import Encoder
 from torchkeep.storage.store import Store
-from torchkeep.tensors.layout import Spec
+from torchkeep.tensors.data_file import Spec
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.computed import load_next, settled
+from torchkeep.tools.computed import as_writable, load_next
 from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
 
 
@@ -72,7 +72,7 @@ class _TreeEncoder(Encoder):
                 described = self._encode(np.lib.format.dtype_to_descr(dtype), path)
                 return {"$": "array", "shape": list(shape), "dtype": described, "data": self._lazy_tensor(data, path)}
             case Assembled():
-                return self._encode(settled(value, path), path)
+                return self._encode(as_writable(value, path), path)
             case Record():
                 return self._encode(_storable(value), path)
             case Live():
@@ -91,9 +91,7 @@ class _TreeEncoder(Encoder):
         """Store a tensor without reading it, and return the reference to it. A tied tensor is stored once."""
         if tensor in self._stored:
             return self._stored[tensor]
-        name = path[len(self._entry) :].removeprefix(".") or self._entry
-        if name in self._tensors or name == "__metadata__":
-            name = f"{name}#{len(self._tensors)}"
+        name = self._tensor_name(path)
         reference: dict[str, Any] = {"$": "tensor", "name": name}
         if tensor.device != "cpu":
             reference["device"] = tensor.device

@@ -13,14 +13,15 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
+from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.names import listed
 from torchkeep.progress import Advance
 from torchkeep.record import Record
 from torchkeep.tensors import dtypes, raw
-from torchkeep.tensors.layout import Spec, lay_out_file
+from torchkeep.tensors.data_file import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import computed, torch_private
+from torchkeep.tools import computed
 
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -211,7 +212,7 @@ class _WeightsPickler(pickle.Pickler):
                 "The weights hold a quantised tensor or a pickled object. Skip it, or write a torchkeep checkpoint."
             )
         if isinstance(value, torch.Tensor):
-            value = computed.settled(value, "")
+            value = computed.as_writable(value, "")
         if not isinstance(value, LazyTensor):
             return NotImplemented
         key = str(len(self.tensors))

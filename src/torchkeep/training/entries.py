@@ -11,6 +11,7 @@ from torchkeep.names import listed
 from torchkeep.state import live
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
+from torchkeep.state.selections import module_of
 from torchkeep.tensors import shards
 
 
@@ -27,7 +28,7 @@ class Entries:
         held = [value for _, value in live.walk(entries)]
         for value in held:
             if live.kind_of(value) == "module":
-                shards.settle(live.module_of(value))
+                shards.reshard(module_of(value))
         self.gradients = GradientWatch()
         for value in held:
             if live.kind_of(value) == "optimizer":

@@ -65,7 +65,7 @@ def choose(
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
-    has_checkpoints = request.team.ask_leader("resuming", lambda: _look(locations, source, initial))
+    has_checkpoints = request.communicator.ask_rank_0("resuming", lambda: _look(locations, source, initial))
     if source is None and not has_checkpoints:
         if initial is None:
             return None
@@ -82,10 +82,10 @@ def choose(
 def _choose_at_path(
     locations: RunLocations, path: PathLike | CheckpointInfo, request: Request, options: Mapping[str, Any] | None
 ) -> Prepared:
-    communicator = request.team
+    communicator = request.communicator
     with communicator.together("finding a checkpoint"):
         store = locate(path, options)
-    is_ours, name_in_series = communicator.ask_leader("finding a checkpoint", lambda: _look_at_path(store))
+    is_ours, name_in_series = communicator.ask_rank_0("finding a checkpoint", lambda: _look_at_path(store))
     if not is_ours:
         return restore_foreign.prepare(store.at(name_in_series) if name_in_series else store, request)
     with communicator.together("finding a checkpoint"):
@@ -97,7 +97,7 @@ def _first_good(
     locations: RunLocations, stores: list[Store], find_candidates: Callable[[], Candidates], request: Request
 ) -> Prepared:
     """Try each candidate in turn. Damage that any rank meets moves all of them on to the next."""
-    communicator = request.team
+    communicator = request.communicator
 
     def address_of(checkpoint: StoredCheckpoint) -> _Address:
         return stores.index(checkpoint.store), checkpoint.folder
@@ -110,12 +110,12 @@ def _first_good(
         return address_of(locations.fetch(_open(mirror, folder, communicator)))
 
     # Only the text of an error is kept: its traceback would hold on to all that had been read.
-    addresses, damage = communicator.ask_leader("finding a checkpoint", list_candidates)
+    addresses, damage = communicator.ask_rank_0("finding a checkpoint", list_candidates)
     for place, folder in addresses:
         is_mirrored = stores[place] is locations.mirror
         try:
             if is_mirrored:
-                place, folder = communicator.ask_leader("fetching a checkpoint", partial(fetch, stores[place], folder))
+                place, folder = communicator.ask_rank_0("fetching a checkpoint", partial(fetch, stores[place], folder))
             with communicator.together("opening a checkpoint"):
                 checkpoint = _open(stores[place], folder, communicator)
             prepared = prepare(checkpoint, request)
@@ -137,7 +137,7 @@ def _open(store: Store, folder: str, communicator: Communicator) -> StoredCheckp
     try:
         return StoredCheckpoint(store, folder, read_manifest(store, folder))
     except NotFoundError:
-        if communicator.leads:
+        if communicator.is_rank_0:
             raise DamagedError(f"{store.location(folder)} has just been deleted.") from None
         raise not_shared(store) from None
 

@@ -20,8 +20,9 @@ from torchkeep.distributed.ranks import Ranks
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.names import as_names
-from torchkeep.state import buckets, live
+from torchkeep.state import live
 from torchkeep.state.capture import capture
+from torchkeep.state.gradients import impose_bucket_order
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
 from torchkeep.tensors.snapshot import SnapshotBuffer
@@ -97,7 +98,7 @@ class Session:
                 self._ranks.rank,
             )
         if self._buffer is not None:
-            self._buffer.rest()  # reading needs the cores
+            self._buffer.stop_preparing()  # reading needs the cores
 
         # 2. Find the newest good checkpoint, match it to the live objects and verify it. Nothing live changes yet.
         with _garbage_collection_paused():
@@ -109,23 +110,23 @@ class Session:
             provenance.warn_of_config_changes(chosen.manifest.config, self._settings.config, chosen.path)
 
         # 3. Copy it in. If that fails halfway, nothing may be saved until a resume succeeds.
-        for ddp, order in chosen.restore.bucket_orders:
+        for ddp, order in chosen.plan.bucket_orders:
             if ddp.process_group.size() <= communicator.size:
-                buckets.impose(ddp, order)
+                impose_bucket_order(ddp, order)
         self._half_loaded_from = chosen.path
         with communicator.together("loading a checkpoint"), _garbage_collection_paused():
-            chosen.restore.apply()
+            chosen.plan.apply()
         self._half_loaded_from = None
 
         # 4. Make it the parent of the next checkpoint.
         self._continue_from(chosen.manifest, chosen.step)
-        if communicator.leads:
+        if communicator.is_rank_0:
             log.info("Resumed step %d from %s", chosen.step, chosen.path)
         epoch = chosen.epoch
         if epoch is None:
             epoch = self._entries.epoch() or 0
         metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
-        return Resumed(chosen.step, epoch, metrics, chosen.restore.report, chosen.path)
+        return Resumed(chosen.step, epoch, metrics, chosen.plan.report, chosen.path)
 
     def continue_without_loading(self) -> None:
         """Go on from the newest checkpoint, for a caller whose state is known to be that checkpoint's."""
@@ -135,7 +136,7 @@ class Session:
 
     def save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         self._refuse_if_closed()
-        numbers = self._ranks.connect().ask_leader("reporting metrics", lambda: as_numbers(metrics))
+        numbers = self._ranks.connect().ask_rank_0("reporting metrics", lambda: as_numbers(metrics))
         self._save(step, epoch, numbers)
 
     def maybe_save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
@@ -161,7 +162,7 @@ class Session:
         numbers: dict[str, float] = {}
         is_among_the_best = False
         if metrics is not None:
-            numbers, is_among_the_best = communicator.ask_leader(
+            numbers, is_among_the_best = communicator.ask_rank_0(
                 "reporting metrics", lambda: self._weigh(metrics, step)
             )
         if vote.wants_to_save or is_among_the_best or self.policy.is_due_at_step(step):
@@ -170,7 +171,7 @@ class Session:
         if numbers:
             self._report(step, self._epoch_to_record(epoch), numbers)
             self._best.warn_of_absent_metrics(closing=False)
-            if communicator.leads and self._has_begun:
+            if communicator.is_rank_0 and self._has_begun:
                 self._writer.flush_metrics_if_due()
         return False
 
@@ -279,7 +280,7 @@ class Session:
         self._lineage = Lineage(run, last_sequence, resumed_from=manifest)
         parent = self._lineage.parent
         with communicator.together("catching up with the mirror"):
-            if communicator.leads:
+            if communicator.is_rank_0:
                 _warn_if_unwritable(store for store in self._locations.writable if store.local_path is None)
                 self._locations.fetch_best(parent)
                 self._writer.update_mirror()
@@ -335,7 +336,7 @@ class Session:
 
     def _report(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         self._best.report(metrics, step, epoch)
-        if self._ranks.communicator.leads:
+        if self._ranks.communicator.is_rank_0:
             self._writer.metrics_log.add(step, epoch, metrics)
 
     def _epoch_to_record(self, given: int | None) -> int | None:
@@ -362,7 +363,7 @@ class Session:
         saves_alone_among_several = communicator.size == 1 and len(ranks_of()) > 1
         if saves_alone_among_several and is_sharded(entries):
             raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
-        if communicator.leads and not self._has_begun and self._locations.look().has_checkpoints:
+        if communicator.is_rank_0 and not self._has_begun and self._locations.look().has_checkpoints:
             raise UsageError(
                 f"{directory} already holds checkpoints. Call resume() to continue that run, "
                 "or give this run a new directory."

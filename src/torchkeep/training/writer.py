@@ -14,9 +14,9 @@ from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.catalog.mirror import Mirror
 from torchkeep.checkpoint.writing import RankContents
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import RivalError, StorageError, TorchkeepError, TorchkeepWarning, warn
+from torchkeep.errors import ConcurrentJobError, StorageError, TorchkeepError, TorchkeepWarning, warn
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.storage import exiting
+from torchkeep.storage import threads
 from torchkeep.storage.store import Store
 
 log = logging.getLogger("torchkeep")
@@ -162,7 +162,7 @@ class BackgroundWriter:
             self._write_to(self._locations.directory, job, result)
         except StorageError as error:
             # Once it is committed, a failure to prune is no reason to write it again.
-            if spare is None or result.committed or isinstance(error, RivalError) or self.abandoned:
+            if spare is None or result.committed or isinstance(error, ConcurrentJobError) or self.abandoned:
                 raise
             try:
                 # The first attempt may have left a manifest that is not durable, and this one must replace it.
@@ -182,12 +182,12 @@ class BackgroundWriter:
             def lock_and_make_folder() -> str:
                 return until_pruned.enter_context(self._locations.adding(store, job.manifest))
 
-            folder = communicator.ask_leader("starting a write", lock_and_make_folder)
+            folder = communicator.ask_rank_0("starting a write", lock_and_make_folder)
             manifest = job.contents.write(store, folder, job.manifest)
-            timing.size = communicator.ask_leader("committing", lambda: self._commit(store, folder, manifest))
+            timing.size = communicator.ask_rank_0("committing", lambda: self._commit(store, folder, manifest))
             timing.durable = time.perf_counter() - job.started
             result.committed = manifest
-            if communicator.leads:
+            if communicator.is_rank_0:
                 log.info(
                     "Saved %s (%.1f MB, blocked %.3f s, durable after %.3f s)",
                     store.location(folder),
@@ -195,7 +195,7 @@ class BackgroundWriter:
                     timing.blocked or timing.durable,
                     timing.durable,
                 )
-            communicator.ask_leader("pruning", lambda: self._prune_and_mirror(store, folder, manifest))
+            communicator.ask_rank_0("pruning", lambda: self._prune_and_mirror(store, folder, manifest))
 
     def _commit(self, store: Store, folder: str, manifest: Manifest) -> int:
         """Returns the checkpoint's size, which only rank 0 knows."""
@@ -205,7 +205,7 @@ class BackgroundWriter:
         return manifest.size
 
     def _prune_and_mirror(self, store: Store, folder: str, manifest: Manifest) -> None:
-        self._locations.refuse_rivals(manifest)  # without locks, another job may have committed at the same moment
+        self._locations.refuse_other_jobs(manifest)  # without locks, another job may have committed at the same moment
         self.metrics_log.flush()
         try:
             self._locations.prune(store, manifest)
@@ -238,7 +238,7 @@ class BackgroundWriter:
         thread = threading.Thread(target=run, name="torchkeep-save", daemon=True)
         try:
             self._idle = idle
-            exiting.start(thread, keep_process_alive)
+            threads.start_daemon(thread, keep_process_alive)
         except RuntimeError:  # no new threads at exit, nor past a process limit
             run()
 

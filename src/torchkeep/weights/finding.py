@@ -13,9 +13,9 @@ from torchkeep.errors import MismatchError, UsageError
 from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
 from torchkeep.state.selections import named_state
-from torchkeep.state.torch_private import versions_of
 from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.torch_private import versions_of
 from torchkeep.tree import Array, Assembled, Saved, Trainable, as_tensor, children, contents_of, dotted, key_text
 from torchkeep.weights.matching import after_prefix
 

@@ -51,7 +51,7 @@ class Fitting:
         only: Sequence[str] | None = None,
         skip: Sequence[str] = (),
     ) -> None:
-        shards.settle(model)
+        shards.reshard(model)
         self.live = named_state(model)
         """The model's state, under names without wrappers."""
         self._model = model

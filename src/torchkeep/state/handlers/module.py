@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchkeep.state import gradients, torch_private
+from torchkeep import torch_private
+from torchkeep.state import gradients
 from torchkeep.state.dry_run import dry_run, with_versions
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
 from torchkeep.state.plan import Phase
@@ -117,7 +118,7 @@ class WeightsPlanner:
         prefix: str,
         is_wanted: Callable[[str], bool],
     ) -> None:
-        shards.settle(module)
+        shards.reshard(module)
         self._context = context
         self._module = module
         self._stored = stored
