@@ -70,7 +70,7 @@ def collected_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", tk.TorchkeepWarning)
         yield messages
-    messages += [str(warning.message) for warning in caught if warning.category is tk.TorchkeepWarning]
+    messages += [str(warning.message) for warning in caught if issubclass(warning.category, tk.TorchkeepWarning)]
 
 
 def resume_elsewhere(directory, build, *source, then=None, warns=False, **options):

@@ -29,7 +29,7 @@ def test_the_public_names_are_these_and_all_resolve():
         *("TorchkeepError", "TorchkeepWarning", "CheckpointInfo", "Checkpointer", "Last", "LoadReport", "Resumed"),
         *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
         *("count_parameters", "load_weights", "prepare_model", "per_rank", "sync"),
-        *("Best", "Every", "Preempted", "Run", "average", "convert"),
+        *("Best", "Every", "Preempted", "Run", "average", "convert", "InexactWarning"),
     }
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name
@@ -39,6 +39,7 @@ def test_the_public_names_are_these_and_all_resolve():
 REFERENCE = (Path(__file__).parent.parent / "docs/api.md").read_text(encoding="utf-8")
 SIGNATURES = dict(re.findall(r"(?m)^\| `([\w.]+)(\(.*\))` \|", REFERENCE))
 RETURNED = {"Resumed", "CheckpointInfo", "LoadReport", "Record", "Preempted", "TorchkeepError", "TorchkeepWarning"}
+RETURNED |= {"InexactWarning"}
 
 
 class Elided:

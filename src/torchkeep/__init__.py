@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchkeep.errors import (
     DamagedError,
+    InexactWarning,
     MismatchError,
     NotFoundError,
     Preempted,
@@ -38,6 +39,7 @@ __all__ = [
     "Checkpointer",
     "DamagedError",
     "Every",
+    "InexactWarning",
     "Last",
     "LoadReport",
     "MismatchError",

@@ -156,11 +156,27 @@ class TorchkeepWarning(UserWarning):
     """
 
 
-def warn(message: str) -> None:
-    """Issue a `TorchkeepWarning` that points at the user's line."""
+class InexactWarning(TorchkeepWarning):
+    """A resumed run would not be, or is not, bit-identical to one that never stopped. The message says why.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", tk.InexactWarning)  # accept nothing less than an exact resume
+        ...     with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}) as ckpt:
+        ...         ckpt.save(1)
+    """
+
+
+def warn_inexact(message: str) -> None:
+    warn(message, InexactWarning)
+
+
+def warn(message: str, category: type[TorchkeepWarning] = TorchkeepWarning) -> None:
+    """Issue a warning that points at the user's line."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     _warnings_log.warning("%s", printable(message))
-    warnings.warn(printable(message), TorchkeepWarning, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)

@@ -140,7 +140,7 @@ def run(make, loop=epoch_loop, directory=None, *, source=None, saves=None, stop=
             loop(loader, training)
         except Stopped:
             return None
-    said = [str(each.message) for each in caught if each.category is tk.TorchkeepWarning]
+    said = [str(each.message) for each in caught if issubclass(each.category, tk.TorchkeepWarning)]
     return training.result() | ({"warnings": said} if said else {})
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchkeep.checkpoint import recognising
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request, check_plan
-from torchkeep.errors import MismatchError, UsageError, warn
+from torchkeep.errors import MismatchError, UsageError, warn_inexact
 from torchkeep.foreign import formats, run_position
 from torchkeep.foreign.run_position import Count
 from torchkeep.loader.resumable import ResumableLoader, start_at_epoch
@@ -59,7 +59,9 @@ def prepare(store: Store, request: Request) -> Prepared:
     notes = _notes(plan, inferred, lacking)
     plan.report.missing += lacking
     plan.report.notes += notes
-    warn("\n  ".join([f"Continuing from {label}, another tool's checkpoint, so not exactly:", *notes]) + problems)
+    warn_inexact(
+        "\n  ".join([f"Continuing from {label}, another tool's checkpoint, so not exactly:", *notes]) + problems
+    )
 
     step, epoch = 0, None
     if inferred.step is not None:

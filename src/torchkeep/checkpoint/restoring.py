@@ -7,7 +7,7 @@ from typing import Any
 from torchkeep.catalog.listing import StoredCheckpoint
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import MismatchError, UsageError, warn
+from torchkeep.errors import MismatchError, UsageError, warn_inexact
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.names import listed
 from torchkeep.state.gradients import GradientWatch
@@ -59,12 +59,12 @@ def prepare(checkpoint: StoredCheckpoint, request: Request) -> Prepared:
     problems = check_plan(plan, communicator, request.strict)
 
     if problems:
-        warn(f"Only part of {checkpoint.path} fits the state, so the run does not continue exactly.{problems}")
+        warn_inexact(f"Only part of {checkpoint.path} fits the state, so the run does not continue exactly.{problems}")
     for cast in plan.casts():
         plan.report.notes.append(cast)
-        warn(f"{checkpoint.path} does not continue exactly, as some tensors were {cast}.")
+        warn_inexact(f"{checkpoint.path} does not continue exactly, as some tensors were {cast}.")
     if manifest.world_size != communicator.size and RNG in manifest.entries:
-        warn(
+        warn_inexact(
             f"The number of ranks was {manifest.world_size} when {checkpoint.path} was saved and is "
             f"{communicator.size}, so the resume is not exact. "
             "What the ranks shared is restored whole, but not what each had of its own, such as its random state."

@@ -13,7 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
 
-from torchkeep.errors import warn
+from torchkeep.errors import warn_inexact
 from torchkeep.lightning.packages import package_of
 from torchkeep.loader.resumable import one_epoch, resumable
 from torchkeep.state.randomness import GlobalGenerators
@@ -195,7 +195,7 @@ class Loops:
         self._fit._last_train_dl_reload_epoch = state["loaded_in"]
         loaders = self._training_loaders()
         if len(state["loaders"]) not in (0, len(loaders)):
-            warn(
+            warn_inexact(
                 f"There were {len(state['loaders'])} training loaders and are {len(loaders)}, "
                 "so the resume is not exact."
             )

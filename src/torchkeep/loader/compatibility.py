@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchkeep.errors import MismatchError, UnsupportedError, warn
+from torchkeep.errors import MismatchError, UnsupportedError, warn_inexact
 from torchkeep.loader.loader_iterator import DatasetKind
 from torchkeep.loader.sampler_recording import cut_recording, plain_recording
 
@@ -38,7 +38,7 @@ def check_state(state: Any) -> None:
 
 def warn_if_out_of_order(loader: DataLoader[Any] | None) -> None:
     if loader is not None and loader.num_workers and not loader.in_order:
-        warn(
+        warn_inexact(
             "The data loader has `in_order=False`, so the resume is not exact and may repeat or miss a few "
             "batches. Leave `in_order` on for an exact run."
         )
@@ -58,7 +58,7 @@ def adapt_state(saved: Mapping[str, Any], shape: Mapping[str, Any]) -> dict[str,
         state["position"] = _adapt_position(saved["position"], old_shape, shape)
         state.update(_adapt_pass(saved["pass"], state["position"], shape["kind"], changed))
     facts = "; ".join(f"{_SHAPE_WORDS[name]} was {old_shape[name]} and is {shape[name]}" for name in changed)
-    warn(
+    warn_inexact(
         f"The data loader has changed since it was saved ({facts}), so the resume is not exact. It goes on in epoch "
         f"{state['epoch']} after {state['position']} batches. Resume with the same loader for an exact run."
     )

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torchkeep.errors import warn
+from torchkeep.errors import warn_inexact
 from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
 
 # `yield from` is YIELD_FROM in Python 3.10 and SEND later. Without computed gotos, 3.10 fuses an instruction with the
@@ -52,7 +52,7 @@ class LoopWatcher:
         active = watched.opened
         if active.taken == 1 and self._was_undone_by_mistake(active):
             self.epochs.pending_state = None
-            warn(
+            warn_inexact(
                 "The first batch after the resume was taken for a preview, and its iterator is now in use again, so "
                 "the resume is not exact. Train with a `for` loop or `forever()` for an exact run."
             )

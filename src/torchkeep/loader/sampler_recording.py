@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from torchkeep.errors import warn
+from torchkeep.errors import warn_inexact
 from torchkeep.loader.part_states import PartStates, Snapshot
 
 # A note is up to 10 kB, so not all are kept. The first ones fix a shuffled order, and the last ones fix what a sampler
@@ -144,7 +144,7 @@ class SamplerRecording:
             reason = "it has random state of its own that cannot be restored, or it has been changed"
         else:
             reason = "it draws all through the epoch from a generator that training uses too"
-        warn(
+        warn_inexact(
             f"The sampler does not repeat the order it had when saved: {reason}. The resume is not exact, and this "
             "epoch may repeat or miss samples. Keep a generator of its own in an attribute of the sampler, or give "
             "it `state_dict` and `load_state_dict`."

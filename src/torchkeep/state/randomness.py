@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkeep.errors import warn
+from torchkeep.errors import warn_inexact
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
@@ -49,7 +49,7 @@ def set_host_state(state: Mapping[str, Any]) -> None:
     if np.random.get_state(legacy=False)["bit_generator"] == numpy["bit_generator"]:
         np.random.set_state(numpy)
     else:
-        warn(
+        warn_inexact(
             f"NumPy's global generator was a {numpy['bit_generator']} when saved and is of another kind now, so it is "
             "not restored. Call `numpy.random.set_bit_generator` before resuming for an exact run."
         )
@@ -94,7 +94,7 @@ def _in_use(device_type: str) -> bool:
 
 def _set_accelerator_state(device_type: str, state: bytes) -> None:
     if device_type not in _ACCELERATORS or not getattr(torch, device_type).is_available():
-        warn(
+        warn_inexact(
             f"The checkpoint holds the random generator of a {device_type} device, and this machine has none. "
             f"Training goes on with other random numbers; resume on {device_type} for an exact run."
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchkeep.errors import UsageError, warn
+from torchkeep.errors import UsageError, warn_inexact
 from torchkeep.manifest.hashing import digest
 from torchkeep.names import listed, matches
 from torchkeep.state.wrappers import name_cleaner, unwrap
@@ -141,7 +141,7 @@ class Subset:
         left_out = [name for name, value in parameters.items() if value.requires_grad and name not in self.names]
         if left_out:
             self._warned = True
-            warn(
+            warn_inexact(
                 f"{path} leaves out parameters that are trainable: {listed(left_out)}. If they change, the run cannot "
                 "be resumed. Freeze them, or add them to subset()."
             )

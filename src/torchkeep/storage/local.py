@@ -87,6 +87,10 @@ class LocalStore:
         with explained("write", self._root / path), create_file(self._root / path) as writer:
             yield writer
 
+    def touch(self, path: str) -> None:
+        with explained("write", self._root / path), suppress(FileExistsError):
+            os.close(os.open(self._root / path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+
     def publish(self, path: str, data: bytes) -> None:
         with self.create(path + UNPUBLISHED) as writer:
             writer.write(memoryview(data))
@@ -125,22 +129,23 @@ class LocalStore:
             os.rmdir(self._root / folder)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self) -> Iterator[bool]:
         # This uses lockf, because the orphaned loader workers of a killed job would keep an flock.
         # Where the file system has no locks, the job goes on without one.
-        descriptor = None
+        descriptor, is_locked = None, False
         try:
             if sys.platform != "win32":
                 try:
                     descriptor = os.open(self._root / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
                     fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    is_locked = True
                 except OSError as error:
                     if descriptor is not None and error.errno in (errno.EAGAIN, errno.EACCES):
                         raise ConcurrentJobError(
                             f"Another job is writing to {self._root}. Stop one of the two, "
                             "or give each its own directory."
                         ) from None
-            yield
+            yield is_locked
         finally:
             if descriptor is not None:
                 with suppress(OSError):

@@ -125,6 +125,10 @@ class RemoteStore:
         ):
             yield writer
 
+    def touch(self, path: str) -> None:
+        with self._explaining_missing_folder(path):
+            self._call("write", path, lambda system, name: system.pipe_file(name, b""))
+
     def publish(self, path: str, data: bytes) -> None:
         if self._connection.scheme in S3:
             with self.create(path) as writer:
@@ -168,8 +172,8 @@ class RemoteStore:
             with suppress(TorchkeepError):  # a folder that stays behind harms nothing
                 self._call_impatiently("delete", folder, lambda system, name: system.rmdir(name))
 
-    def lock(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def lock(self) -> AbstractContextManager[bool]:
+        return nullcontext(False)
 
     def probe(self) -> None:
         name = f".probe-{secrets.token_hex(4)}"

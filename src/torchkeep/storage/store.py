@@ -74,6 +74,9 @@ class Store(Protocol):
     def create(self, path: str) -> AbstractContextManager[Writer]:
         """Write a new file. Its bytes are durable once the block has ended without an error."""
 
+    def touch(self, path: str) -> None:
+        """Make an empty file, unless there is one. It is durable once its folder is synced."""
+
     def publish(self, path: str, data: bytes) -> None:
         """Write a small file so that it appears whole or not at all. Its bytes and its name are then durable."""
 
@@ -92,8 +95,8 @@ class Store(Protocol):
     def delete_folder(self, folder: str) -> None:
         """Delete a folder, if it is empty."""
 
-    def lock(self) -> AbstractContextManager[None]:
-        """Keep other processes' writers out, where the storage can. A dead process holds no lock."""
+    def lock(self) -> AbstractContextManager[bool]:
+        """Keep other processes' writers out, and say whether the storage can. A dead process holds no lock."""
 
 
 def join(folder: str, name: str) -> str:

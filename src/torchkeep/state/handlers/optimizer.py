@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchkeep.errors import warn
+from torchkeep.errors import warn_inexact
 from torchkeep.names import listed
 from torchkeep.state import positional
 from torchkeep.state.handlers.objects import ObjectHandler
@@ -151,7 +151,9 @@ def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: P
         return True
     both_are_torchs = saved.class_name.startswith("torch.") and type(local).__module__.startswith("torch.")
     if not both_are_torchs and all(local.defaults.keys() <= group.keys() for group in saved.state["param_groups"]):
-        warn(f"{path} was saved from {saved_class} and is restored into {live_class}, which has the same settings.")
+        warn_inexact(
+            f"{path} was saved from {saved_class} and is restored into {live_class}, which has the same settings."
+        )
         return True
     context.plan.report.mismatched[path] = f"saved from {saved_class}, now {live_class}"
     return False
