@@ -1,6 +1,7 @@
 """What a handler has to do, and what it may ask of the code that walks the state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, Protocol
 
 import torch
@@ -62,6 +63,14 @@ class Handler(ABC):
     @abstractmethod
     def plan(self, saved: Saved, live: Any, path: str, context: PlanContext) -> None:
         """Plan to restore `live` from what `capture` stored."""
+
+    def also_restores(self, value: Any) -> Collection[str]:
+        """Return the attributes of the live object that a resume brings back although its `state_dict` lacks them.
+
+        Each is brought back with all the data that it holds. For a module this is about that one module, so ask again
+        for each module inside it.
+        """
+        return ()
 
     def accepts(self, saved: Saved) -> bool:
         """Tell whether `plan` can take state that was stored as this kind."""
