@@ -3,27 +3,24 @@
 import errno
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
 from torchkeep.storage import pages
+from torchkeep.storage.open_files import BINARY, LARGEST_CALL, KeptOpen
 from torchkeep.storage.store import Location, cut_short
 
 if sys.platform != "win32":
     import fcntl
-    import resource
 
 NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EPERM, errno.EXDEV}
 """The error numbers with which a file system says that it lacks an operation."""
 
-_BINARY = getattr(os, "O_BINARY", 0)
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _SMALLEST_DIRECT_WRITE = 1 << 20
 _BUFFER_SIZE = 16 << 20
-_LARGEST_CALL = 1 << 30
 
 _NEXT_STEPS = {
     errno.ENOSPC: "Free some space, or save elsewhere.",
@@ -31,6 +28,7 @@ _NEXT_STEPS = {
     errno.EFBIG: "Raise the limit on file size, or save elsewhere.",
     errno.EACCES: "Check its permissions.",
     errno.EPERM: "Check its permissions.",
+    errno.EMFILE: "Close some files, or raise the limit with `ulimit -n`.",
     errno.EROFS: "Use a directory that can be written.",
     errno.ENOTDIR: "Part of the path is a file; give a directory.",
     errno.EEXIST: "Something else has that name; move it, or choose another path.",
@@ -103,28 +101,13 @@ def make_folders(path: Path, *, sync_existing: bool, sync_own_name: bool = False
 @contextmanager
 def create_file(path: Path) -> Iterator["LocalWriter"]:
     """Write a new file and sync it. Closing it can fail too: NFS may report a full disk only then."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
     try:
         writer = LocalWriter(descriptor)
         yield writer
         writer.finish()
     finally:
         os.close(descriptor)
-
-
-def _open_to_read(path: Path) -> int:
-    try:
-        return os.open(path, os.O_RDONLY | _BINARY)
-    except OSError as error:
-        if error.errno != errno.EMFILE or sys.platform == "win32":
-            raise
-        # A checkpoint of many ranks has more files than the usual soft limit allows.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        raised = 2 * soft
-        if hard >= 0:  # a negative limit is no limit
-            raised = min(raised, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
-        return os.open(path, os.O_RDONLY | _BINARY)
 
 
 class LocalReader:
@@ -135,37 +118,26 @@ class LocalReader:
 
     def __init__(self, path: Path) -> None:
         self.location: Location = path
-        self._descriptor = -1
-        self._seek_lock = threading.Lock()
         with explained("read", path):
             try:
-                self._descriptor = _open_to_read(path)
+                self._file = KeptOpen(path)
             except (FileNotFoundError, NotADirectoryError):
                 raise NotFoundError(f"{path} does not exist. Check the path.") from None
-            self.size = os.fstat(self._descriptor).st_size
+        self.size = self._file.size
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        done = 0
-        while done < len(buffer):
-            try:
-                count = self._read(start + done, buffer[done : done + _LARGEST_CALL])
-            except OSError as error:
-                raise explain("read", self.location, error) from error
-            if count == 0:
-                raise cut_short(self, start + len(buffer))
-            done += count
-
-    def _read(self, start: int, buffer: memoryview) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._descriptor, [buffer], start)
-        with self._seek_lock, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
-            file.seek(start)
-            return file.readinto(buffer)
-
-    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]
-        # `close` is bound early, because `os` may be gone when this runs at exit.
-        if self._descriptor >= 0:
-            close(self._descriptor)
+        try:
+            is_filled = self._file.descriptor().read_into(start, buffer)
+        except OSError as error:
+            # The frames of its traceback would keep the file open for as long as anyone keeps the error.
+            error.__traceback__ = None
+            if isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise NotFoundError(
+                    f"{self.location} was deleted or changed while it was being read. Try again."
+                ) from None
+            raise explain("read", self.location, error) from error
+        if not is_filled:
+            raise cut_short(self, start + len(buffer))
 
 
 class LocalWriter:
@@ -210,7 +182,7 @@ class LocalWriter:
             use_direct = direct and self._can_use_direct
             try:
                 self._set_direct(use_direct)
-                written = os.write(self._descriptor, data[:_LARGEST_CALL])
+                written = os.write(self._descriptor, data[:LARGEST_CALL])
                 data = data[written:]
             except OSError as error:
                 # Some file systems refuse direct I/O when it is switched on, and others only at a write.

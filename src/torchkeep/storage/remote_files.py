@@ -3,7 +3,6 @@
 import io
 import tempfile
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,6 +11,7 @@ from typing import Any
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
 from torchkeep.storage.local_files import explained
+from torchkeep.storage.open_files import SpooledCopy
 from torchkeep.storage.remote_connection import Connection
 from torchkeep.storage.store import Location, Writer, cut_short
 from torchkeep.storage.threads import run_all
@@ -43,32 +43,34 @@ class RemoteReader:
         self._fetch = fetch
         self._page_states = bytearray(_pages_for(size))
         self._changed = threading.Condition()
-        self._seek_lock = threading.Lock()
-        self._local_copy: io.BytesIO | io.BufferedRandom = io.BytesIO()
-        if size > _PAGE:
-            with _explained_for_copy(self.location):
-                self._local_copy = tempfile.TemporaryFile(prefix="torchkeep-")  # noqa: SIM115
-            weakref.finalize(self, self._local_copy.raw.close).atexit = False
-        elif size:
+        self._local_copy: SpooledCopy | None = None
+        self._small_file = b""
+        if 0 < size <= _PAGE:
             # A small file is fetched at once, so that a manifest that is being pruned is either whole or not found.
-            self._download(range(1))
+            self._small_file = self._fetch_exactly(0, size)
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         if not len(buffer):
             return
         if start + len(buffer) > self.size:
             raise cut_short(self, start + len(buffer))
+        if self._small_file:
+            buffer[:] = self._small_file[start : start + len(buffer)]
+            return
+        with self._changed, _explained_for_copy(self.location):
+            if self._local_copy is None:  # a reader that is only held takes no room
+                self._local_copy = SpooledCopy(self.size)
+            copy = self._local_copy
         wanted = range(start // _PAGE, _pages_for(start + len(buffer)))
         while runs := self._claim(wanted):
             try:
-                run_all([partial(self._download, run) for run in runs], _REQUESTS_AT_ONCE)
+                run_all([partial(self._download, run, copy) for run in runs], _REQUESTS_AT_ONCE)
             except NotFoundError:
-                raise StorageError(f"{self.location} was deleted while it was being read. Try again.") from None
+                raise NotFoundError(f"{self.location} was deleted while it was being read. Try again.") from None
             finally:
                 self._release(runs)
-        with self._seek_lock, _explained_for_copy(self.location):
-            self._local_copy.seek(start)
-            self._local_copy.readinto(buffer)
+        with _explained_for_copy(self.location):
+            copy.read_into(start, buffer)
 
     def _claim(self, wanted: range) -> list[range]:
         """Mark the absent pages among `wanted` as this thread's to download, and return them as runs, one per request.
@@ -101,21 +103,23 @@ class RemoteReader:
                     self._page_states[run.start : run.stop] = [_ABSENT] * len(run)
             self._changed.notify_all()
 
-    def _download(self, run: range) -> None:
-        start, stop = run.start * _PAGE, min(run.stop * _PAGE, self.size)
+    def _download(self, run: range, copy: SpooledCopy) -> None:
+        start = run.start * _PAGE
+        data = self._fetch_exactly(start, min(run.stop * _PAGE, self.size))
+        with _explained_for_copy(self.location):
+            copy.write(start, data)
+        with self._changed:
+            self._page_states[run.start : run.stop] = [_PRESENT] * len(run)
+            self._changed.notify_all()
+
+    def _fetch_exactly(self, start: int, stop: int) -> bytes:
         data = self._fetch(start, stop)
         if len(data) != stop - start:
             raise StorageError(
                 f"Cannot read {self.location}: the store sent {len(data):,} bytes instead of {stop - start:,}. "
                 "If the file is being replaced, try again."
             )
-        with self._seek_lock, _explained_for_copy(self.location):
-            self._local_copy.seek(start)
-            self._local_copy.write(data)
-            self._local_copy.flush()
-        with self._changed:
-            self._page_states[run.start : run.stop] = [_PRESENT] * len(run)
-            self._changed.notify_all()
+        return data
 
 
 @contextmanager

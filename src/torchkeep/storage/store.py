@@ -13,13 +13,19 @@ UNPUBLISHED = ".tmp"
 
 
 class Reader(Protocol):
-    """An open file. Several threads may read it at once."""
+    """An open file. Several threads may read it at once, and a program may hold any number of readers.
+
+    What it holds is released as soon as nothing refers to it.
+    """
 
     location: Location
     size: int
 
     def read_into(self, start: int, buffer: memoryview) -> None:
-        """Fill the whole buffer. A file that ends too soon is a `DamagedError`."""
+        """Fill the whole buffer. A file that ends too soon is a `DamagedError`.
+
+        A file that was deleted since it was opened is either read as it was, or a `NotFoundError`.
+        """
 
 
 class Writer(Protocol):
