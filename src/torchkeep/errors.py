@@ -54,6 +54,10 @@ class NotFoundError(TorchkeepError, FileNotFoundError):
     """
 
 
+class PrunedError(NotFoundError):
+    """A live run deleted a checkpoint while it was being read. Whoever asked for the run's newest looks again."""
+
+
 class DamagedError(TorchkeepError, ValueError):
     """The stored bytes are not the ones that were written: a hash or a size is wrong, or a file is missing.
 

@@ -56,6 +56,7 @@ def test_our_data_file_alone_in_a_folder_is_plain_safetensors(tmp_path):
     tk.save(tmp_path / "ours", model)
     (tmp_path / "theirs").mkdir()
     shutil.copy(tmp_path / "ours" / "model.safetensors", tmp_path / "theirs")
+    (tmp_path / "theirs" / "model.index.json").write_text('{"cat": 0}')
     assert torch.equal(tk.read(tmp_path / "theirs")["fc.weight"], model.fc.weight)
 
 

@@ -51,6 +51,16 @@ def test_prune_leaves_a_link_to_an_abandoned_checkpoint_alone(tmp_path, run):
     assert files_in(tmp_path / "archive") == archived
 
 
+def test_sync_passes_over_links_to_nowhere_and_stray_files_of_ours(tmp_path):
+    tree = tmp_path / "tree"
+    save_steps(tree / "a", [1])
+    save_steps(tree / "group" / "b", [2])
+    (tree / "a" / "best").symlink_to(tree / "a" / "pruned")
+    for file in tk.find(tree / "a").path.glob("weights.*"):
+        shutil.copy(file, tree / "group")
+    assert sorted(copy.step for copy in tk.sync(tree, tmp_path / "copy")) == [1, 2]
+
+
 def test_sync_does_not_delete_a_damaged_copy_through_a_link(tmp_path, run):
     save_steps(run, [1])
     (copy,) = tk.sync(run, tmp_path / "copy")

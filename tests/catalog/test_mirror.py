@@ -354,4 +354,5 @@ def test_what_was_saved_while_the_mirror_was_away_stays_the_head(tmp_path, run, 
         save_steps(run, [100], mirror=mirror, timeout=0.1)
     mirror.unlink()
     (tmp_path / "away").rename(mirror)
-    assert save_steps(run, [], mirror=mirror) == 100
+    with pytest.warns(tk.TorchkeepWarning, match="step 100 in .* step 5 in"):
+        assert save_steps(run, [], mirror=mirror) == 100

@@ -2,7 +2,7 @@
 
 Words used throughout:
 
-- The *head* is the checkpoint that was committed last.
+- The *head* is the checkpoint that the run goes on from: as a rule, the last commit. `lineage.py` has the exceptions.
 - The *line* is the head and the checkpoints that it descends from. The others were left behind by a rewind, and are
   *abandoned*.
 - A *leftover* is a step's folder without a manifest: a write or a deletion is under way in it, or was interrupted.

@@ -1,43 +1,128 @@
 """The commit protocol: a checkpoint exists exactly when its manifest does.
 
 So the manifest is written last and deleted first, and an interruption leaves only leftovers, never a damaged
-checkpoint. Nothing here deletes through a link: what is behind one belongs to another directory.
+checkpoint. While a step's folder is being written or deleted, it holds an empty file that says so. That tells
+leftovers, which may be cleared, from a checkpoint that has lost its manifest, which may not.
+
+Nothing here deletes through a link: what is behind one belongs to another directory.
 """
 
-from torchkeep.errors import UsageError
+import errno
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from enum import Enum, auto
+
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.manifest import filenames
-from torchkeep.manifest.manifest import Manifest, check_sizes
+from torchkeep.manifest.filenames import MANIFEST, UNFINISHED
+from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.storage.store import UNPUBLISHED, Store, join, read_bytes
+
+log = logging.getLogger("torchkeep")
+
+
+class Leftover(Enum):
+    """What a step's folder without a manifest is."""
+
+    UNFINISHED = auto()
+    """A write or a deletion is under way in it, or was interrupted."""
+    LOST_ITS_MANIFEST = auto()
+    """It holds saved data, and no sign that torchkeep was writing or deleting it."""
+    NOTHING_OF_OURS = auto()
+    """It is gone, or holds only other people's files, such as a `.DS_Store`."""
+
+
+def begin(store: Store, folder: str) -> None:
+    """Make the folder for a new checkpoint. "" is the store's root, for a checkpoint that is in no run."""
+    store.make_folder(folder)
+    if folder:
+        store.touch(join(folder, UNFINISHED))
+        store.sync_folder(folder)  # or a power cut could leave the data without the mark
 
 
 def commit(store: Store, folder: str, manifest: Manifest) -> None:
     """Turn a folder whose data files are durable into a checkpoint."""
     # The files' names must be durable too, before a manifest vouches for them.
     store.sync_folder(folder)
-    store.publish(join(folder, filenames.MANIFEST), manifest.to_bytes())
-    check_sizes(store, folder, manifest)
+    store.publish(join(folder, MANIFEST), manifest.to_bytes())
+    try:  # older checkpoints are about to be deleted on the strength of this one, so it is read back
+        check_sizes(store, folder, read_manifest(store, folder))
+    except DamagedError:
+        with suppress(TorchkeepError):
+            store.delete(join(folder, MANIFEST))
+        raise
+    if folder:
+        unmark(store, folder)
+
+
+def unmark(store: Store, folder: str) -> None:
+    """Remove a committed checkpoint's mark. Beside a manifest it means nothing, so a failure does not matter."""
+    with suppress(StorageError):
+        store.impatient().delete(join(folder, UNFINISHED))
 
 
 def delete(store: Store, folder: str, manifest: Manifest) -> None:
     """Delete a checkpoint: its manifest, and then the files that the manifest lists."""
     if store.is_link(folder):
         return
-    store.delete(join(folder, filenames.MANIFEST))
-    store.sync_folder(folder)
-    for name in manifest.files:
+    with suppress(StorageError):  # a full disk must not prevent the deletion that would free it
+        store.impatient().touch(join(folder, UNFINISHED))
+    store.delete(join(folder, MANIFEST))
+    try:
+        store.sync_folder(folder)
+    except StorageError as error:
+        if error.errno != errno.ENOENT:  # otherwise another process has just deleted it too
+            raise
+    for name in [*manifest.files, UNFINISHED]:
         store.delete(join(folder, name))
     store.delete_folder(folder)
+
+
+def kind_of_leftover(store: Store, folder: str) -> Leftover:
+    """Look into a step's folder that had no manifest when it was listed."""
+    files = store.sizes(folder)
+    # With a manifest, it has been committed since it was listed.
+    if files.keys() & {UNFINISHED, MANIFEST + UNPUBLISHED, MANIFEST}:
+        return Leftover.UNFINISHED
+    ours = (name for name in sorted(files, key=files.__getitem__, reverse=True) if _is_ours(store, folder, name))
+    largest = next(ours, None)
+    if largest is not None:
+        return Leftover.LOST_ITS_MANIFEST if files[largest] > 0 else Leftover.UNFINISHED
+    if not files and store.has_real_folders and not store.is_file(folder):  # it was made just now, or emptied
+        return Leftover.UNFINISHED
+    return Leftover.NOTHING_OF_OURS
+
+
+def clear_unfinished(store: Store, folders: Iterable[str]) -> None:
+    """Clear those of these leftovers that did not lose their manifest. What cannot be cleared stays for now."""
+    for folder in sorted(folders):
+        try:
+            if kind_of_leftover(store, folder) is not Leftover.LOST_ITS_MANIFEST:
+                clear_leftovers(store, folder)
+        except TorchkeepError as error:
+            log.debug("Leftovers stay for now: %s", error)
+
+
+def overtaken(folders: Iterable[str], committed_step: int) -> set[str]:
+    """The leftovers that may be cleared without a lock, by a job that has committed this step.
+
+    Any of them may be another job's write in flight. But a job that is writing an earlier step than ours is going to
+    be stopped, and its checkpoint could never be the newest.
+    """
+    return {folder for folder in folders if (filenames.step_of_folder(folder) or 0) < committed_step}
 
 
 def clear_leftovers(store: Store, folder: str) -> None:
     """Delete what an interrupted write or deletion left in a folder, and nothing of anyone else's."""
     files = store.sizes(folder)
-    if filenames.MANIFEST in files or (folder and store.is_link(folder)):
+    if MANIFEST in files or (folder and store.is_link(folder)):
         return
     for name in files:
-        if _is_leftover(store, folder, name):
+        if _is_ours(store, folder, name):
             store.delete(join(folder, name))
     if folder:
+        store.delete(join(folder, UNFINISHED))
         store.delete_folder(folder)
 
 
@@ -54,17 +139,20 @@ def make_room(store: Store) -> None:
 
 def _holds_only_leftovers(store: Store) -> bool:
     files = store.sizes()
-    return all(name in files and _is_leftover(store, "", name) for name in store.names())
+    return all(name in files and _is_ours(store, "", name) for name in store.names())
 
 
-def _is_leftover(store: Store, folder: str, name: str) -> bool:
-    """Whether torchkeep wrote this file, as far as it got."""
-    if name == filenames.MANIFEST + UNPUBLISHED:
+def _is_ours(store: Store, folder: str, name: str) -> bool:
+    """Whether torchkeep wrote this data file, index or unpublished manifest, as far as it got."""
+    if name == MANIFEST + UNPUBLISHED:
         return True
     if not name.endswith((filenames.DATA, filenames.INDEX)):
         return False
     signature, offset = filenames.signature(name), filenames.signature_offset(name)
-    reader = store.open(join(folder, name))
+    try:
+        reader = store.open(join(folder, name))
+    except NotFoundError:  # another process is clearing the folder too
+        return False
     opening = bytes(read_bytes(reader, 0, min(reader.size, offset + len(signature))))
     if not opening.strip(b"\0"):  # after a power cut, a file may be empty or begin with zeros
         return True

@@ -4,14 +4,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log
-from torchkeep.catalog.identify import Kind, identify
-from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, scan, store_of
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
-from torchkeep.manifest.filenames import MANIFEST, new_folder_name, step_of_folder
+from torchkeep.catalog.identify import Kind, has_step_folders, identify
+from torchkeep.catalog.listing import (
+    CheckpointInfo,
+    Listing,
+    StoredCheckpoint,
+    looking_again,
+    pruned_error,
+    scan,
+    store_of,
+)
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
+from torchkeep.manifest.filenames import MANIFEST, UNFINISHED, new_folder_name, step_of_folder
 from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, no_progress
@@ -39,13 +47,12 @@ def copy_checkpoint(
                 writer.write(window)
                 advance(len(window))
 
-    jobs = [
-        partial(copy_file, name, pieces)
-        for entry in manifest.entries.values()
-        for name, pieces in pieces_of(source.store, source.folder, entry).items()
-    ]
+    jobs = []
+    for entry in manifest.entries.values():
+        for name, pieces in pieces_of(source.store, source.folder, entry).items():
+            jobs.append(partial(copy_file, name, pieces))
     try:
-        store.make_folder(folder)
+        commit.begin(store, folder)
         run_all(jobs, _FILES_AT_ONCE)
         commit.commit(store, folder, manifest)
     except BaseException:
@@ -56,20 +63,22 @@ def copy_checkpoint(
 
 
 def copy_into_run(
-    source: StoredCheckpoint, run: Store, listing: Listing, advance: Advance = no_progress
+    source: StoredCheckpoint,
+    run: Store,
+    listing: Listing,
+    copies: list[StoredCheckpoint],
+    advance: Advance = no_progress,
 ) -> StoredCheckpoint:
     """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged copy.
 
-    `listing` is the run's, and is updated.
+    `listing` is the run's, and is updated. `copies` are those that it has of the same save.
     """
     folder = source.folder
-    if folder in listing.committed or folder in listing.unreadable or run.is_link(folder):
+    if folder in listing.committed or folder in listing.unreadable or folder in listing.leftovers:
         folder = new_folder_name(source.manifest.step, set(run.names()))
-    elif folder in listing.leftovers:
-        commit.clear_leftovers(run, folder)
     copy = copy_checkpoint(source, run, folder, source.manifest, advance)
 
-    damaged_copies = [checkpoint.folder for checkpoint in listing.copies_of(source)]
+    damaged_copies = [checkpoint.folder for checkpoint in copies if checkpoint.identity == source.identity]
     if source.folder in listing.unreadable:
         damaged_copies.append(source.folder)
     for damaged in damaged_copies:
@@ -77,8 +86,15 @@ def copy_into_run(
         listing.committed.pop(damaged, None)
         listing.unreadable.pop(damaged, None)
     listing.committed[folder] = copy
-    listing.leftovers.discard(folder)
     return copy
+
+
+def clear_interrupted_copy(source: StoredCheckpoint, run: Store, listing: Listing) -> None:
+    """Free the room and the name that an earlier attempt to copy this checkpoint still takes up."""
+    if source.folder in listing.leftovers:
+        commit.clear_unfinished(run, [source.folder])
+        if not run.sizes(source.folder) and not run.is_link(source.folder):
+            listing.leftovers.discard(source.folder)
 
 
 def refuse_other_run(ours: StoredCheckpoint | None, destination: Store, listing: Listing) -> None:
@@ -89,14 +105,6 @@ def refuse_other_run(ours: StoredCheckpoint | None, destination: Store, listing:
             f"{destination.location()} holds checkpoints of another run than {ours.store.location()}, and the two "
             "must not be mixed. Choose another place for the copy."
         )
-
-
-class _Missing(NamedTuple):
-    """A checkpoint that a run at the destination lacks."""
-
-    checkpoint: StoredCheckpoint
-    run: Store
-    listing: Listing
 
 
 def sync(
@@ -120,43 +128,64 @@ def sync(
         return _sync_checkpoint(StoredCheckpoint(origin, "", read_manifest(origin, "")), target)
     pairs = _runs_and_their_copies(origin, target)
 
-    missing: list[_Missing] = []
-    damage: list[str] = []
+    for run, copy in pairs:  # before anything is copied
+        refuse_other_run(scan(run).head, copy, scan(copy))
+    copied: list[CheckpointInfo] = []
+    damage: set[str] = set()
     for run, copy in pairs:
-        here, there = scan(run), scan(copy)
-        refuse_other_run(here.head, copy, there)
-        damage += map(str, here.unreadable.values())
-        for checkpoint in reversed(here.by_age):  # the newest first, in case this is interrupted
-            if not any(known.has_its_files() for known in there.copies_of(checkpoint)):
-                missing.append(_Missing(checkpoint, copy, there))
-
-    copied = []
-    with progress.bar("Copying", sum(each.checkpoint.manifest.size for each in missing)) as advance:
-        for checkpoint, copy, there in missing:
-            try:
-                copied.append(copy_into_run(checkpoint, copy, there, advance).info())
-            except DamagedError as error:
-                if checkpoint.exists():  # otherwise a live run has pruned it
-                    damage.append(str(error))
-    for run, copy in pairs:
+        looking_again(partial(_sync_run, run, copy, copied, damage))
         metrics_log.copy(run, copy)
     if damage:
-        raise DamagedError("\n".join([*damage, f"All the rest is in {target.location()}."]))
+        raise DamagedError("\n".join([*sorted(damage), f"All the rest is in {target.location()}."]))
     return copied[::-1]
+
+
+def _sync_run(run: Store, destination: Store, copied: list[CheckpointInfo], damage: set[str]) -> None:
+    """Copy what the destination lacks, and add to `copied` and `damage`. Raises if the newest is pruned meanwhile."""
+    here, there = scan(run), scan(destination)
+    damage.update(map(str, here.unreadable.values()))
+    copies_there = there.by_save()
+    for copy in there.committed.values():
+        if destination.is_file(join(copy.folder, UNFINISHED)):  # an earlier call was stopped just after a commit
+            commit.unmark(destination, copy.folder)
+    # The newest goes first, in case this is interrupted.
+    missing = [each for each in reversed(here.by_age) if not _is_among(each, copies_there.get(each.save_id, []))]
+    with progress.bar("Copying", sum(checkpoint.manifest.size for checkpoint in missing)) as advance:
+        for checkpoint in missing:
+            try:
+                clear_interrupted_copy(checkpoint, destination, there)
+                copies = copies_there.get(checkpoint.save_id, [])
+                copied.append(copy_into_run(checkpoint, destination, there, copies, advance).info())
+            except (DamagedError, NotFoundError, StorageError) as error:
+                if not checkpoint.exists():
+                    if checkpoint is here.head:
+                        raise pruned_error(checkpoint.path) from None
+                elif isinstance(error, DamagedError):
+                    damage.add(str(error))
+                else:
+                    raise
+
+
+def _is_among(checkpoint: StoredCheckpoint, copies: list[StoredCheckpoint]) -> bool:
+    """Whether one of these copies of the same save is sound, and has all of the checkpoint's entries."""
+    entries = checkpoint.manifest.entries.keys()
+    return any(entries <= copy.manifest.entries.keys() and copy.has_its_files() for copy in copies)
 
 
 def runs_under(store: Store, path: str = "", depth: int = 0) -> Iterator[str]:
     """The path of each run in a tree, where "" is the root."""
-    inside = store.at(path) if path else store
-    kind = identify(inside).kind
-    if kind is Kind.RUN:
-        yield path
-    if kind in (Kind.NOTHING, Kind.CHECKPOINT) or depth >= _DEEPEST_RUN or inside.is_file():
+    if store.is_file(path):
         return
-    for name in sorted(set(inside.names()) - inside.sizes().keys()):
+    names = store.names(path)
+    if has_step_folders(names):
+        yield path
+    if depth >= _DEEPEST_RUN:
+        return
+    for name in sorted(set(names) - store.sizes(path).keys()):
+        inner = join(path, name)
         if step_of_folder(name) is None:
             # A link that leads to a run is followed, but no further: it may lead back up.
-            yield from runs_under(store, join(path, name), _DEEPEST_RUN if inside.is_link(name) else depth + 1)
+            yield from runs_under(store, inner, _DEEPEST_RUN if store.is_link(inner) else depth + 1)
 
 
 def _runs_and_their_copies(origin: Store, target: Store) -> list[tuple[Store, Store]]:
@@ -182,4 +211,9 @@ def _sync_checkpoint(checkpoint: StoredCheckpoint, target: Store) -> list[Checkp
         return []
     commit.make_room(target)
     with progress.bar("Copying", checkpoint.manifest.size) as advance:
-        return [copy_checkpoint(checkpoint, target, "", checkpoint.manifest, advance).info()]
+        try:
+            return [copy_checkpoint(checkpoint, target, "", checkpoint.manifest, advance).info()]
+        except (DamagedError, NotFoundError, StorageError):
+            if not checkpoint.exists():
+                raise pruned_error(checkpoint.path) from None
+            raise

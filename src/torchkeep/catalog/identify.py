@@ -56,31 +56,36 @@ def identify(store: Store) -> Identified:
         return Identified(Kind.NOTHING, store)
     if filenames.MANIFEST in names and begins_as_a_manifest(_opening(store, filenames.MANIFEST)):
         return Identified(Kind.CHECKPOINT, store)
-    if _has_step_folders(names):
+    if has_step_folders(names):
         return Identified(Kind.RUN, store)
     if WORKSPACE_CHECKPOINTS in names and not store.is_file(WORKSPACE_CHECKPOINTS):
         inner = store.at(WORKSPACE_CHECKPOINTS)
-        if _has_step_folders(inner.names()):
+        if has_step_folders(inner.names()):
             return Identified(Kind.WORKSPACE, inner)
     if _has_an_entry_of_ours(store, names):  # its manifest is damaged, or was never written
         return Identified(Kind.CHECKPOINT, store)
     return Identified(Kind.OTHER, store)
 
 
-def _has_step_folders(names: list[str]) -> bool:
+def has_step_folders(names: list[str]) -> bool:
     return any(filenames.step_of_folder(name) is not None for name in names)
 
 
 def _has_an_entry_of_ours(store: Store, names: list[str]) -> bool:
-    """A data file counts only beside its index, since people copy `model.safetensors` into folders of their own."""
-    stems = {name.removesuffix(filenames.INDEX) for name in names if name.endswith(filenames.INDEX)}
-    for name in sorted(names):
-        is_of_an_entry = name.partition(".")[0] in stems and name.endswith((filenames.INDEX, filenames.DATA))
-        if is_of_an_entry and _opening(store, name)[filenames.signature_offset(name) :].startswith(
-            filenames.signature(name)
-        ):
-            return True
-    return False
+    """An index of ours is enough. A data file is not, since people copy `model.safetensors` to folders of their own."""
+    indexes = [name for name in sorted(names) if name.endswith(filenames.INDEX)]
+    if any(_is_signed(store, name) for name in indexes):
+        return True
+    if filenames.MANIFEST not in names:
+        return False
+    # The manifest and every index may all be damaged.
+    stems = {name.removesuffix(filenames.INDEX) for name in indexes}
+    data_files = [name for name in sorted(names) if name.endswith(filenames.DATA) and name.partition(".")[0] in stems]
+    return any(_is_signed(store, name) for name in data_files)
+
+
+def _is_signed(store: Store, name: str) -> bool:
+    return _opening(store, name)[filenames.signature_offset(name) :].startswith(filenames.signature(name))
 
 
 def _opening(store: Store, name: str) -> bytes:

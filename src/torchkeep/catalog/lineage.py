@@ -1,7 +1,12 @@
-"""Which checkpoint the next one descends from."""
+"""Which checkpoint the next one descends from, and which of several lines is the run.
+
+Each manifest says what its writer knew of: its ancestors, and the commits that it left behind. A checkpoint that no
+other knows of is a *tip*. Usually there is one. There are more when jobs went on without seeing each other's work, on
+disks of their own or at the same moment, and then `rank_tips` says which is the head.
+"""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from typing import Any
 
@@ -14,17 +19,32 @@ class Lineage:
 
     Args:
         run: The id of the run to add to.
-        last_sequence: A number that no commit of the run exceeds.
+        known: For each of the run's writers, the last of its commits that has been seen or heard of.
         resumed_from: What the state was loaded from. A checkpoint of another run is no parent.
+        is_rewind: Whether the script chose to leave the other commits behind.
     """
 
-    def __init__(self, run: str | None = None, last_sequence: int = 0, resumed_from: Manifest | None = None) -> None:
+    def __init__(
+        self,
+        run: str | None = None,
+        known: dict[str, int] | None = None,
+        resumed_from: Manifest | None = None,
+        *,
+        is_rewind: bool = False,
+    ) -> None:
         self._run = secrets.token_hex(8) if run is None else run
         self._writer = secrets.token_hex(8)
-        self._sequence = last_sequence
         self._parent = None
+        known, ancestors, rewound = dict(known or {}), {}, set()
         if resumed_from is not None and resumed_from.run == self._run:
             self._parent = resumed_from
+            ancestors, rewound = resumed_from.lineage, set(resumed_from.rewound)
+            _add_known(known, resumed_from)  # it may have come from a copy that is further than the run's own places
+        self._sequence = max(known.values(), default=0)
+        self._left_behind = {writer: last for writer, last in known.items() if last > ancestors.get(writer, -1)}
+        if is_rewind:
+            rewound.update(self._left_behind)
+        self._rewound = tuple(sorted(rewound))
 
     @property
     def parent(self) -> Manifest | None:
@@ -40,6 +60,8 @@ class Lineage:
             writer=self._writer,
             sequence=self._sequence,
             lineage={**ancestors, self._writer: self._sequence},
+            left_behind=self._left_behind,
+            rewound=self._rewound,
             created=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             keep=retention.to_json(rules),
             **fields,
@@ -48,3 +70,58 @@ class Lineage:
     def note_committed(self, manifest: Manifest) -> None:
         """Make a checkpoint the parent. One whose save failed never becomes that."""
         self._parent = manifest
+
+    def change_writer(self) -> None:
+        """Call this in a forked process, whose commits must not pass for those of its parent."""
+        self._writer = secrets.token_hex(8)
+
+
+def known_commits(manifests: Iterable[Manifest]) -> dict[str, int]:
+    """For each writer, the last commit that any of these manifests is or knows of."""
+    known: dict[str, int] = {}
+    last_of_writer = {manifest.writer: manifest for manifest in sorted(manifests, key=lambda each: each.sequence)}
+    for manifest in last_of_writer.values():
+        _add_known(known, manifest)
+    return known
+
+
+def knows_of(manifest: Manifest, other: Manifest) -> bool:
+    """Whether the writer of `manifest` descends from `other`, or saw it and left it behind."""
+    if manifest.descends_from(other):
+        return True
+    if manifest.run != other.run:
+        return False
+    if manifest.left_behind is None:  # the first release did not record it, and went by the sequence alone
+        return (other.sequence, other.created) < (manifest.sequence, manifest.created)
+    return other.sequence <= manifest.left_behind.get(other.writer, -1)
+
+
+def rank_tips(manifests: Iterable[Manifest]) -> list[Manifest]:
+    """The tips among one run's manifests, the head first.
+
+    A rewind comes before a line that goes on from what it abandoned. Otherwise the one that is trained furthest does.
+    """
+    tips: list[Manifest] = []
+    # A writer numbers its commits above all that it knows of, so only those already passed can know of the next.
+    for manifest in sorted(manifests, key=lambda each: (each.sequence, each.created), reverse=True):
+        if not any(knows_of(tip, manifest) for tip in tips):
+            tips.append(manifest)
+
+    def precedence(tip: Manifest) -> tuple[bool, int, str, str]:
+        return not any(overrules(other, tip) for other in tips), tip.step, tip.created, tip.writer
+
+    return sorted(tips, key=precedence, reverse=True)
+
+
+def overrules(manifest: Manifest, other: Manifest) -> bool:
+    """Whether `manifest` was rewound past commits that `other` goes on from, and not the reverse as well."""
+    return _was_rewound_past(manifest, other) and not _was_rewound_past(other, manifest)
+
+
+def _was_rewound_past(manifest: Manifest, other: Manifest) -> bool:
+    return any(other.lineage.get(writer, -1) > manifest.lineage.get(writer, -1) for writer in manifest.rewound)
+
+
+def _add_known(known: dict[str, int], manifest: Manifest) -> None:
+    for writer, last in [*manifest.lineage.items(), *(manifest.left_behind or {}).items()]:
+        known[writer] = max(last, known.get(writer, -1))

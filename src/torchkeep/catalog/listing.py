@@ -1,20 +1,26 @@
 """What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from torchkeep.catalog import retention
+from torchkeep.catalog import lineage, retention
 from torchkeep.catalog.identify import Kind, identify
 from torchkeep.catalog.retention import Rule
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, PrunedError, StorageError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.manifest.pieces import pieces_of, verified
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Location, Store, join
+
+MOST_LOOKS = 50
+"""How often a reader looks again at a run that keeps pruning what it is reading."""
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -64,14 +70,19 @@ class StoredCheckpoint:
         return self.store.location(self.folder)
 
     @property
-    def order(self) -> tuple[int, int, int]:
-        """The key that sorts checkpoints oldest first."""
-        return self.manifest.step, self.manifest.sequence, self.manifest.revision
+    def order(self) -> tuple[int, int, int, int]:
+        """The key that sorts checkpoints oldest first. A whole one follows its thinned copy, and so is preferred."""
+        return self.manifest.step, self.manifest.sequence, len(self.manifest.entries), self.manifest.revision
 
     @property
-    def identity(self) -> tuple[str, int, int]:
-        """The same for a checkpoint and its copies."""
-        return self.manifest.writer, self.manifest.sequence, self.manifest.revision
+    def save_id(self) -> tuple[str, int]:
+        """The same for all copies of what one save wrote, whole or thinned."""
+        return self.manifest.writer, self.manifest.sequence
+
+    @property
+    def identity(self) -> tuple[tuple[str, int], int, int]:
+        """The same for a checkpoint and its exact copies."""
+        return self.save_id, self.manifest.revision, len(self.manifest.entries)
 
     def exists(self) -> bool:
         """False once a live run has pruned it."""
@@ -127,13 +138,27 @@ class Listing:
         return bool(self.committed or self.unreadable)
 
     @property
+    def tips(self) -> list[StoredCheckpoint]:
+        """The ends of the lines that nothing has left behind, the head first.
+
+        If checkpoints of other runs were copied in, these are of the run that committed last.
+        """
+        # Only a writer's last commit can be a tip.
+        last_of_writer: dict[str, StoredCheckpoint] = {}
+        for checkpoint in self.committed.values():
+            earlier = last_of_writer.setdefault(checkpoint.manifest.writer, checkpoint)
+            if checkpoint.order >= earlier.order:
+                last_of_writer[checkpoint.manifest.writer] = checkpoint
+        manifests = [checkpoint.manifest for checkpoint in last_of_writer.values()]
+        if not manifests:
+            return []
+        run = max(manifests, key=lambda manifest: manifest.created).run
+        tips = lineage.rank_tips(manifest for manifest in manifests if manifest.run == run)
+        return [last_of_writer[manifest.writer] for manifest in tips]
+
+    @property
     def head(self) -> StoredCheckpoint | None:
-        """The last commit. If checkpoints of other runs were copied in, that of the run that committed last."""
-        in_commit_order = sorted(
-            self.committed.values(), key=lambda checkpoint: (checkpoint.manifest.sequence, checkpoint.manifest.created)
-        )
-        last_of_run = {checkpoint.manifest.run: checkpoint for checkpoint in in_commit_order}
-        return max(last_of_run.values(), key=lambda checkpoint: checkpoint.manifest.created, default=None)
+        return next(iter(self.tips), None)
 
     @property
     def by_age(self) -> list[StoredCheckpoint]:
@@ -151,20 +176,37 @@ class Listing:
         """The checkpoints that `end` descends from, itself included, oldest first."""
         return [checkpoint for checkpoint in self.by_age if end.descends_from(checkpoint.manifest)]
 
-    def copies_of(self, original: StoredCheckpoint) -> list[StoredCheckpoint]:
-        return [checkpoint for checkpoint in self.committed.values() if checkpoint.identity == original.identity]
+    def by_save(self) -> dict[tuple[str, int], list[StoredCheckpoint]]:
+        """The copies, whole or thinned, of each save."""
+        copies: dict[tuple[str, int], list[StoredCheckpoint]] = {}
+        for checkpoint in self.committed.values():
+            copies.setdefault(checkpoint.save_id, []).append(checkpoint)
+        return copies
 
     def candidates(self, which: object, rules: Sequence[Rule] | None = None) -> list[StoredCheckpoint]:
         """What `resume(which)` tries, in order."""
         if which == "best":
             return self._best_first(rules)
         if which is None or which == "last":
-            return [checkpoint for checkpoint in reversed(self.line) if checkpoint.manifest.complete]
+            return self._furthest_first()
         if isinstance(which, Integral) and not isinstance(which, bool) and int(which) >= 0:
             on_line = [checkpoint for checkpoint in reversed(self.line) if checkpoint.manifest.step == which]
             # Naming a step that only an abandoned checkpoint has is the way to undo a rewind.
             return on_line or [checkpoint for checkpoint in reversed(self.by_age) if checkpoint.manifest.step == which]
         raise UsageError(f'Expected "last", "best", a step or a path, got {which!r:.80}.')
+
+    def _furthest_first(self) -> list[StoredCheckpoint]:
+        """The head's line. Other lines are there to fall back on too, unless a rewind has overruled them."""
+        tips = [tip.manifest for tip in self.tips]
+        ends = [tip for tip in tips if not lineage.overrules(tips[0], tip) and tip.step <= tips[0].step]
+        resumable = [
+            checkpoint
+            for checkpoint in self.by_age
+            if checkpoint.manifest.complete and any(end.descends_from(checkpoint.manifest) for end in ends)
+        ]
+        # The sort is stable, so this only puts the head's own checkpoints ahead of the others at their step.
+        resumable.sort(key=lambda checkpoint: (checkpoint.manifest.step, tips[0].descends_from(checkpoint.manifest)))
+        return resumable[::-1]
 
     def _best_first(self, rules: Sequence[Rule] | None) -> list[StoredCheckpoint]:
         """Rank by the first `Best` among `rules`; failing that, by the latest that the run was saved under."""
@@ -190,10 +232,24 @@ class Listing:
 
 
 def scan(store: Store, earlier: Listing | None = None) -> Listing:
-    """List a run. A manifest never changes, so those in `earlier` are not read again."""
+    """List a run. A manifest never changes, so those in `earlier` are not read again.
+
+    A live run may commit one checkpoint and delete another between two of our reads, so that both seem to have no
+    manifest. So while new leftovers turn up, it is listed again, until a checkpoint has been committed since the first.
+    """
+    earlier = earlier or Listing()
+    first = listing = _scan_once(store, earlier)
+    for _ in range(MOST_LOOKS):
+        if listing.leftovers <= earlier.leftovers or listing.committed.keys() - first.committed.keys():
+            break
+        earlier, listing = listing, _scan_once(store, listing)
+    return listing
+
+
+def _scan_once(store: Store, earlier: Listing) -> Listing:
     listing = Listing()
     for folder in sorted(store.names()):
-        if earlier and folder in earlier.committed:
+        if folder in earlier.committed:
             listing.committed[folder] = earlier.committed[folder]
         elif step_of_folder(folder) is not None:
             try:
@@ -203,6 +259,21 @@ def scan(store: Store, earlier: Listing | None = None) -> Listing:
             except DamagedError as error:
                 listing.unreadable[folder] = error
     return listing
+
+
+def looking_again(read: Callable[[], Result]) -> Result:
+    """Call `read`, and call it again whenever a live run has pruned the checkpoint that it chose."""
+    for _ in range(MOST_LOOKS - 1):
+        with suppress(PrunedError):
+            return read()
+    return read()
+
+
+def pruned_error(path: Location) -> PrunedError:
+    return PrunedError(
+        f"{path} was deleted while it was being read, presumably by a live run. Read a later checkpoint, or have "
+        "the run keep more of them."
+    )
 
 
 def joined(listings: Sequence[Listing]) -> Listing:
@@ -263,17 +334,25 @@ def checkpoints(
         >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
         [10, 20]
     """
-    listing = scan(identify(store_at(directory, storage_options)).store)
+    run = identify(store_at(directory, storage_options)).store
+    return looking_again(lambda: _list_sound(scan(run), abandoned))
+
+
+def _list_sound(listing: Listing, with_abandoned: bool) -> list[CheckpointInfo]:
+    line = listing.line
+    on_line = set(line)
+    wanted = listing.by_age if with_abandoned else line
+    sound = [checkpoint for checkpoint in wanted if _looks_whole(checkpoint)]
+    if line and line[-1] not in sound and not line[-1].exists():
+        raise pruned_error(line[-1].path)
     for error in listing.unreadable.values():
         _warn_left_out(error)
-    line = listing.line
     # Of two at one step, the later replaces the earlier.
-    last_at_step = {checkpoint.manifest.step: checkpoint for checkpoint in line if _looks_whole(checkpoint)}
-    shown, on_line = set(last_at_step.values()), set(line)
-    if abandoned:
-        shown.update(filter(_looks_whole, set(listing.committed.values()) - on_line))
+    last_at_step = {checkpoint.manifest.step: checkpoint for checkpoint in sound if checkpoint in on_line}
     return [
-        checkpoint.info(abandoned=checkpoint not in on_line) for checkpoint in listing.by_age if checkpoint in shown
+        checkpoint.info(abandoned=checkpoint not in on_line)
+        for checkpoint in sound
+        if checkpoint not in on_line or last_at_step[checkpoint.manifest.step] is checkpoint
     ]
 
 
@@ -290,14 +369,22 @@ def find(
         >>> tk.find("run", 20) is None
         True
     """
-    listing = scan(identify(store_at(directory, storage_options)).store)
-    candidates = search_at(store_of(which, storage_options)) if is_path(which) else search(listing, which)
+    run = identify(store_at(directory, storage_options)).store
+    return looking_again(lambda: _find_in(scan(run), which, storage_options))
+
+
+def _find_in(listing: Listing, which: Source | None, options: Mapping[str, Any] | None) -> CheckpointInfo | None:
+    candidates = search_at(store_of(which, options)) if is_path(which) else search(listing, which)
     for error in candidates.unreadable.values():
         _warn_left_out(error)
-    checkpoint = next(filter(_looks_whole, candidates.checkpoints), None)
-    if checkpoint is None:
-        return None
-    return checkpoint.info(abandoned=checkpoint in listing.committed.values() and checkpoint not in listing.line)
+    for checkpoint in candidates.checkpoints:
+        if _looks_whole(checkpoint):
+            return checkpoint.info(
+                abandoned=checkpoint in listing.committed.values() and checkpoint not in listing.line
+            )
+        if not checkpoint.exists():
+            raise pruned_error(checkpoint.path)
+    return None
 
 
 def is_path(source: object) -> TypeGuard[PathLike | CheckpointInfo]:

@@ -2,20 +2,29 @@
 
 import errno
 import logging
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
-from torchkeep.catalog import commit, metrics_log, pruning, retention
-from torchkeep.catalog.copying import copy_into_run
+from torchkeep.catalog import commit, lineage, metrics_log, pruning, retention
+from torchkeep.catalog.copying import clear_interrupted_copy, copy_into_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.retention import Rule
-from torchkeep.errors import ConcurrentJobError, DamagedError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.errors import (
+    ConcurrentJobError,
+    DamagedError,
+    NotFoundError,
+    StorageError,
+    TorchkeepError,
+    UsageError,
+    warn,
+)
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage.store import Store
 
-_ROOM_FOR_UNSEEN_COMMITS = 1_000_000
+_SECONDS_FOR_LOCK = 2.0
 
 log = logging.getLogger("torchkeep")
 
@@ -46,7 +55,9 @@ class RunLocations:
             )
         self.damaged: set[str] = set()
         self._listings = {store: Listing() for store in self.all}
-        self._missed_a_place = False
+        self._has_seen_another_job = False
+        self._old_leftovers: dict[Store, set[str]] = {}
+        self._undeletable: set[str] = set()
         self._verified: set[StoredCheckpoint] = set()
         self._durable: set[StoredCheckpoint] = set()
 
@@ -59,14 +70,24 @@ class RunLocations:
     def listing_with_mirror(self) -> Listing:
         return joined([self._listings[store] for store in self.all])
 
-    def run_and_last_sequence(self) -> tuple[str | None, int]:
-        """The id of the run that was seen, and a number that none of its commits exceeds. A `Lineage` starts there."""
+    def heads(self) -> list[StoredCheckpoint]:
+        """The head of the directory with its spare, and that of the mirror, as far as they have any."""
+        listings = [self.listing]
+        if self.mirror is not None:
+            listings.append(self._listings[self.mirror])
+        return [listing.tips[0] for listing in listings if listing.committed]
+
+    def leftovers(self) -> list[tuple[Store, str]]:
+        return [(store, folder) for store in self.all for folder in sorted(self._listings[store].leftovers)]
+
+    def run_and_known_commits(self) -> tuple[str | None, dict[str, int]]:
+        """The id of the run that was seen, and the last commit of each of its writers. A `Lineage` starts there."""
         listing = self.listing_with_mirror
-        last = max((checkpoint.manifest.sequence for checkpoint in listing.committed.values()), default=0)
-        if self._missed_a_place:  # it may hold later commits, and ours must still be the last when it is back
-            last += _ROOM_FOR_UNSEEN_COMMITS
         head = listing.head
-        return (head.manifest.run if head else None), last
+        if head is None:
+            return None, {}
+        manifests = [checkpoint.manifest for checkpoint in listing.committed.values()]
+        return head.manifest.run, lineage.known_commits(each for each in manifests if each.run == head.manifest.run)
 
     def look(self) -> Listing:
         """List the directory and the spare.
@@ -74,6 +95,7 @@ class RunLocations:
         A place that cannot be listed may hold the newest checkpoint, so that is an error, unless the place is plainly
         gone and the other has checkpoints.
         """
+        self._has_seen_another_job = False
         gone = []
         for store in self.writable:
             try:
@@ -92,7 +114,6 @@ class RunLocations:
         for failure in gone:
             if not self.listing.committed:
                 raise failure
-            self._missed_a_place = True
             warn(f"{failure} Any checkpoints that were there are left out.")
         return self.listing
 
@@ -106,7 +127,6 @@ class RunLocations:
         except StorageError as error:
             if not has_its_own:
                 raise
-            self._missed_a_place = True
             warn(f"{error} Resuming from {self.directory.location()} alone.")
             return
         for folder, checkpoint in listing.committed.items():  # reading them is worth the usual patience
@@ -119,8 +139,11 @@ class RunLocations:
         """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original."""
         try:
             self.directory.make_folder()
-            with self.directory.lock():
-                return copy_into_run(mirrored, self.directory, self._listings[self.directory])
+            with self.directory.lock() as is_locked:
+                listing = self._listings[self.directory]
+                if is_locked:
+                    clear_interrupted_copy(mirrored, self.directory, listing)
+                return copy_into_run(mirrored, self.directory, listing, listing.by_save().get(mirrored.save_id, []))
         except StorageError as error:
             log.warning("%s So %s is not copied to it.", error, mirrored.path)
             return mirrored
@@ -145,7 +168,8 @@ class RunLocations:
                     self.fetch(checkpoint)
                 except DamagedError as error:
                     self.damaged.add(str(checkpoint.path))
-                    warn(f"{error} It no longer counts among the best, and is left in place.")
+                    if checkpoint.exists():  # otherwise a live job has pruned it
+                        warn(f"{error} It no longer counts among the best, and is left in place.")
             metrics_log.copy(self.mirror, self.directory)
         except TorchkeepError as error:
             warn(f"{error} Not all that the mirror holds is in {self.directory.location()}.")
@@ -158,20 +182,23 @@ class RunLocations:
     def adding(self, store: Store, manifest: Manifest) -> Iterator[str]:
         """Lock the store, and give a new folder to fill and `commit`. If the block fails, nothing of it stays."""
         store.make_folder()
-        with store.lock():
-            # Without locks, a folder that appeared since the last look may be another job's write in flight.
+        with _locked(store) as is_locked:
             seen_before = {place: self._listings[place].leftovers for place in self.writable}
             self.refuse_other_jobs(manifest, must_list=store)
-            for place, folders in seen_before.items():
-                for folder in folders & self._listings[place].leftovers:
-                    _try_to_clear(place, folder)
+            # A folder that appeared since the last look may be the work of `sync` or `prune`, which take no lock.
+            self._old_leftovers = {
+                place: seen_before[place] & self._listings[place].leftovers for place in self.writable
+            }
+            if is_locked:  # no other job is writing here, and this write may need the room
+                commit.clear_unfinished(store, self._old_leftovers.pop(store))
             listing = self._listings[store]
             folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
             try:
-                store.make_folder(folder)
+                commit.begin(store, folder)
+                listing.leftovers.add(folder)
                 yield folder
             except BaseException:
-                _try_to_clear(store, folder)
+                commit.clear_unfinished(store, [folder])
                 raise
 
     def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
@@ -179,54 +206,61 @@ class RunLocations:
         self.refuse_other_jobs(manifest, must_list=store)
         try:
             commit.commit(store, folder, manifest)
-        except DamagedError as error:
-            raise StorageError(f"{error} Something deleted it during the save; is another job running?") from None
+        except (DamagedError, NotFoundError) as error:
+            raise StorageError(
+                f"{error} Something deleted or changed it during the save; is another job running?"
+            ) from None
         checkpoint = self._listings[store].committed[folder] = StoredCheckpoint(store, folder, manifest)
         self._listings[store].leftovers.discard(folder)
         self._durable.add(checkpoint)
 
     def refuse_other_jobs(self, ours: Manifest, *, must_list: Store | None = None) -> None:
-        """List again, and raise if a checkpoint has appeared that `ours` does not descend from.
+        """List again, and raise if another job's checkpoint has become the head.
 
-        A place that cannot be listed is passed over, unless it is `must_list`.
+        Two jobs that commit at the same moment both see the same head, so just one of them is stopped. A place that
+        cannot be listed is passed over, unless it is `must_list`.
         """
         for store in self.writable:
             earlier = self._listings[store]
             try:
-                listing = scan(store, earlier)
+                self._listings[store] = listing = scan(store, earlier)
             except StorageError:
                 if store is must_list:
                     raise
                 continue
-            for folder in listing.committed.keys() - earlier.committed.keys():
-                new = listing.committed[folder].manifest
-                if not ours.descends_from(new):
-                    raise ConcurrentJobError(
-                        f"Another job is writing to {store.location()}: it committed step {new.step}. "
-                        "Stop one of the two, or give each its own directory."
-                    )
-            self._listings[store] = listing
+            new = [listing.committed[folder] for folder in listing.committed.keys() - earlier.committed.keys()]
+            if not all(lineage.knows_of(ours, checkpoint.manifest) for checkpoint in new):
+                self._has_seen_another_job = True
+        head = self.listing.head if self._has_seen_another_job else None
+        if head is not None and not lineage.knows_of(ours, head.manifest):
+            raise ConcurrentJobError(
+                f"Another job is writing to {head.store.location()}: it committed step {head.manifest.step}. "
+                "Stop one of the two, or give each its own directory."
+            )
 
-    def prune(self, written_to: Store, newest: Manifest) -> None:
-        """Apply the rules, once `newest` is committed. Only a failure to delete where it was written is raised."""
+    def prune(self, written_to: Store, newest: Manifest) -> list[str]:
+        """Apply the rules and clear leftovers, once `newest` is committed. Returns warnings about what stays."""
+        for store, folders in self._old_leftovers.items():
+            commit.clear_unfinished(store, commit.overtaken(folders, newest.step))
         self._verify_inherited_best(newest)
-        line = self._without_damaged(self.listing.line)
+        line = self._without_damaged(self.listing.line_to(newest))
         self._durable &= set(line)
         # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
         resumable = [each for each in line if each.store is self.directory and each.manifest.complete]
         decisions = pruning.plan(line, self.rules, protected=resumable[-1:])
 
-        fatal = None
+        warnings = []
         for decision, error in pruning.carry_out(decisions, self._listings, self._durable):
-            checkpoint = decision.checkpoint
+            path, message = str(decision.checkpoint.path), pruning.describe_failure(decision, error)
             if isinstance(error, DamagedError):
-                self.damaged.add(str(checkpoint.path))
-            elif checkpoint.store is written_to and decision.action == "delete":
-                fatal = fatal or error
-                continue
-            log.warning("%s Step %d stays as it is.", error, checkpoint.manifest.step)
-        if fatal:
-            raise fatal
+                self.damaged.add(path)
+            # A place that could not take the save has been warned of already, and thinning is only a saving of room.
+            if decision.checkpoint.store is not written_to or decision.action == "thin":
+                log.warning("%s", message)
+            elif path not in self._undeletable:
+                self._undeletable.add(path)
+                warnings.append(message)
+        return warnings
 
     def _verify_inherited_best(self, newest: Manifest) -> None:
         """A best checkpoint from before this process may have rotted, and must not push out a good one."""
@@ -268,8 +302,20 @@ def _are_different_runs(one: Listing, other: Listing) -> bool:
     return first is not None and second is not None and first.manifest.run != second.manifest.run
 
 
-def _try_to_clear(store: Store, folder: str) -> None:
-    try:
-        commit.clear_leftovers(store, folder)
-    except TorchkeepError as error:
-        log.debug("Leftovers stay for now: %s", error)
+@contextmanager
+def _locked(store: Store) -> Iterator[bool]:
+    """Take the store's lock, after a short wait if need be.
+
+    Its holder may be a job that is just finding out that it has to stop. That must not stop this one as well.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_LOCK
+    with ExitStack() as held:
+        while True:
+            try:
+                is_locked = held.enter_context(store.lock())
+                break
+            except ConcurrentJobError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        yield is_locked

@@ -1,6 +1,7 @@
 """Keeping a second copy of a run up to date, on a thread that only `finish` waits for."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,10 @@ from torchkeep.errors import DamagedError, StorageError, TorchkeepError
 from torchkeep.storage import threads
 from torchkeep.storage.store import Store
 
+SECONDS_AFTER_STOP = 10.0
+"""How long the mirror gets after a signal to stop. Schedulers kill a job 30 s after they have signalled it."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.2, 15.0
+_SECONDS_BETWEEN_PLANS = 10.0
 
 log = logging.getLogger("torchkeep")
 
@@ -48,6 +52,7 @@ class Mirror:
         self._idle.set()
         self._finishing = threading.Event()
         self._stopped = False
+        self._hurry_until = math.inf
         self._trouble: Exception | None = None
         # Only the mirror's thread changes the rest.
         self._listing = Listing()
@@ -55,6 +60,7 @@ class Mirror:
         """Its checkpoints that are known to be whole and durable."""
         self._sent_newest_last = False
         self._must_prune = False
+        self._undeletable: set[str] = set()
         self._bytes_sent = self._bytes_in_all = 0
 
     def follow(self, line: list[StoredCheckpoint], directory: Store) -> None:
@@ -72,34 +78,51 @@ class Mirror:
             self._trouble = error
             self._idle.set()
 
-    def finish(self) -> None:
-        """Wait for the mirror to catch up, and raise if it does not."""
+    def hurry(self) -> None:
+        """The job has been told to stop, so from now `finish` waits only briefly."""
+        self._hurry_until = min(self._hurry_until, time.monotonic() + SECONDS_AFTER_STOP)
+
+    def finish(self, is_told_to_stop: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the mirror to catch up, and raise if it does not. A job that is stopping only logs that."""
         try:
             self._finishing.set()
-            self._wait_until(time.monotonic() + self._timeout)
+            self._wait_until(time.monotonic() + self._timeout, is_told_to_stop)
             is_behind = not self._idle.is_set() or self._trouble is not None
         finally:
             self.stop()
-        if is_behind and self._goal:
-            source, destination = str(self._goal.directory.location()), str(self._store.location())
-            why = self._trouble or f"{self._timeout:g} s were not enough; timeout= allows more."
-            raise StorageError(
-                f"The mirror at {destination} has not caught up. {why} "
-                f"The checkpoints are safe in {source}; copy them with torchkeep.sync({source!r}, {destination!r})."
-            )
+        if not is_behind or self._goal is None:
+            return
+        is_stopping = self._hurry_until < math.inf
+        why = f"{self._timeout:g} s were not enough; timeout= allows more."
+        if is_stopping:
+            why = f"After a signal to stop it gets {min(SECONDS_AFTER_STOP, self._timeout):g} s."
+        source, destination = str(self._goal.directory.location()), str(self._store.location())
+        error = StorageError(
+            f"The mirror at {destination} has not caught up. {self._trouble or why} "
+            f"The checkpoints are safe in {source}; copy them with torchkeep.sync({source!r}, {destination!r})."
+        )
+        if not is_stopping:
+            raise error
+        log.error("%s", error)  # raising would change the exit status, by which a scheduler knows to requeue
 
     def stop(self) -> None:
         """Give up what is left, without waiting."""
         self._stopped = True
         self._finishing.set()
 
-    def _wait_until(self, deadline: float) -> None:
-        if self._idle.wait(min(1, self._timeout)):
+    def _wait_until(self, deadline: float, is_told_to_stop: Callable[[], bool]) -> None:
+        def seconds_left() -> float:
+            if is_told_to_stop():
+                self.hurry()
+            return min(deadline, self._hurry_until) - time.monotonic()
+
+        allowed = seconds_left()
+        if self._idle.wait(min(1, max(allowed, 0))):
             return
-        log.warning("Waiting up to %g s for the mirror at %s. Ctrl-C gives up.", self._timeout, self._store.location())
+        log.warning("Waiting up to %.0f s for the mirror at %s. Ctrl-C gives up.", allowed, self._store.location())
         shown = self._bytes_sent
         with progress.bar("Mirroring", (self._bytes_in_all - shown) or None) as advance:
-            while not self._idle.wait(0.1) and time.monotonic() < deadline:
+            while not self._idle.wait(0.1) and seconds_left() > 0:
                 sent = self._bytes_sent
                 advance(sent - shown)
                 shown = sent
@@ -139,22 +162,28 @@ class Mirror:
         self._trouble = error
 
     def _send_next(self, goal: _Goal) -> bool:
-        """Upload one checkpoint that the mirror lacks. Returns whether there was none left."""
+        """Upload checkpoints that the mirror lacks, until it is time to plan again. Returns whether it lacked none."""
         leftovers_seen_before = self._listing.leftovers
         self._listing = scan(self._store, self._listing)
         head = max(goal.line, key=lambda checkpoint: checkpoint.manifest.sequence)
         refuse_other_run(head, self._store, self._listing)
-        for folder in leftovers_seen_before & self._listing.leftovers:
-            commit.clear_leftovers(self._store, folder)
-
         missing = self._missing(goal.line, head)
         if self._must_prune:
-            self._prune(head)
-        self._bytes_in_all = self._bytes_sent + sum(decision.checkpoint.manifest.size for decision in missing)
+            self._prune(head, leftovers_seen_before & self._listing.leftovers)
         if not missing:
             metrics_log.copy(goal.directory, self._store)
             return True
-        self._upload(self._choose(missing))
+
+        self._bytes_in_all = self._bytes_sent + sum(decision.checkpoint.manifest.size for decision in missing)
+        first = self._choose(missing)
+        rest = [decision.checkpoint for decision in reversed(missing) if decision.checkpoint is not first]
+        copies_there = self._listing.by_save()
+        # Planning takes time in proportion to the whole run, so a long backlog does not get a new plan for each upload.
+        plan_again_at = time.monotonic() + _SECONDS_BETWEEN_PLANS
+        for checkpoint in [first, *rest]:
+            self._upload(checkpoint, copies_there.get(checkpoint.save_id, []))
+            if self._goal is not goal or self._stopped or time.monotonic() > plan_again_at:
+                break
         return False
 
     def _missing(self, line: list[StoredCheckpoint], head: StoredCheckpoint) -> list[pruning.Decision]:
@@ -186,9 +215,9 @@ class Mirror:
         self._sent_newest_last = chosen is newest
         return chosen.checkpoint
 
-    def _upload(self, checkpoint: StoredCheckpoint) -> None:
+    def _upload(self, checkpoint: StoredCheckpoint, copies_there: list[StoredCheckpoint]) -> None:
         try:
-            copy = copy_into_run(checkpoint, self._store, self._listing, self._count_bytes)
+            copy = copy_into_run(checkpoint, self._store, self._listing, copies_there, self._count_bytes)
         except DamagedError as error:
             if checkpoint.exists() and _is_sound(checkpoint):
                 raise StorageError(f"{error} It was damaged on arrival.") from None
@@ -200,15 +229,21 @@ class Mirror:
         self._arrived.add(copy)
         self._must_prune = True
 
-    def _prune(self, head: StoredCheckpoint) -> None:
+    def _prune(self, head: StoredCheckpoint, leftovers: set[str]) -> None:
         """Apply the rules to what the mirror itself holds, so that its own newest good checkpoint always stays."""
         line = self._line_there(head)
         resumable = [checkpoint for checkpoint in line if checkpoint.manifest.complete and checkpoint in self._arrived]
         # Thinning there would mean a download. The directory's thinned copy is uploaded, and replaces the whole one.
         decisions = pruning.plan(line, self._rules, protected=resumable[-1:], may_thin=False)
         failures = pruning.carry_out(decisions, {self._store: self._listing}, durable=set(self._arrived))
+        if resumable:
+            commit.clear_unfinished(self._store, commit.overtaken(leftovers, resumable[-1].manifest.step))
         if failures:
-            raise failures[0].error
+            self._store.names()  # if this fails too, the store is out of reach, and all of it is tried again
+        for decision, error in failures:
+            if decision.checkpoint.folder not in self._undeletable:
+                self._undeletable.add(decision.checkpoint.folder)
+                self._warn(pruning.describe_failure(decision, error))
         self._must_prune = False
 
     def _line_there(self, head: StoredCheckpoint) -> list[StoredCheckpoint]:

@@ -48,15 +48,32 @@ class Failure(NamedTuple):
 
 
 def apply_rules(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Decision]:
-    """What the rules alone say, with no look at storage. Of two checkpoints at one step, the later stays."""
-    last_at_step = {checkpoint.manifest.step: checkpoint for checkpoint in line}
-    by_step = reasons_to_keep(rules, [checkpoint.manifest for checkpoint in last_at_step.values()])
-    by_checkpoint = {last_at_step[step]: reasons for step, reasons in by_step.items()}
-    decisions = []
+    """What the rules alone say, with no look at storage. Of two saves at one step, the later stays."""
+    at_step: dict[int, list[StoredCheckpoint]] = {}
     for checkpoint in line:
-        reasons = by_checkpoint.get(checkpoint, [])
-        decisions.append(Decision(checkpoint, reasons, entries_to_keep(reasons, checkpoint.manifest)))
+        at_step.setdefault(checkpoint.manifest.step, []).append(checkpoint)
+    reasons = reasons_to_keep(rules, [checkpoints[-1].manifest for checkpoints in at_step.values()])
+    decisions = []
+    for step, checkpoints in at_step.items():
+        entries = entries_to_keep(reasons.get(step, []), checkpoints[-1].manifest)
+        kept = _smallest_copy_with(entries, checkpoints)
+        for checkpoint in checkpoints:
+            if checkpoint is kept:
+                decisions.append(Decision(checkpoint, reasons.get(step, []), entries))
+            else:
+                decisions.append(Decision(checkpoint, [], set()))
     return decisions
+
+
+def _smallest_copy_with(entries: set[str], checkpoints: list[StoredCheckpoint]) -> StoredCheckpoint:
+    """Among one step's checkpoints. A thinned copy replaces the whole one only if it has all that the rules want."""
+    fullest = checkpoints[-1]
+    if len(checkpoints) == 1:
+        return fullest
+    copies = [
+        each for each in checkpoints if each.save_id == fullest.save_id and entries <= each.manifest.entries.keys()
+    ]
+    return min(reversed(copies), key=lambda copy: len(copy.manifest.entries))
 
 
 def plan(
@@ -97,14 +114,31 @@ def carry_out(
     thinnings = [decision for decision in decisions if decision.action == "thin"]
     if not deletions and not thinnings:
         return []
-    _sync_survivors({decision.checkpoint for decision in decisions if decision.action == "keep"} - durable, durable)
+    try:
+        _sync_survivors({decision.checkpoint for decision in decisions if decision.action == "keep"} - durable, durable)
+    except StorageError as error:
+        return [Failure(decision, error) for decision in deletions + thinnings]
     failures = []
     for decision in deletions + thinnings:  # in this order, because thinning needs room
         try:
             _replace_or_delete(decision, listings[decision.checkpoint.store])
         except TorchkeepError as error:
-            failures.append(Failure(decision, error))
+            if decision.action == "delete" or not _is_gone(decision.checkpoint):
+                failures.append(Failure(decision, error))
     return failures
+
+
+def describe_failure(decision: Decision, error: TorchkeepError) -> str:
+    """The warning for a checkpoint that a run could not delete."""
+    return f"{error} Step {decision.checkpoint.manifest.step} stays for now, and training goes on."
+
+
+def _is_gone(checkpoint: StoredCheckpoint) -> bool:
+    """Whether another process has plainly deleted it."""
+    try:
+        return not checkpoint.exists()
+    except StorageError:
+        return False
 
 
 def _apply_rules_to_sound(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Decision]:

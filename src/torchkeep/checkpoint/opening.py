@@ -2,14 +2,15 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from torchkeep.catalog.identify import identify
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at, store_of
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, looking_again, pruned_error, search_at, store_of
+from torchkeep.distributed.communicator import Communicator
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
 from torchkeep.foreign import downloads, formats
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
@@ -18,6 +19,8 @@ from torchkeep.state.decode import decode
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
 from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
+
+Result = TypeVar("Result")
 
 
 class OpenedCheckpoint(ABC):
@@ -63,6 +66,51 @@ def open_checkpoint(
     if identify(store).is_ours:
         return _OurCheckpoint(store)
     return _ForeignCheckpoint(store)
+
+
+def use_checkpoint(
+    source: PathLike | CheckpointInfo | Store,
+    options: Mapping[str, Any] | None,
+    use: Callable[[OpenedCheckpoint], Result],
+    communicator: Communicator | None = None,
+) -> Result:
+    """Open a checkpoint and pass it to `use`. If a live run prunes it meanwhile, start again with the run's newest.
+
+    With a `communicator`, all ranks open the same checkpoint, and `use` must raise on all of them or on none.
+    """
+    ranks = communicator or Communicator()
+    with ranks.together("finding a checkpoint"):
+        place = identify(locate(source, options))
+
+    def use_the_one_at(store: Store) -> Result:
+        with noticing_pruning(store, "", ranks):
+            with ranks.together("opening a checkpoint"):
+                opened = _OurCheckpoint(store)
+            return use(opened)
+
+    def use_the_newest() -> Result:
+        folder = ranks.ask_rank_0("finding a checkpoint", lambda: newest_at(place.store).folder)
+        return use_the_one_at(place.store.at(folder))
+
+    if place.is_run:
+        return looking_again(use_the_newest)
+    if place.is_ours and place.store.is_file(filenames.MANIFEST):
+        return use_the_one_at(place.store)
+    with ranks.together("opening a checkpoint"):
+        opened = open_checkpoint(place.store)
+    return use(opened)
+
+
+@contextmanager
+def noticing_pruning(store: Store, folder: str, communicator: Communicator) -> Iterator[None]:
+    """Turn a failure to read a checkpoint into `PrunedError`, if rank 0 finds that it has been deleted."""
+    try:
+        yield
+    except (DamagedError, NotFoundError, StorageError):
+        manifest = join(folder, filenames.MANIFEST)
+        if communicator.ask_rank_0("looking for a checkpoint", lambda: store.is_file(manifest)):
+            raise
+        raise pruned_error(store.location(folder)) from None
 
 
 def locate(source: PathLike | CheckpointInfo | Store, options: Mapping[str, Any] | None = None) -> Store:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
-from torchkeep.checkpoint.opening import open_checkpoint, saved_entry
+from torchkeep.checkpoint.opening import OpenedCheckpoint, saved_entry, use_checkpoint
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import UsageError
 from torchkeep.names import as_names, listed
@@ -32,8 +32,7 @@ def read(path: PathLike | CheckpointInfo, *, storage_options: Mapping[str, Any] 
         >>> tk.read("old.pt")
         {'bias': tensor([0., 0.]), 'epoch': 3}
     """
-    opened = open_checkpoint(path, storage_options)
-    return plain_values(opened.tree, opened.label)
+    return use_checkpoint(path, storage_options, lambda opened: plain_values(opened.tree, opened.label))
 
 
 def read_entries(checkpoint: StoredCheckpoint, names: Iterable[str], rank: int | None = None) -> dict[str, Any]:
@@ -83,12 +82,21 @@ def load_weights(
     fitting = Fitting(unwrap(model), rename, only, as_names("skip=", skip))
 
     communicator = Communicator(shards.ranks_holding(fitting.live.values()))
+
+    def load_opened(opened: OpenedCheckpoint) -> LoadReport:
+        with communicator.together("loading weights"):
+            tree = opened.tree
+        return _load_tree(tree, opened.label, fitting, part, strict, communicator)
+
+    if isinstance(source, Mapping):
+        return _load_tree(source, "the mapping", fitting, part, strict, communicator)
+    return use_checkpoint(source, storage_options, load_opened, communicator)
+
+
+def _load_tree(
+    tree: Any, label: str, fitting: Fitting, part: str | None, strict: bool, communicator: Communicator
+) -> LoadReport:
     with communicator.together("loading weights"):
-        if isinstance(source, Mapping):
-            label, tree = "the mapping", source
-        else:
-            opened = open_checkpoint(source, storage_options)
-            label, tree = opened.label, opened.tree
         choice = selecting.choose_for_model(tree, label, part, fitting)
         match = fitting.match(choice.weights)
         if match.adjustments:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from torchkeep.catalog import copying, metrics_log, pruning, retention
+from torchkeep.catalog import commit, copying, metrics_log, pruning, retention
 from torchkeep.catalog.identify import Kind, identify
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
 from torchkeep.catalog.retention import Best, Every, Last, Reason, Rule
@@ -51,12 +51,10 @@ def ls(
     rows = _list_checkpoints(listing)
     damage = [str(error) for error in listing.unreadable.values()]
     damage += [row.damage for row in rows if row.damage]
-    # Some object stores go on listing the folder of a deleted checkpoint for a while.
-    leftovers = [
-        str(store.location(folder))
-        for folder in sorted(listing.leftovers)
-        if store.has_real_folders or store.names(folder)
-    ]
+    kinds = {
+        str(store.location(folder)): commit.kind_of_leftover(store, folder) for folder in sorted(listing.leftovers)
+    }
+    leftovers = [path for path, kind in kinds.items() if kind is not commit.Leftover.NOTHING_OF_OURS]
     history = {}
     if plot is not None:
         history = _metric_history(store, listing, plot)
@@ -73,7 +71,9 @@ def ls(
         for message in damage:
             output.print_line(output.text(message, "red"))
         for path in leftovers:
-            note = f"Unfinished: {path}. A save is under way, or the next one clears it."
+            note = f"Unfinished: {path}. A save is under way, or a later one clears it."
+            if kinds[path] is commit.Leftover.LOST_ITS_MANIFEST:
+                note = f"No manifest: {path}. Its files are left alone; bring the manifest back, or delete them."
             output.print_line(output.text(note, "dim"))
     if damage:
         raise typer.Exit(output.EXIT_PROBLEM_FOUND)

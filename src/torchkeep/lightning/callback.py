@@ -13,9 +13,8 @@ import torch
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, search_at
 from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules, whole_number
-from torchkeep.checkpoint.opening import newest_at
+from torchkeep.checkpoint.opening import newest_at, open_checkpoint
 from torchkeep.errors import DamagedError, UnsupportedError, UsageError
-from torchkeep.foreign import formats
 from torchkeep.lightning import ckpt_dict
 from torchkeep.lightning.fit_call import FitCall, ResumeSource
 from torchkeep.lightning.lightning_private import replaced
@@ -205,7 +204,7 @@ def _furthest_ckpt_file(directory: Store) -> str | None:
     positions = {}
     for name in directory.names():
         if name.endswith(".ckpt") and directory.is_file(name):
-            tree = formats.parse(directory.at(name)).tree
+            tree = open_checkpoint(directory.at(name)).tree
             if isinstance(tree, dict) and "optimizer_states" in tree:
                 positions[str(directory.location(name))] = tree["global_step"], tree["epoch"]
     return max(positions, key=positions.__getitem__, default=None)

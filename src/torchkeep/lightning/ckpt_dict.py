@@ -57,7 +57,7 @@ class TrainerState:
 def hparams_of(trainer: Any) -> dict[str, Any]:
     """The hyperparameters, less those that only pickling could store, such as modules and functions."""
     module = trainer.lightning_module
-    state = {VERSION: package_of(trainer).__version__, "hparams_name": getattr(module, "_hparams_name", None)}
+    state = {VERSION: package_of(trainer).__version__, "hparams_name": lightning_private.hparams_name(module)}
     for key, owner in zip(_HPARAMS_KEYS, (module, trainer.datamodule), strict=True):
         if owner is not None and owner.hparams:
             state[key] = {name: value for name, value in owner.hparams.items() if _is_plain(value)}

@@ -45,6 +45,11 @@ def cluster_environment(trainer: Any) -> Any:
     return trainer._accelerator_connector.cluster_environment
 
 
+def hparams_name(module: Any) -> str | None:
+    """The argument of the constructor that took all the hyperparameters at once, if one did."""
+    return getattr(module, "_hparams_name", None)
+
+
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
     """The dict that Lightning would save."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable
 from torchkeep.manifest.hashing import digest
 
 MANIFEST = "manifest.json"
+UNFINISHED = ".unfinished"
+"""An empty file that a step's folder holds while it is being written or deleted."""
 INDEX = ".index.json"
 DATA = ".safetensors"
 

@@ -89,9 +89,13 @@ class Manifest:
     writer: str
     """The random id of one process, from one resume to the next."""
     sequence: int
-    """Orders the commits: it is higher than that of any checkpoint that was already in the directory."""
+    """Higher than that of any commit that its writer knew of."""
     lineage: dict[str, int]
     """For each writer that this checkpoint descends from, the last of its commits that it descends from."""
+    left_behind: dict[str, int] | None = None
+    """For each writer, the last commit that was known of and is no ancestor. The first release did not record it."""
+    rewound: tuple[str, ...] = ()
+    """The writers whose later commits were left behind on purpose."""
     revision: int = 0
     """Counts the times that entries were dropped; such a copy keeps its writer and sequence."""
     created: str
@@ -128,6 +132,8 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         fields = {"format": "torchkeep", "version": VERSION, **_fields_of(self)}
+        if self.left_behind is None:  # a copy of one of the first release's keeps its bytes
+            del fields["left_behind"], fields["rewound"]
         fields["entries"] = {name: _fields_of(entry) for name, entry in self.entries.items()}
         fields["metrics"] = {name: number_to_json(value) for name, value in self.metrics.items()}
         fields["extremes"] = {
@@ -153,7 +159,12 @@ def read_manifest(store: Store, folder: str) -> Manifest:
     if reader.size > _LIMITS.size:
         raise DamagedError(f"{path} is damaged: it is far too large.")
     data = read_bytes(reader)
-    if data[:_CHECKED_FROM] != _OPENING + digest(data[_CHECKED_FROM:]).encode() + b'"':
+    if not _matches_its_checksum(data):
+        if _matches_its_checksum(data.replace(b"\r\n", b"\n")):
+            raise DamagedError(
+                f"{path} is damaged: its line ends were changed to Windows', as git or a transfer in text mode does. "
+                "Change them back, or copy the checkpoint again as binary files."
+            )
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     if excess := _LIMITS.excess(data):
         raise DamagedError(f"{path} is damaged: it has {excess}, which is the limit.")
@@ -191,6 +202,10 @@ def expect(value: Any, *types: type | None) -> Any:
     raise ValueError(f"unexpected {value!r:.40}")
 
 
+def _matches_its_checksum(data: bytearray) -> bool:
+    return data[:_CHECKED_FROM] == _OPENING + digest(data[_CHECKED_FROM:]).encode() + b'"'
+
+
 def _refuse_newer(path: Location, version: int, requires: list[str]) -> None:
     unknown_features = sorted(set(requires) - FEATURES)
     if version > VERSION:
@@ -215,7 +230,9 @@ def _unknown_fields(fields: dict[str, Any], kind: type[Manifest | Entry], *also_
 def _parse_manifest(fields: dict[str, Any]) -> Manifest:
     return Manifest(
         **{name: expect(fields[name], *types) for name, types in _SIMPLE_FIELDS.items()},
-        lineage={writer: expect(last, int) for writer, last in fields["lineage"].items()},
+        lineage=_parse_commits(fields["lineage"]),
+        left_behind=_parse_commits(fields["left_behind"]) if "left_behind" in fields else None,
+        rewound=tuple(expect(writer, str) for writer in fields.get("rewound", ())),
         metrics={name: _parse_number(value) for name, value in fields["metrics"].items()},
         extremes={
             name: {
@@ -231,6 +248,10 @@ def _parse_manifest(fields: dict[str, Any]) -> Manifest:
         requires=tuple(fields["requires"]),
         unknown=_unknown_fields(fields, Manifest, "checksum", "format", "version"),
     )
+
+
+def _parse_commits(commits: dict[str, Any]) -> dict[str, int]:
+    return {writer: expect(last, int) for writer, last in commits.items()}
 
 
 def _parse_entry(fields: dict[str, Any]) -> Entry:

@@ -4,14 +4,22 @@ This is the one file that uses a private part of `threading`.
 """
 
 # Remote stores stop working once this module's exit hook has run. Importing it first makes that hook run after ours.
+import atexit
 import concurrent.futures.thread  # noqa: F401
+import logging
+import multiprocessing
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 _waits_at_exit: dict[threading.Thread, Callable[[], None]] = {}
 _exit_hook_has_run = False
+
+unreported_failures: set[object] = set()
+"""Owners of background work that failed without the script hearing of it. With any, the process exits with 1."""
 
 
 def start_daemon(thread: threading.Thread, wait: Callable[[], None]) -> None:
@@ -37,7 +45,23 @@ def _wait_for_threads() -> None:
             if wait is not None and thread.is_alive():
                 wait()
     _exit_hook_has_run = True
+    if multiprocessing.parent_process() is not None:  # `atexit` does not run in such a process
+        _exit_if_failed()
 
+
+@atexit.register
+def _exit_if_failed() -> None:
+    """By now the interpreter has chosen its exit status, and only `os._exit` can change it."""
+    if unreported_failures:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        logging.shutdown()
+        os._exit(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=unreported_failures.clear)
 
 try:
     # Unlike `atexit`, this also runs in the children of multiprocessing.

@@ -7,8 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torchkeep.catalog.identify import Kind, identify
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, scan, search_at, store_of
-from torchkeep.errors import DamagedError, NotFoundError
+from torchkeep.catalog.listing import (
+    CheckpointInfo,
+    StoredCheckpoint,
+    looking_again,
+    pruned_error,
+    scan,
+    search_at,
+    store_of,
+)
+from torchkeep.errors import DamagedError, NotFoundError, StorageError
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
@@ -41,9 +49,7 @@ def verify(source: PathLike | CheckpointInfo) -> list[Verification]:
     place = identify(_locate(source))
     store = place.store
     if place.is_run:
-        listing = scan(store)
-        results = _verify_ours(listing.by_age)
-        results += [_unreadable(store, folder, error) for folder, error in listing.unreadable.items()]
+        results = looking_again(lambda: _verify_run(store))
     elif place.kind is Kind.CHECKPOINT:
         candidates = search_at(store)
         results = _verify_ours(candidates.checkpoints)
@@ -53,6 +59,14 @@ def verify(source: PathLike | CheckpointInfo) -> list[Verification]:
     if not results:
         raise NotFoundError(f"{store.location()} holds no finished checkpoint, with a {MANIFEST}. Check the path.")
     return results
+
+
+def _verify_run(store: Store) -> list[Verification]:
+    listing = scan(store)
+    results = _verify_ours(listing.by_age[::-1])[::-1]  # the newest first, while a live run still keeps it
+    if listing.committed and not results:
+        raise pruned_error(listing.by_age[-1].path)
+    return results + [_unreadable(store, folder, error) for folder, error in listing.unreadable.items()]
 
 
 def _locate(source: PathLike | CheckpointInfo) -> Store:
@@ -72,7 +86,12 @@ def _verify_ours(checkpoints: list[StoredCheckpoint]) -> list[Verification]:
     results = []
     with bar("Verifying", sum(checkpoint.manifest.size for checkpoint in checkpoints)) as advance:
         for checkpoint in checkpoints:
-            damage = list(_damage_in_checkpoint(checkpoint, advance))
+            try:
+                damage = list(_damage_in_checkpoint(checkpoint, advance))
+            except (NotFoundError, StorageError):
+                if checkpoint.exists():
+                    raise
+                continue
             if damage and not checkpoint.exists():
                 continue  # a live run has pruned it meanwhile
             manifest = checkpoint.manifest

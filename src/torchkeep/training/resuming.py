@@ -3,8 +3,8 @@
 Ranks may see different listings, so rank 0 does all the searching, and tells the others where to look.
 """
 
+import itertools
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,22 +16,24 @@ from torchkeep.catalog.listing import (
     Source,
     StoredCheckpoint,
     is_path,
+    looking_again,
     search,
     search_at,
 )
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.checkpoint import restore_foreign
-from torchkeep.checkpoint.opening import locate, nothing_at
+from torchkeep.checkpoint.opening import locate, nothing_at, noticing_pruning
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.writing import not_shared
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
 from torchkeep.foreign import run_position
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
 from torchkeep.state.report import LoadReport
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location, Store
+from torchkeep.training import earlier_work
 
 _Address = tuple[int, str]
 """How rank 0 names a checkpoint to the others: a position in a list of stores that all of them have, and a folder."""
@@ -65,7 +67,21 @@ def choose(
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
+    attempts = itertools.count()
+    return looking_again(lambda: _choose(locations, source, initial, request, options, next(attempts) > 0))
+
+
+def _choose(
+    locations: RunLocations,
+    source: Source | None,
+    initial: PathLike | CheckpointInfo | None,
+    request: Request,
+    options: Mapping[str, Any] | None,
+    is_looking_again: bool,
+) -> Prepared | None:
     has_checkpoints = request.communicator.ask_rank_0("resuming", lambda: _look(locations, source, initial))
+    if source is None and initial is None and not has_checkpoints and is_looking_again:
+        source = "last"  # a run whose checkpoints vanish while they are read must not start afresh
     if source is None and not has_checkpoints:
         if initial is None:
             return None
@@ -115,10 +131,13 @@ def _first_good(
         is_mirrored = stores[place] is locations.mirror
         try:
             if is_mirrored:
-                place, folder = communicator.ask_rank_0("fetching a checkpoint", partial(fetch, stores[place], folder))
-            with communicator.together("opening a checkpoint"):
-                checkpoint = _open(stores[place], folder, communicator)
-            prepared = prepare(checkpoint, request)
+                with noticing_pruning(stores[place], folder, communicator):
+                    fetch_it = partial(fetch, stores[place], folder)
+                    place, folder = communicator.ask_rank_0("fetching a checkpoint", fetch_it)
+            with noticing_pruning(stores[place], folder, communicator):
+                with communicator.together("opening a checkpoint"):
+                    checkpoint = _open(stores[place], folder, communicator)
+                prepared = prepare(checkpoint, request)
         except DamagedError as error:
             damage.append(str(error))
             locations.damaged.add(str(stores[place].location(folder)))
@@ -138,14 +157,14 @@ def _open(store: Store, folder: str, communicator: Communicator) -> StoredCheckp
         return StoredCheckpoint(store, folder, read_manifest(store, folder))
     except NotFoundError:
         if communicator.is_rank_0:
-            raise DamagedError(f"{store.location(folder)} has just been deleted.") from None
+            raise
         raise not_shared(store) from None
 
 
 # Only rank 0 runs what follows.
 
 
-def _look(locations: RunLocations, source: Source | None, initial: object) -> bool:
+def _look(locations: RunLocations, source: Source | None, initial: PathLike | CheckpointInfo | None) -> bool:
     """List the run's places, and say whether they hold any checkpoint, sound or not."""
     locations.look()
     locations.look_at_mirror()
@@ -156,26 +175,12 @@ def _look(locations: RunLocations, source: Source | None, initial: object) -> bo
             f"{locations.directory.location()} holds checkpoints of more than one run, and the run that committed "
             "last is the one that goes on. Move the others away, or pass a checkpoint's path."
         )
-    if not listing.has_checkpoints and source is None and initial is None:
-        with suppress(StorageError):  # the spare may be standing in for the directory
-            _warn_of_other_tools(locations.directory)
+    if source in (None, "last"):
+        earlier_work.warn_of_other_lines(locations)
+        earlier_work.warn_of_lost_manifests(locations)
+    if source is None and not listing.has_checkpoints:
+        earlier_work.warn_of_work_nearby(locations, initial)
     return listing.has_checkpoints
-
-
-def _warn_of_other_tools(directory: Store) -> None:
-    series = run_position.find_series(directory)
-    if series is None:
-        return
-    names = run_position.others_checkpoints(series)
-    try:
-        latest = run_position.latest_of_series(series) or names[-1]
-    except TorchkeepError:
-        latest = names[-1]
-    warn(
-        f"{series.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
-        "torchkeep's, so this run starts afresh. "
-        f"To continue from them, call resume(initial={str(series.location(latest))!r})."
-    )
 
 
 def _search_run(locations: RunLocations, which: Source | None) -> Candidates:
@@ -190,6 +195,11 @@ def _search_run(locations: RunLocations, which: Source | None) -> Candidates:
         wanted = f"at step {which}"
     steps = sorted({checkpoint.manifest.step for checkpoint in listing.line}, reverse=True)
     advice = f"It has steps {listed(steps, 10)}." if steps else "Call resume() with no source to allow a fresh start."
+    if steps and which in (None, "last"):
+        advice = (
+            f"Steps {listed(steps, 10)} were thinned to some of their entries. Bring back a whole checkpoint, "
+            "or take what one of them has with resume(step, strict=False)."
+        )
     raise NotFoundError(f"{locations.directory.location()} has no checkpoint {wanted}. {advice}")
 
 

@@ -2,13 +2,16 @@
 
 import gc
 import logging
+import os
 import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from types import TracebackType
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import CheckpointInfo, Source
@@ -26,7 +29,7 @@ from torchkeep.state.gradients import impose_bucket_order
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
 from torchkeep.tensors.snapshot import SnapshotBuffer
-from torchkeep.training import loader_workers, provenance, resuming
+from torchkeep.training import earlier_work, loader_workers, provenance, resuming
 from torchkeep.training.entries import Entries
 from torchkeep.training.metrics import BestTracker, as_numbers
 from torchkeep.training.policy import FrameworkLoop, SavePolicy
@@ -36,6 +39,22 @@ from torchkeep.training.signals import SignalRequests
 from torchkeep.training.writer import BackgroundWriter, Timing, WriteJob
 
 log = logging.getLogger("torchkeep")
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _one_call_at_a_time(
+    method: Callable[Concatenate["Session", _Arguments], _Result],
+) -> Callable[Concatenate["Session", _Arguments], _Result]:
+    """Make threads take turns at a method of `Session`."""
+
+    @wraps(method)
+    def in_turn(session: "Session", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with session.lock():
+            return method(session, *args, **kwargs)
+
+    return in_turn
 
 
 class Session:
@@ -59,7 +78,8 @@ class Session:
         self._has_begun = False
         """Whether it has resumed or saved, and so has settled what to do about the directory's checkpoints."""
         self._half_loaded_from: object = None
-        self._closed = False
+        self._closed = self._is_forked_rank = False
+        self._process, self._lock = os.getpid(), threading.RLock()
 
         if settings.observer is not None:
             settings.observer.opened(state)
@@ -70,6 +90,7 @@ class Session:
         self._signals = SignalRequests(settings.signals, self._writer.is_busy, script_polls=will_poll)
         self.policy = SavePolicy(settings.every, settings.rules, framework, self._signals, self._best)
 
+    @_one_call_at_a_time
     def resume(
         self,
         source: Source | None = None,
@@ -86,6 +107,7 @@ class Session:
         # 1. Let any write finish, and say what is to be restored.
         with communicator.together("resuming"):
             self.wait()
+            self._writer.wait_for_other_sessions()
             if not isinstance(parts, Mapping | None):
                 raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
             request = Request(
@@ -119,7 +141,7 @@ class Session:
         self._half_loaded_from = None
 
         # 4. Make it the parent of the next checkpoint.
-        self._continue_from(chosen.manifest, chosen.step)
+        self._continue_from(chosen.manifest, chosen.step, is_rewind=source not in (None, "last"))
         if communicator.is_rank_0:
             log.info("Resumed step %d from %s", chosen.step, chosen.path)
         epoch = chosen.epoch
@@ -128,17 +150,20 @@ class Session:
         metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
         return Resumed(chosen.step, epoch, metrics, chosen.plan.report, chosen.path)
 
+    @_one_call_at_a_time
     def continue_without_loading(self) -> None:
         """Go on from the newest checkpoint, for a caller whose state is known to be that checkpoint's."""
         self._ranks.connect()
         newest = self._locations.look().candidates("last")[0]
         self._continue_from(newest.manifest, newest.manifest.step)
 
+    @_one_call_at_a_time
     def save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         self._refuse_if_closed()
         numbers = self._ranks.connect().ask_rank_0("reporting metrics", lambda: as_numbers(metrics))
         self._save(step, epoch, numbers)
 
+    @_one_call_at_a_time
     def maybe_save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Runs at every step, so it does little unless a save is due or metrics are given."""
         self._refuse_if_closed()
@@ -183,6 +208,7 @@ class Session:
             self._ranks.drop_open_vote()
             with communicator.together("saving"):
                 self.wait()
+                self._writer.wait_for_other_sessions()
                 step, epoch = whole_number("step", step, least=0), self._epoch_to_record(epoch)
                 entries = self._entries.now()
                 self._check_may_save(step, entries)
@@ -223,6 +249,7 @@ class Session:
             self.wait()
             self._settings.observer.saved(step)
 
+    @_one_call_at_a_time
     def best(self, metric: str, mode: str) -> Extreme | None:
         extremes = self._best.extremes
         if not extremes and not self._has_begun:
@@ -231,11 +258,13 @@ class Session:
                 extremes = head.manifest.extremes
         return extremes.get(metric, {}).get(mode)
 
+    @_one_call_at_a_time
     def wait(self) -> None:
         self._writer.wait()
         self._take_write_result()
         self._writer.raise_failure()
 
+    @_one_call_at_a_time
     def close(self, leaving_by: BaseException | None = None) -> None:
         """`leaving_by` is an exception that is on its way out, and that a failure here must not hide."""
         was_open, self._closed = not self._closed, True
@@ -244,7 +273,7 @@ class Session:
             if was_open:
                 if not self._has_begun:  # the directory may be another run's, so its log is left alone
                     self._writer.metrics_log.discard()
-                self._writer.close(leaving_by)
+                self._writer.close(leaving_by, self._is_told_to_stop)
             signals = set(self._signals.received)
             if self._signals.stop_signal_among(signals) and loader_workers.caused(leaving_by):
                 warn(
@@ -261,8 +290,14 @@ class Session:
             if self._buffer is not None:
                 self._buffer.release()
             self._signals.close()
-            if not self._writer.abandoned:
+            if not self._writer.abandoned and not self._is_forked_rank:
                 self._ranks.close(failing=leaving_by is not None)
+
+    def lock(self) -> AbstractContextManager[bool]:
+        """The lock that each call holds. The first call in a forked process also makes the session its own."""
+        if os.getpid() != self._process:
+            self._take_over_after_fork()
+        return self._lock
 
     def __enter__(self) -> "Session":
         return self
@@ -273,11 +308,22 @@ class Session:
         is_a_clean_exit = isinstance(error, SystemExit) and not error.code
         self.close(None if is_a_clean_exit else error)
 
-    def _continue_from(self, manifest: Manifest | None, step: int) -> None:
+    def _take_over_after_fork(self) -> None:
+        """The parent's threads do not exist here, so nothing may wait for them. To the run, this is another job."""
+        self._process, self._lock = os.getpid(), threading.RLock()
+        self._writer = BackgroundWriter(self._locations, self._settings.timeout)
+        self._lineage.change_writer()
+        self._signals.received.clear()
+        if self._buffer is not None:  # a fork leaves its memory blank
+            self._buffer = SnapshotBuffer()
+        if self._ranks.communicator.size > 1:  # the connections are the parent's
+            self._closed = self._is_forked_rank = True
+
+    def _continue_from(self, manifest: Manifest | None, step: int, *, is_rewind: bool = False) -> None:
         """Start a new lineage. Only rank 0 has looked at the directory, so it says which run that holds."""
         communicator = self._ranks.communicator
-        run, last_sequence = communicator.broadcast(self._locations.run_and_last_sequence())
-        self._lineage = Lineage(run, last_sequence, resumed_from=manifest)
+        run, known = communicator.broadcast(self._locations.run_and_known_commits())
+        self._lineage = Lineage(run, known, resumed_from=manifest, is_rewind=is_rewind)
         parent = self._lineage.parent
         with communicator.together("catching up with the mirror"):
             if communicator.is_rank_0:
@@ -326,8 +372,12 @@ class Session:
         stop_signal = self._signals.answer(signals)
         if stop_signal is not None:
             parent = self._lineage.parent
+            self._writer.hurry_mirror()
             log.info("Stopping for %s", signal.Signals(stop_signal).name)
             raise Preempted(128 + stop_signal, parent.step if parent else None)
+
+    def _is_told_to_stop(self) -> bool:
+        return self._signals.stop_signal_among(set(self._signals.received)) is not None
 
     def _weigh(self, metrics: Mapping[str, Any], step: int) -> tuple[dict[str, float], bool]:
         """The metrics as numbers, and whether they call for a save."""
@@ -363,11 +413,13 @@ class Session:
         saves_alone_among_several = communicator.size == 1 and len(ranks_of()) > 1
         if saves_alone_among_several and is_sharded(entries):
             raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
-        if communicator.is_rank_0 and not self._has_begun and self._locations.look().has_checkpoints:
-            raise UsageError(
-                f"{directory} already holds checkpoints. Call resume() to continue that run, "
-                "or give this run a new directory."
-            )
+        if communicator.is_rank_0 and not self._has_begun:
+            if self._locations.look().has_checkpoints:
+                raise UsageError(
+                    f"{directory} already holds checkpoints. Call resume() to continue that run, "
+                    "or give this run a new directory."
+                )
+            earlier_work.warn_of_lost_manifests(self._locations)
         self._refuse_going_back(step)
 
     def _refuse_going_back(self, step: int) -> None:
@@ -379,6 +431,8 @@ class Session:
             )
 
     def _refuse_if_closed(self) -> None:
+        if self._is_forked_rank:
+            raise UsageError("This process was forked from a rank, and is no rank itself. Save and resume in the rank.")
         if self._closed or self._writer.abandoned:
             raise UsageError(f"The Checkpointer of {self._locations.directory.location()} is closed. Make a new one.")
 

@@ -3,15 +3,17 @@
 import os
 import pkgutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, Protocol
 
+from torchkeep.catalog.identify import identify
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.retention import Rule, as_rules
 from torchkeep.distributed.communicator import TIMEOUT
-from torchkeep.errors import UsageError
+from torchkeep.errors import StorageError, UsageError
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.training.provenance import as_plain
@@ -47,8 +49,12 @@ class Settings:
     observer: Observer | None = None
 
     def locations(self) -> RunLocations:
-        """The run's places, not looked at yet."""
-        return RunLocations(self.directory, self.rules, self.spare, self.mirror)
+        """The run's places, not listed yet. A `Run`'s workspace stands for the run in it, as it does for `find`."""
+        directory = self.directory
+        if directory.local_path is not None:
+            with suppress(StorageError):  # a resume will say so, or use the spare
+                directory = identify(directory).store
+        return RunLocations(directory, self.rules, self.spare, self.mirror)
 
 
 def checked_settings(

@@ -1,8 +1,10 @@
 """The half of a save that goes on behind training: write, commit, prune, mirror."""
 
 import logging
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,6 +22,11 @@ from torchkeep.storage import threads
 from torchkeep.storage.store import Store
 
 log = logging.getLogger("torchkeep")
+
+_writers_by_directory: "weakref.WeakValueDictionary[str, BackgroundWriter]" = weakref.WeakValueDictionary()
+"""The writer of this process that last began a write in each directory. File locks do not keep those apart."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_writers_by_directory.clear)
 
 
 @dataclass
@@ -78,6 +85,8 @@ class BackgroundWriter:
 
     def __init__(self, locations: RunLocations, mirror_timeout: timedelta) -> None:
         self._locations = locations
+        local_path = locations.directory.local_path
+        self._directory = os.path.realpath(local_path) if local_path else str(locations.directory.location())
         self.metrics_log = MetricsLog(locations.directory)
         self._mirror = None
         if locations.mirror is not None:
@@ -92,6 +101,7 @@ class BackgroundWriter:
         self._last_was_finite = True
 
     def start(self, job: WriteJob) -> None:
+        _writers_by_directory[self._directory] = self
         self._run_on_thread(lambda: self._write(job), f"Saving step {job.manifest.step}")
 
     def flush_metrics_if_due(self) -> None:
@@ -107,6 +117,16 @@ class BackgroundWriter:
 
     def wait(self) -> None:
         self._idle.wait()
+
+    def wait_for_other_sessions(self) -> None:
+        """Wait for a write that another session of this process has under way here, such as a notebook's last."""
+        other = _writers_by_directory.get(self._directory)
+        if other is not None:
+            other.wait()
+
+    def hurry_mirror(self) -> None:
+        if self._mirror is not None:
+            self._mirror.hurry()
 
     def wait_through_ctrl_c(self, *, pressed_already: bool = False) -> None:
         """One Ctrl-C is raised after the write. A second abandons the write, which the commit protocol makes safe."""
@@ -130,9 +150,10 @@ class BackgroundWriter:
     def raise_failure(self) -> None:
         if self.failure is not None:
             failure, self.failure = self.failure, None
+            threads.unreported_failures.discard(self)
             raise failure
 
-    def close(self, leaving_by: BaseException | None) -> None:
+    def close(self, leaving_by: BaseException | None, is_told_to_stop: Callable[[], bool]) -> None:
         """Wait for the write, the log and the mirror. A failure is only logged if it would hide `leaving_by`."""
         failure = None
         try:
@@ -143,7 +164,7 @@ class BackgroundWriter:
             if self.metrics_log.flush():
                 self.update_mirror()
             if self._mirror is not None:
-                self._mirror.finish()
+                self._mirror.finish(is_told_to_stop)
             self.raise_failure()
         except StorageError as error:
             if failure or leaving_by:
@@ -152,6 +173,7 @@ class BackgroundWriter:
         finally:
             if self._mirror is not None:
                 self._mirror.stop()
+            threads.unreported_failures.discard(self)
         if failure and leaving_by is None:
             raise failure
 
@@ -161,7 +183,6 @@ class BackgroundWriter:
         try:
             self._write_to(self._locations.directory, job, result)
         except StorageError as error:
-            # Once it is committed, a failure to prune is no reason to write it again.
             if spare is None or result.committed or isinstance(error, ConcurrentJobError) or self.abandoned:
                 raise
             try:
@@ -208,7 +229,8 @@ class BackgroundWriter:
         self._locations.refuse_other_jobs(manifest)  # without locks, another job may have committed at the same moment
         self.metrics_log.flush()
         try:
-            self._locations.prune(store, manifest)
+            for message in self._locations.prune(store, manifest):
+                self._warn(message)
         finally:
             self.update_mirror()
         if self._last_was_finite and not manifest.finite:
@@ -226,6 +248,8 @@ class BackgroundWriter:
                 work()
             except BaseException as error:
                 self.failure = error
+                if not self.abandoned:
+                    threads.unreported_failures.add(self)
                 log.error("%s failed: %s", description, error)
             finally:
                 idle.set()

@@ -1,0 +1,143 @@
+"""Warnings for a resume that may be passing over work: lines that have diverged, and what only looks like no run.
+
+Only rank 0 looks.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePath
+
+from torchkeep.catalog import commit, lineage
+from torchkeep.catalog.identify import Kind, identify
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at, store_of
+from torchkeep.catalog.locations import RunLocations
+from torchkeep.errors import StorageError, TorchkeepError, UnsupportedError, warn
+from torchkeep.foreign import run_position
+from torchkeep.manifest.filenames import MANIFEST, step_of_folder
+from torchkeep.names import listed
+from torchkeep.storage.locate import PathLike
+from torchkeep.storage.store import Store
+
+# The directory may also hold a dataset, so the search for runs inside it is bounded.
+_DEEPEST_SEARCH = 3
+_MOST_FOLDERS_SEARCHED = 200
+
+
+def warn_of_other_lines(locations: RunLocations) -> None:
+    """Warn if the run's places hold a line that the head's writer never saw, or disagree on which is the head."""
+    listing = locations.listing_with_mirror
+    tips = listing.tips
+    if not tips:
+        return
+    head, others = tips[0], tips[1:]
+    for own_head in locations.heads():
+        if own_head.manifest.step > head.manifest.step and not others:
+            others.append(own_head)
+    for other in others:
+        warn(
+            f"The run has diverged: {_described(head)} does not descend from {_described(other)}. The first goes on, "
+            f"because {_why_first(head, other)}. The other is left in place; to go on from it instead, call "
+            f"resume({str(other.path)!r}) once."
+        )
+
+
+def warn_of_lost_manifests(locations: RunLocations) -> None:
+    """Warn of step folders that have no manifest and would otherwise have been the newest checkpoint."""
+    head = locations.listing_with_mirror.head
+    reached = head.manifest.step if head else -1
+    paths = []
+    for store, folder in locations.leftovers():
+        with suppress(StorageError):
+            is_further = (step_of_folder(folder) or 0) > reached
+            if is_further and commit.kind_of_leftover(store, folder) is commit.Leftover.LOST_ITS_MANIFEST:
+                paths.append(store.location(folder))
+    if paths:
+        outcome = f"goes on from step {reached}" if head else "starts afresh"
+        warn(
+            f"There is saved data but no {MANIFEST} in {listed(reversed(paths), 3)}, so this run {outcome}. "
+            "A copy or a clean-up may have left the manifests out: bring them back, and resume again. The files are "
+            "left in place, and load_weights takes the weights from them. If they are not needed, delete them."
+        )
+
+
+def warn_of_work_nearby(locations: RunLocations, initial: PathLike | CheckpointInfo | None) -> None:
+    """For a run that has no checkpoints: warn of any that lie in its places under other names, `initial` aside."""
+    for place in locations.all:
+        for store, holds in _own_work_under(place.impatient()):
+            if not _names(initial, store):
+                warn(
+                    f"{place.location()} has no checkpoints of its own, so this run starts afresh, but "
+                    f"{store.location()} holds {holds}. If that is this run's, continue from it with "
+                    f"resume(initial={str(store.location())!r})."
+                )
+                return
+    if initial is None:
+        with suppress(StorageError):
+            _warn_of_other_tools(locations.directory)
+
+
+def _names(initial: PathLike | CheckpointInfo | None, store: Store) -> bool:
+    """Whether `initial` is this run or checkpoint, or lies in it."""
+    if initial is None:
+        return False
+    try:
+        return PurePath(store_of(initial).location()).is_relative_to(store.location())
+    except UnsupportedError:  # it is to be downloaded
+        return False
+
+
+def _described(checkpoint: StoredCheckpoint) -> str:
+    return f"step {checkpoint.manifest.step} in {checkpoint.path}"
+
+
+def _why_first(head: StoredCheckpoint, other: StoredCheckpoint) -> str:
+    if lineage.overrules(head.manifest, other.manifest):
+        return "the run was deliberately rewound to it"
+    if lineage.knows_of(head.manifest, other.manifest):
+        return "it was saved by a job that had left the other behind"
+    return "it is trained furthest"
+
+
+def _own_work_under(root: Store) -> Iterator[tuple[Store, str]]:
+    """The runs and checkpoints at or under `root`, nearest first, each with a few words on what it holds."""
+    waiting = deque([(root, 0)])
+    for _ in range(_MOST_FOLDERS_SEARCHED):
+        if not waiting:
+            return
+        store, depth = waiting.popleft()
+        with suppress(StorageError):  # such as a link to nowhere, or the directory that the spare is standing in for
+            place = identify(store)
+            holds = _what_it_holds(place.store) if place.is_ours else None
+            if holds is not None:
+                yield store, holds
+            if place.kind in (Kind.OTHER, Kind.RUN) and depth < _DEEPEST_SEARCH and not store.is_file():
+                folders = sorted(set(store.names()) - store.sizes().keys())
+                waiting += [(store.at(name), depth + 1) for name in folders if step_of_folder(name) is None]
+
+
+def _what_it_holds(store: Store) -> str | None:
+    """`None` if it holds no training. What `torchkeep.save` writes, such as starting weights, is at step 0."""
+    try:
+        checkpoints, unreadable = search_at(store)
+    except UnsupportedError:
+        return "a checkpoint of a newer torchkeep"
+    if checkpoints and checkpoints[0].manifest.step > 0:
+        return f"step {checkpoints[0].manifest.step}"
+    return "a damaged checkpoint" if unreadable else None
+
+
+def _warn_of_other_tools(directory: Store) -> None:
+    series = run_position.find_series(directory)
+    if series is None:
+        return
+    names = run_position.others_checkpoints(series)
+    try:
+        latest = run_position.latest_of_series(series) or names[-1]
+    except TorchkeepError:
+        latest = names[-1]
+    warn(
+        f"{series.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
+        "torchkeep's, so this run starts afresh. "
+        f"To continue from them, call resume(initial={str(series.location(latest))!r})."
+    )
