@@ -212,6 +212,7 @@ READERS = {
     "load_weights": load_weights,
     "resume": resume,
     "sync": sync,
+    "convert": lambda run, scratch: tk.read(tk.convert(run, scratch))["notes"]["mark"],
     "verify": command("verify"),
     "prune": command("prune", "--last", "1"),
 }

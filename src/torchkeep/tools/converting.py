@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint
-from torchkeep.checkpoint.opening import OpenedCheckpoint, locate, open_checkpoint, saved_entry
+from torchkeep.checkpoint.opening import OpenedCheckpoint, locate, saved_entry, use_checkpoint
 from torchkeep.errors import warn
 from torchkeep.storage.locate import PathLike
 from torchkeep.tools import computed, importing
@@ -62,20 +62,22 @@ def convert(
     target = plan_destination(
         destination, [store], to=to, config=config, shard_size=shard_size, force=force, storage_options=storage_options
     )
-    checkpoint = open_checkpoint(store)
-
     selects_weights = any(option is not None for option in (part, rename, only, skip, dtype))
     keeps_all_entries = target.format == "torchkeep" and not selects_weights
-    if keeps_all_entries and checkpoint.stored is not None:
-        _copy_our_entries(checkpoint.stored, target)
-    elif keeps_all_entries and isinstance(checkpoint.tree, dict) and not importing.is_bare(checkpoint.tree):
-        _copy_foreign_entries(checkpoint, target)
-    else:
-        selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-        weights = {name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()}
-        if float_dtype is not None:
-            weights = computed.cast_floats(weights, float_dtype)
-        target.write_weights(weights, float_dtype, checkpoint)
+
+    def write(checkpoint: OpenedCheckpoint) -> None:
+        if keeps_all_entries and checkpoint.stored is not None:
+            _copy_our_entries(checkpoint.stored, target)
+        elif keeps_all_entries and isinstance(checkpoint.tree, dict) and not importing.is_bare(checkpoint.tree):
+            _copy_foreign_entries(checkpoint, target)
+        else:
+            selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
+            weights = {name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()}
+            if float_dtype is not None:
+                weights = computed.cast_floats(weights, float_dtype)
+            target.write_weights(weights, float_dtype, checkpoint)
+
+    use_checkpoint(store, None, write)
     return target.path
 
 

@@ -1,0 +1,57 @@
+"""Two jobs on a store without locks, with one of them held up at the worst moment."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import torchkeep as tk
+from tests.runs import collected_warnings, mark, mark_of, marked, save_steps
+from torchkeep.storage.remote import RemoteStore
+from torchkeep.training import writer
+
+
+class NothingShared(dict):
+    """Keeps the sessions of this process as unaware of each other as two processes are."""
+
+    def __setitem__(self, key, value):
+        pass
+
+
+@pytest.mark.parametrize(("held_step", "other_step"), [(20, 11), (20, 20), (11, 20)])
+def test_one_job_is_stopped_and_the_others_checkpoint_is_sound(tmp_path, monkeypatch, held_step, other_step):
+    url, keep = f"memory://{tmp_path.name}/run", [tk.Last(1)]
+    save_steps(url, [10])
+    monkeypatch.setattr(writer, "_writers_by_directory", NothingShared())
+    about_to_commit, may_commit, publish = threading.Event(), threading.Event(), RemoteStore.publish
+
+    def hold_the_first_manifest(store, path, data):
+        if path.endswith("manifest.json") and not about_to_commit.is_set():
+            about_to_commit.set()
+            assert may_commit.wait(60)
+        publish(store, path, data)
+
+    monkeypatch.setattr(RemoteStore, "publish", hold_the_first_manifest)
+    state = marked()
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(save_steps, url, [held_step], keep=keep)
+        assert about_to_commit.wait(60)
+        with collected_warnings(), tk.Checkpointer(url, state, keep=keep) as other:
+            other.resume()
+            mark(state, other_step)
+            other.save(other_step)
+            other.wait()
+            may_commit.set()
+            errors = [held.exception()]
+            try:
+                mark(state, 30)
+                other.save(30)
+                other.wait()
+            except tk.StorageError as error:
+                errors.append(error)
+
+    (error,) = filter(None, errors)
+    assert isinstance(error, tk.StorageError)
+    assert "another job" in str(error).lower()
+    with collected_warnings(), tk.Checkpointer(url, state) as ckpt:
+        assert ckpt.resume().step == mark_of(state) == (held_step if held_step > other_step else 30)
