@@ -17,6 +17,7 @@ from torch import nn
 
 import torchkeep as tk
 from tests.processes import Child, in_new_process
+from tests.runs import collected_warnings, marked, save_steps
 
 
 def _printing(function, args, environment):
@@ -250,3 +251,31 @@ def test_the_workspace_stands_for_its_checkpoints(tmp_path):
         ckpt.save(3)
     assert tk.find(tmp_path).step == 3
     assert tk.read(tmp_path)["notes"] == {"mark": 7}
+
+
+def _train_and_warn(directory):
+    with collected_warnings() as messages:
+        run = tk.Run(directory)
+        with run.checkpointer(marked()) as ckpt:
+            step = ckpt.resume().step
+            ckpt.save(step + 1)
+    return step, run.checkpoints, messages
+
+
+@pytest.mark.parametrize("inside", [None, "checkpoints", "checkpoints/step-00000001-0000"])
+def test_a_run_that_lies_in_the_workspace_itself_is_continued_there(run, inside):
+    save_steps(run, [30])
+    if inside:
+        (run / inside).mkdir(parents=True)
+    assert in_new_process(_train_and_warn, run) == (30, run, [])
+    assert tk.find(run).step == 31
+
+
+def test_checkpoints_in_both_places_are_a_warning(run, tmp_path):
+    save_steps(run / "checkpoints", [30])
+    save_steps(tmp_path / "other", [1])
+    stray = tk.find(tmp_path / "other").path
+    stray.rename(run / stray.name)
+    step, folder, (message,) = in_new_process(_train_and_warn, run)
+    assert (step, folder) == (30, run / "checkpoints")
+    assert f"Both {run} and {run / 'checkpoints'} hold checkpoints" in message

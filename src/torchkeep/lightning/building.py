@@ -1,6 +1,7 @@
 """A whole Lightning trainer from a config: named defaults, amended by the user's YAML."""
 
 import logging
+import tempfile
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from torchkeep.lightning.packages import INSTALLED, Callback, package_of
 from torchkeep.lightning.statistics import DeviceStats
 from torchkeep.lightning.targets import Target, blamed_on, read_config, section
 from torchkeep.lightning.translating import checkpoint_options, series_rule
+from torchkeep.storage.local_files import explain
 from torchkeep.storage.locate import PathLike
 from torchkeep.training.run import Run
 
@@ -21,6 +23,7 @@ log = logging.getLogger("torchkeep")
 _MAIN_SAVER, _SERIES_SAVER = "model_checkpoint", "metrics_over_trainsteps_checkpoint"
 _NOT_ARGUMENTS = ("pretrained_checkpoint", "base_learning_rate", "scale_lr")
 _SECTIONS = ("trainer", "callbacks", "logger", "strategy", "precision")
+_BYTES_TO_TRY = 4096
 
 
 def build_trainer(
@@ -139,7 +142,20 @@ def _logger(value: Any, run: Run, package: ModuleType) -> Any:
         folder = {"name": "tensorboard", "version": ""}
     elif target.name == "CSVLogger":  # it would overwrite its file, so each start gets a version of its own
         folder = {"name": "csv"}
-    return target.build(package, package.loggers.TensorBoardLogger, save_dir=str(run.directory), **folder)
+    logger = target.build(package, package.loggers.TensorBoardLogger, save_dir=str(run.directory), **folder)
+    writes_files = isinstance(logger, package.loggers.TensorBoardLogger | package.loggers.CSVLogger)
+    if not writes_files or logger.save_dir != str(run.directory):
+        return logger
+    try:
+        with tempfile.TemporaryFile(dir=run.directory) as trial:  # only a real write finds a quota that is used up
+            trial.write(bytes(_BYTES_TO_TRY))
+    except OSError as error:
+        warn(
+            f"{explain('write to', run.directory, error)} "
+            f"Training goes on without the {type(logger).__name__}, which would stop it."
+        )
+        return package.loggers.logger.DummyLogger()  # callbacks such as LearningRateMonitor need some logger
+    return logger
 
 
 def _strategy(value: Any, package: ModuleType) -> Any:

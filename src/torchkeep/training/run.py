@@ -1,11 +1,13 @@
 """An experiment's workspace: its checkpoints, configs and logs in one directory."""
 
+import errno
 import itertools
 import logging
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,22 @@ import torch.distributed as dist
 import yaml
 
 from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS
+from torchkeep.catalog.listing import scan
 from torchkeep.distributed.communicator import is_distributed
-from torchkeep.errors import UsageError
+from torchkeep.errors import StorageError, UsageError, warn
 from torchkeep.storage.atomic import written_whole
-from torchkeep.storage.local_files import explained
+from torchkeep.storage.local_files import explain, explained
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.training.checkpointer import Checkpointer
 from torchkeep.training.provenance import as_plain
 
+_FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+
 
 class Run:
     """A directory with `checkpoints/`, `configs/` and `logs/`. All ranks may create it at once, and open it again.
+
+    If the disk is full or read-only, what cannot be written is a warning, so that a run can still be resumed from it.
 
     Args:
         directory: A local or mounted directory.
@@ -31,7 +38,7 @@ class Run:
 
     Attributes:
         directory: The workspace, as an absolute path.
-        checkpoints: Where `checkpointer` saves.
+        checkpoints: Where `checkpointer` saves: `checkpoints/`, or the directory itself if the run is there already.
         log: Appends to `logs/rank<n>.log`, as torchkeep's own lines and warnings do. Rank 0 also prints each line;
             the other ranks print only warnings and errors.
 
@@ -49,21 +56,30 @@ class Run:
                 "Give a directory, and pass the URL to run.checkpointer() as mirror=."
             )
         self.directory = Path(store_at(directory).location())
-        self.checkpoints = self.directory / WORKSPACE_CHECKPOINTS
+        self.checkpoints = _folder_of_checkpoints(self.directory)
         self._config = config
         self._rank = _rank()
         self._log_file = self.directory / "logs" / f"rank{self._rank}.log"
-        with explained("create", self.directory):
-            for folder in (self.checkpoints, self.directory / "configs", self._log_file.parent):
-                folder.mkdir(parents=True, exist_ok=True)
-        with explained("write", self._log_file):
-            self._log_file.open("a").close()
         _route_logging(self._log_file, self._rank)
         self.log = _FILES.logger_for(self._log_file)
+        with _warning_if_unwritable(f"Until that is mended, the lines for {self._log_file} are lost."):
+            self._create_folders_and_log()
         self.save_config("config", config)
 
+    def _create_folders_and_log(self) -> None:
+        try:
+            for folder in (self.checkpoints, self.directory / "configs", self._log_file.parent):
+                with explained("create", folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+            with explained("write", self._log_file):
+                self._log_file.open("a").close()
+        except StorageError as error:
+            if error.errno in _FULL_OR_READ_ONLY:
+                _FILES.unwritable.add(self._log_file)
+            raise
+
     def checkpointer(self, state: Mapping[str, Any], **options: Any) -> Checkpointer:
-        """A `Checkpointer` on `checkpoints/`, with this run's config. torchkeep's lines now go to this run's log.
+        """A `Checkpointer` on `checkpoints`, with this run's config. torchkeep's lines now go to this run's log.
 
         Example:
             >>> with tk.Run("experiment", config={"lr": 0.1}).checkpointer({"model": nn.Linear(2, 2)}) as ckpt:
@@ -92,16 +108,45 @@ class Run:
             return
         name = name.removesuffix(".yaml")
         text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-        for number in itertools.count(1):
-            path = self.directory / "configs" / (f"{name}.yaml" if number == 1 else f"{name}.{number}.yaml")
-            with explained("write", path):
-                if _create(path, text) or _holds(path, plain):
-                    break
-        if number > 1:
-            self.log.info("This start's config differs from %s.yaml, and is in %s", name, path)
+        with _warning_if_unwritable(f"The run goes on without this start's {name}.yaml."):
+            for number in itertools.count(1):
+                path = self.directory / "configs" / (f"{name}.yaml" if number == 1 else f"{name}.{number}.yaml")
+                with explained("write", path):
+                    if _create(path, text) or _holds(path, plain):
+                        break
+            if number > 1:
+                self.log.info("This start's config differs from %s.yaml, and is in %s", name, path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.directory)!r})"
+
+
+def _folder_of_checkpoints(workspace: Path) -> Path:
+    """Return `checkpoints/`, unless the run lies in the workspace itself, as a plain `Checkpointer` leaves it."""
+    usual = workspace / WORKSPACE_CHECKPOINTS
+    in_workspace = scan(store_at(workspace))
+    if not in_workspace.has_checkpoints and not in_workspace.leftovers:
+        return usual
+    in_usual = scan(store_at(usual))
+    if in_usual.has_checkpoints and in_workspace.has_checkpoints:
+        warn(
+            f"Both {workspace} and {usual} hold checkpoints. This Run continues those in {usual}. "
+            "Move the step folders that you do not want somewhere else."
+        )
+    if in_usual.has_checkpoints or (in_usual.leftovers and not in_workspace.has_checkpoints):
+        return usual
+    return workspace
+
+
+@contextmanager
+def _warning_if_unwritable(consequence: str) -> Iterator[None]:
+    """Turn a full or read-only disk into a warning. Any other failure, such as a wrong path, stays an error."""
+    try:
+        yield
+    except StorageError as error:
+        if error.errno not in _FULL_OR_READ_ONLY:
+            raise
+        warn(f"{error} {consequence}")
 
 
 def _rank() -> int:
@@ -139,11 +184,16 @@ class _FileHandler(logging.Handler):
     """Appends a run's lines to its own file, and torchkeep's to that of the run in use.
 
     A file is open only while a line is written, so a Run has nothing to close.
+
+    Attributes:
+        in_use: The file for torchkeep's own lines.
+        unwritable: The files that have lost lines. The user has been told once, and each new line is still tried.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.in_use = Path(os.devnull)
+        self.unwritable: set[Path] = set()
         self._paths: dict[str, Path] = {}
 
     def logger_for(self, path: Path) -> logging.Logger:
@@ -161,10 +211,18 @@ class _FileHandler(logging.Handler):
         run_logger = ".".join(record.name.split(".")[:2])  # a child of a run's logger writes to the same file
         path = self._paths.get(run_logger, self.in_use)
         try:
+            if path in self.unwritable:
+                path.parent.mkdir(exist_ok=True)
             with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(self.format(record) + "\n")
         except FileNotFoundError:
             pass  # the workspace has been removed, and this handler outlives it
+        except OSError as error:
+            if path not in self.unwritable:
+                self.unwritable.add(path)
+                # Not `warn`: a filter may make that an error, which must not come out of a call that logs.
+                notice = f"{explain('write', path, error)} Until that is mended, the lines for it are lost."
+                logging.getLogger("torchkeep").warning("%s", notice)
         except Exception:
             self.handleError(record)
 
