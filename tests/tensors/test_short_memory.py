@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torchkeep as tk
-from torchkeep.tensors import snapshot
+from torchkeep.tensors import memory_budget
 from torchkeep.tensors.snapshot import SnapshotBuffer
 
 V1 = ("4:memory:/job/step", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -22,8 +22,8 @@ def test_the_limit_of_a_parent_cgroup_counts_less_its_file_cache(tmp_path, run, 
     (job / usage).write_text(f"{99 << 20}\n")
     (job / "memory.stat").write_text(f"{statistic} {cache}\n")
     (tmp_path / "membership").write_text(membership + "\n")
-    monkeypatch.setattr(snapshot, "_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(snapshot, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory_budget, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory_budget, "_MEMBERSHIP", tmp_path / "membership")
     copies = []
     take = SnapshotBuffer.take
 

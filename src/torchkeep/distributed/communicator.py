@@ -6,6 +6,7 @@ A single process needs no group, so saving and resuming are the same code for an
 import ctypes
 import json
 import os
+import socket
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -77,7 +78,7 @@ class Communicator:
         _groups_made[self._name] += 1
         # torchrun keeps its store across restarts, so each restart needs keys of its own.
         key = f"torchkeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._name}/{_groups_made[self._name]}"
-        with self._communicating():
+        with self._communicating(self._explain_no_connection):
             # Unlike a group from `new_group`, this one needs no rank but its members, and it outlives
             # `destroy_process_group`.
             store = torch_private.prefixed_store(key, self._store)
@@ -232,18 +233,35 @@ class Communicator:
         return variants
 
     @contextmanager
-    def _communicating(self) -> Iterator[None]:
+    def _communicating(self, explain: Callable[[RuntimeError], str] | None = None) -> Iterator[None]:
         """Turn a failure of gloo into a `StorageError`, and refuse every exchange after one has failed."""
         if self._broken_reason:
             raise StorageError(self._broken_reason)
         try:
             yield
         except RuntimeError as error:
-            self._broken_reason = (
-                f"Another rank has gone, or did not answer within {self._timeout.total_seconds():g} s, so what was "
-                f"under way may not be saved. {_ADVICE} If a rank is just slow, raise timeout=."
-            )
+            self._broken_reason = (explain or self._explain_no_answer)(error)
             raise StorageError(self._broken_reason) from error
+
+    def _explain_no_answer(self, error: RuntimeError) -> str:
+        return (
+            f"Another rank has gone, or did not answer within {self._timeout.total_seconds():g} s, so what was "
+            f"under way may not be saved. {_ADVICE} If a rank is just slow, raise timeout=."
+        )
+
+    def _explain_no_connection(self, error: RuntimeError) -> str:
+        """Both causes are named, since a rank whose network is wrong looks to the others like one that never came."""
+        fact = str(error).partition("\n")[0].rstrip(". ")
+        interface = os.environ.get("GLOO_SOCKET_IFNAME")
+        setting = f"It is now {interface!r}."
+        if not interface:
+            setting = f"It is not set, so gloo takes the address of the name {socket.gethostname()}."
+        return (
+            f"Rank {dist.get_rank()} cannot connect to the other ranks over gloo: {fact}. torchkeep needs gloo "
+            "even if training uses NCCL. On every rank, set GLOO_SOCKET_IFNAME to the network interface that reaches "
+            f"the other hosts, such as eth0. {setting} If the network is right, another rank has gone, or did not "
+            f"answer within {self._timeout.total_seconds():g} s. {_ADVICE} If a rank is just slow, raise timeout=."
+        )
 
 
 def encode_message(value: Any) -> bytearray:

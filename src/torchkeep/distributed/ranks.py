@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchkeep.distributed.communicator import Communicator, is_distributed, ranks_of
+from torchkeep.distributed.hosts import share_host_memory
 from torchkeep.distributed.sharing import Sharing
 from torchkeep.errors import UsageError
 
@@ -40,6 +41,7 @@ class Ranks:
         self._collective, self._group, self._timeout = collective, group, timeout
         self._is_connected = False
         self._find_members()
+        share_host_memory(Communicator())  # a buffer is prepared before the other ranks can be asked
         self._calls_between_votes = self._calls_until_vote = 1
         self._voted_at = time.monotonic()
         self._open_vote: Callable[[], list[int]] | None = None
@@ -51,6 +53,7 @@ class Ranks:
                 self._find_members()
             self.communicator.connect()
             self.writer_communicator.connect()
+            share_host_memory(self.communicator)
             self._is_connected = True
         return self.communicator
 

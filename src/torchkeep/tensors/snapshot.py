@@ -1,13 +1,11 @@
 """Makes the one copy that training waits for: all tensors go into a reused buffer, laid out as the finished files."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -17,9 +15,8 @@ from torchkeep.storage import pages, threads
 from torchkeep.storage.threads import Job, run_all
 from torchkeep.tensors import raw
 from torchkeep.tensors.data_file import DataFile, FileLayout
+from torchkeep.tensors.memory_budget import memory_for_buffer
 
-# Training's own use of memory rises and falls, so the buffer never takes all that is left.
-_SHARE_OF_MEMORY = 0.75
 _SMALLEST_TO_PREPARE = 16 << 20
 _TOUCHED_AT_ONCE = 8 << 20
 
@@ -27,9 +24,6 @@ _SMALLEST_MEMMOVE = 1 << 20
 _LARGEST_MEMMOVE = 64 << 20
 _MOST_COPY_THREADS = 8
 _CUDA_HOST_REGISTER_PORTABLE = 1  # pinned for every device
-
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 class _FileViews(NamedTuple):
@@ -85,7 +79,7 @@ class SnapshotBuffer:
         """Fault in memory for a state of about this size in the background, so that the first save need not."""
         self.stop_preparing()
         # The size is a guess, and training has yet to take its own memory, so this leaves plenty.
-        is_worth_it = _SMALLEST_TO_PREPARE <= size <= _memory_for_buffer() / 3 and size > self._touched
+        is_worth_it = _SMALLEST_TO_PREPARE <= size <= memory_for_buffer() / 3 and size > self._touched
         if not is_worth_it or not self._allocate(size):
             return
         self._stop_preparing = threading.Event()
@@ -130,7 +124,7 @@ class SnapshotBuffer:
             return True
         if size > len(self._memory):
             self.release()  # first, so that its memory counts as available
-        if size - self._touched > _memory_for_buffer() or not self._allocate(size):
+        if size - self._touched > memory_for_buffer() or not self._allocate(size):
             self.release()
             return False
         self._touched = size
@@ -219,68 +213,3 @@ class _PinnedMemory:
 
 def _address_of(memory: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-class _CgroupFiles(NamedTuple):
-    """Where one version of Linux control groups reports memory."""
-
-    mount: str
-    limit: str
-    usage: str
-    file_cache: tuple[str, ...]
-    """The statistics that count the file cache. It is part of the usage, but the kernel gives it back when needed."""
-
-
-_CGROUP_V1 = _CgroupFiles(
-    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
-)
-_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", "active_file"))
-
-
-def _memory_for_buffer() -> float:
-    """Return how many more bytes this rank's buffer may take, given the limits of the machine and of its cgroups."""
-    available = min([_memory_left_on_machine(), *_memory_left_in_cgroups()])
-    ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return available * _SHARE_OF_MEMORY / ranks_on_machine
-
-
-def _memory_left_on_machine() -> int:
-    with suppress(OSError, KeyError):
-        return _read_statistics(Path("/proc/meminfo"))["MemAvailable:"] * 1024
-    # Without /proc there are only guesses: a third of all memory, or else a fixed amount.
-    with suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
-    return 4 << 30
-
-
-def _memory_left_in_cgroups() -> Iterator[int]:
-    """Yield what is left under each limit that applies to this process."""
-    try:
-        memberships = _MEMBERSHIP.read_text().splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if not controllers:
-            files = _CGROUP_V2
-        elif "memory" in controllers.split(","):
-            files = _CGROUP_V1
-        else:
-            continue
-        # A limit may be set on any ancestor, as SLURM does; a container sees its own group as the root.
-        own_group = Path(group.lstrip("/"))
-        for ancestor in (own_group, *own_group.parents):
-            folder = _CGROUPS / files.mount / ancestor
-            with suppress(OSError, ValueError):  # no such group here, or a limit of "max"
-                left = int((folder / files.limit).read_text()) - int((folder / files.usage).read_text())
-                statistics = _read_statistics(folder / "memory.stat")
-                yield left + sum(statistics.get(name, 0) for name in files.file_cache)
-
-
-def _read_statistics(path: Path) -> dict[str, int]:
-    """Read a file that has a name and a number on each line."""
-    statistics = {}
-    for line in path.read_text().splitlines():
-        name, number, *_ = line.split()
-        statistics[name] = int(number)
-    return statistics
