@@ -64,6 +64,7 @@ class SignalRequests:
         self._is_writing, self._is_copying = is_writing, False
         if actions and threading.current_thread() is threading.main_thread():
             _open_requests.add(self)
+            loader_workers.shield_unforked_workers(_signals_in_use)
             for number in actions:
                 if signal.getsignal(number) is not _handle:
                     _earlier_handlers[number] = signal.signal(number, _handle) or signal.SIG_DFL
@@ -220,8 +221,8 @@ def _unblock_after_fork() -> None:
 def _reset_in_child() -> None:
     _open_requests.clear()
     _restore_handlers(set(_earlier_handlers))
-    if _blocked_for_fork.numbers and loader_workers.is_being_forked():
-        loader_workers.obey_parent_alone(_blocked_for_fork.numbers)
+    if _blocked_for_fork.numbers and loader_workers.is_being_started():
+        loader_workers.shield_forked_worker(_blocked_for_fork.numbers)
     else:
         _unblock_after_fork()
 
