@@ -1,4 +1,4 @@
-"""Every use of the private parts of `multiprocessing`. Import it only on POSIX. It is tested with Python 3.10 to 3.13.
+"""Every use of the private parts of `multiprocessing`. Import it only on POSIX. It works with Python 3.10 to 3.14.
 
 A process that is started by spawn or forkserver runs no `os.register_at_fork` hook of its parent's, and there is no
 public hook in its place. The one thing that it inherits is a mask of blocked signals, which then holds from its first
