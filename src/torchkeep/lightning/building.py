@@ -147,6 +147,7 @@ def _logger(value: Any, run: Run, package: ModuleType) -> Any:
     if not writes_files or logger.save_dir != str(run.directory):
         return logger
     try:
+        run.directory.mkdir(parents=True, exist_ok=True)  # the Run may have failed to, and this tells why
         with tempfile.TemporaryFile(dir=run.directory) as trial:  # only a real write finds a quota that is used up
             trial.write(bytes(_BYTES_TO_TRY))
     except OSError as error:

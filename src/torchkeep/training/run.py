@@ -6,8 +6,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +61,7 @@ class Run:
         self._log_file = self.directory / "logs" / f"rank{self._rank}.log"
         _route_logging(self._log_file, self._rank)
         self.log = _FILES.logger_for(self._log_file)
-        with _warning_if_unwritable(f"Until that is mended, the lines for {self._log_file} are lost."):
-            self._create_folders_and_log()
+        self._create_folders_and_log()
         self.save_config("config", config)
 
     def _create_folders_and_log(self) -> None:
@@ -74,9 +72,10 @@ class Run:
             with explained("write", self._log_file):
                 self._log_file.open("a").close()
         except StorageError as error:
-            if error.errno in _FULL_OR_READ_ONLY:
-                _FILES.unwritable.add(self._log_file)
-            raise
+            if error.errno not in _FULL_OR_READ_ONLY:  # a wrong path stays an error
+                raise
+            _FILES.unwritable.add(self._log_file)
+            warn(f"{error} Until that is mended, the lines for {self._log_file} are lost.")
 
     def checkpointer(self, state: Mapping[str, Any], **options: Any) -> Checkpointer:
         """A `Checkpointer` on `checkpoints`, with this run's config. torchkeep's lines now go to this run's log.
@@ -108,14 +107,19 @@ class Run:
             return
         name = name.removesuffix(".yaml")
         text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
-        with _warning_if_unwritable(f"The run goes on without this start's {name}.yaml."):
+        try:
             for number in itertools.count(1):
                 path = self.directory / "configs" / (f"{name}.yaml" if number == 1 else f"{name}.{number}.yaml")
                 with explained("write", path):
                     if _create(path, text) or _holds(path, plain):
                         break
-            if number > 1:
-                self.log.info("This start's config differs from %s.yaml, and is in %s", name, path)
+        except StorageError as error:
+            if error.errno not in _FULL_OR_READ_ONLY:
+                raise
+            warn(f"{error} The run goes on without {path}.")
+            return
+        if number > 1:
+            self.log.info("This start's config differs from %s.yaml, and is in %s", name, path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.directory)!r})"
@@ -136,17 +140,6 @@ def _folder_of_checkpoints(workspace: Path) -> Path:
     if in_usual.has_checkpoints or (in_usual.leftovers and not in_workspace.has_checkpoints):
         return usual
     return workspace
-
-
-@contextmanager
-def _warning_if_unwritable(consequence: str) -> Iterator[None]:
-    """Turn a full or read-only disk into a warning. Any other failure, such as a wrong path, stays an error."""
-    try:
-        yield
-    except StorageError as error:
-        if error.errno not in _FULL_OR_READ_ONLY:
-            raise
-        warn(f"{error} {consequence}")
 
 
 def _rank() -> int:
