@@ -28,6 +28,14 @@ def test_a_tilde_means_home(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["home"]
 
 
+@pytest.mark.parametrize("path", ["./~x", "./~", "~no-such-user-7f3a"])
+def test_a_tilde_that_names_no_home_is_part_of_a_name(tmp_path, monkeypatch, path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save_steps(path, [1])
+    assert steps_in(tmp_path / path) == [1]
+
+
 def test_the_script_may_change_directory(tmp_path, run, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from torchkeep.errors import TorchkeepError
 from torchkeep.manifest.manifest import number_to_json
-from torchkeep.storage.store import UNPUBLISHED, Store, read_bytes
+from torchkeep.storage import logs
+from torchkeep.storage.store import UNPUBLISHED, Store
 
 NAME = "metrics.jsonl"
 _SECONDS_BETWEEN_FLUSHES = 30
@@ -19,10 +20,8 @@ log = logging.getLogger("torchkeep")
 
 def read(store: Store) -> dict[int, dict[str, float]]:
     """The metrics by step. Where the log goes back, as it does after a restart or a rewind, the later lines count."""
-    if not store.is_file(NAME):
-        return {}
     reports: dict[int, dict[str, float]] = {}
-    for line in read_bytes(store.open(NAME)).splitlines():
+    for line in logs.read_log(store, NAME).splitlines():
         # A kill may have cut a line short.
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):
             report = json.loads(line)
@@ -35,15 +34,13 @@ def read(store: Store) -> dict[int, dict[str, float]]:
 
 
 def copy(source: Store, destination: Store) -> None:
-    """Bring the destination's log up to date. A log only grows, so the longer of two is the later."""
-    if _size_in(source) > _size_in(destination):
-        destination.make_folder()
-        destination.delete(NAME + UNPUBLISHED)
-        destination.publish(NAME, bytes(read_bytes(source.open(NAME))))
+    """Bring the destination's log up to date."""
+    logs.copy_log(source, destination, NAME)
 
 
-def _size_in(store: Store) -> int:
-    return store.open(NAME).size if store.is_file(NAME) else 0
+def is_its_file(name: str) -> bool:
+    """Whether a file in a run's directory is the log, or a part of it."""
+    return logs.start_of_part(NAME, name.removesuffix(UNPUBLISHED)) is not None
 
 
 class _Report(NamedTuple):
@@ -82,8 +79,7 @@ class MetricsLog:
         if not lines:
             return False
         try:
-            self._store.make_folder()
-            self._store.append_lines(NAME, "".join(lines).encode())
+            logs.append_to_log(self._store.impatient(), NAME, "".join(lines).encode())
         except TorchkeepError as error:
             log.info("The log of metrics lacks %d lines: %s", len(lines), error)
         return True

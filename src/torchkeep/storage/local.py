@@ -23,6 +23,7 @@ class LocalStore:
 
     checks_its_own_bytes = False
     has_real_folders = True
+    can_append = True
 
     def __init__(self, root: Path) -> None:
         self._root = self.local_path = root
@@ -83,7 +84,7 @@ class LocalStore:
         return LocalReader(self._root / path)
 
     @contextmanager
-    def create(self, path: str) -> Iterator[LocalWriter]:
+    def create(self, path: str, size: int | None = None) -> Iterator[LocalWriter]:
         with explained("write", self._root / path), create_file(self._root / path) as writer:
             yield writer
 

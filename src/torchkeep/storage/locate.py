@@ -40,7 +40,8 @@ def store_at(path: PathLike | Store, options: Options = None) -> Store:
         raise UsageError(f"storage_options must be a dict, not {type(options).__name__}.")
     url = _URL.fullmatch(os.fspath(path))
     if url is None:
-        return LocalStore(Path(path).expanduser().absolute())
+        # `Path.expanduser` would take "./~x" for "~x", and raises if there is no such user.
+        return LocalStore(Path(os.path.expanduser(path)).absolute())
     scheme, rest = url["scheme"].lower(), url["rest"]
     if url["chain"] or re.search(r"::\w+://", rest):
         raise UnsupportedError("Chained URLs, with `::`, are not supported. Give the URL of the store itself.")

@@ -74,6 +74,7 @@ class RemoteStore:
     local_path = None
     checks_its_own_bytes = True
     has_real_folders = False
+    can_append = False
 
     def impatient(self) -> "RemoteStore":
         return replace(self, _connection=self._connection.retrying_for(_IMPATIENT_RETRY_SECONDS))
@@ -115,14 +116,12 @@ class RemoteStore:
         return RemoteReader(self.location(path), size, fetch)
 
     @contextmanager
-    def create(self, path: str) -> Iterator[Writer]:
-        upload = upload_through_disk
+    def create(self, path: str, size: int | None = None) -> Iterator[Writer]:
         if self._connection.scheme in S3:
-            upload = upload_in_parts
-        with (
-            self._explaining_missing_folder(path),
-            upload(self._connection, self._path(path), self.location(path)) as writer,
-        ):
+            upload = upload_in_parts(self._connection, self._path(path), self.location(path), size)
+        else:
+            upload = upload_through_disk(self._connection, self._path(path), self.location(path))
+        with self._explaining_missing_folder(path), upload as writer:
             yield writer
 
     def touch(self, path: str) -> None:
@@ -148,12 +147,12 @@ class RemoteStore:
     def append_lines(self, path: str, lines: bytes) -> None:
         """Write the whole file again with the lines added, because an object cannot grow."""
         try:
-            earlier = self._call_impatiently("read", path, lambda system, name: system.cat_file(name))
+            earlier = self._call("read", path, lambda system, name: system.cat_file(name))
         except NotFoundError:
             earlier = b""
         if earlier and not earlier.endswith(b"\n"):
             earlier += b"\n"
-        self.impatient().publish(path, earlier + lines)
+        self.publish(path, earlier + lines)
 
     def make_folder(self, folder: str = "") -> None:
         if not self._is_bucket:  # a bucket needs no folders, and this might create the bucket itself
@@ -168,9 +167,12 @@ class RemoteStore:
             self._call("delete", path, lambda system, name: system.rm_file(name))
 
     def delete_folder(self, folder: str) -> None:
-        if not self._is_bucket:
-            with suppress(TorchkeepError):  # a folder that stays behind harms nothing
+        with suppress(TorchkeepError):  # a folder that stays behind harms nothing
+            if not self._is_bucket:
                 self._call_impatiently("delete", folder, lambda system, name: system.rmdir(name))
+            # The root stays: it may be the bucket itself, or a folder that its owner has given permissions.
+            elif folder and not self.impatient().names(folder):
+                self._call_impatiently("delete", folder, self._delete_empty_folder_of_bucket)
 
     def lock(self) -> AbstractContextManager[bool]:
         return nullcontext(False)
@@ -188,6 +190,16 @@ class RemoteStore:
     @property
     def _is_bucket(self) -> bool:
         return self._connection.scheme in _BUCKETS
+
+    def _delete_empty_folder_of_bucket(self, system: Any, name: str) -> None:
+        """A hierarchical bucket keeps a folder after its last file has gone. On a flat one this finds nothing."""
+        if self._connection.scheme in S3:
+            bucket, key, _ = system.split_path(name)
+            system.call_s3("delete_object", Bucket=bucket, Key=f"{key}/", **system.req_kw)
+        elif self._connection.scheme in _AZURE:  # adlfs's `rmdir` does nothing below a container
+            system.rm_file(name)
+        else:
+            system.rmdir(name)
 
     def _path(self, path: str) -> str:
         if not path:

@@ -29,13 +29,31 @@ _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _TRANSIENT_CODES = {
     "RequestTimeout",
-    "SlowDown",
+    "RequestTimeoutException",
     "IncompleteBody",
     "BadDigest",
     "XAmzContentSHA256Mismatch",
     "InternalError",
+    # The rest are what botocore takes for throttling.
+    "BandwidthLimitExceeded",
+    "EC2ThrottledException",
+    "LimitExceededException",
+    "PriorRequestNotComplete",
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestThrottledException",
+    "SlowDown",
+    "ThrottledException",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+    "TransactionInProgressException",
 }
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504, 509)
+_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+# The answer to a HEAD request has no body, so an expired token gives only this code.
+_BARE_REFUSAL = "400"
 # These are matched by name, because the libraries that define them (botocore, aiohttp, requests) may not be installed.
 _TRANSIENT_CLASS_NAMES = {
     "ConnectionError",
@@ -106,21 +124,38 @@ class Connection:
         `action` and `location` are for the message of a failure.
         """
         deadline, pause = time.monotonic() + self.retry_seconds, 0.1
+        was_refused = False
         while True:
+            system = None
             try:
-                return request(self._system())
+                system = self._system()
+                return request(system)
             except Exception as error:
-                is_transient = _is_transient(error)
-                failure = self._explain(action, location, error, is_transient)
-                if isinstance(error, PermissionError):  # so that renewed credentials are found next time
-                    _systems.pop((os.getpid(), self.cache_key), None)
-            if not is_transient or time.monotonic() + pause > deadline:
+                may_pass = _is_transient(error)
+                failure = self._explain(action, location, error, may_pass)
+                if not may_pass and _is_about_credentials(error):
+                    # A client keeps the credentials that it was made with. A new one looks for them again.
+                    self._forget(system)
+                    if not self._has_fixed_key():
+                        # Expired ones may be renewed at any moment. Others get one more try.
+                        may_pass = _has_expired(error) or not was_refused
+                    was_refused = True
+            if not may_pass or time.monotonic() + pause > deadline:
                 # Raised outside `except`, it has no link to the original error, whose text may hold a credential.
                 raise failure
             log.debug("Trying again: %s", failure)
             # A random pause keeps the ranks from all retrying at once. SystemRandom leaves training's generators alone.
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _has_fixed_key(self) -> bool:
+        """Return whether the user gave the key itself, and not a place, such as a file, where it may be renewed."""
+        return bool(self.options.get("key") or (self.options.get("client_kwargs") or {}).get("aws_access_key_id"))
+
+    def _forget(self, system: Any) -> None:
+        key = os.getpid(), self.cache_key
+        if _systems.get(key) is system:  # otherwise another thread has made a new one already
+            _systems.pop(key, None)
 
     def _system(self) -> Any:
         """Return this process's file system object, which is made on first use."""
@@ -153,7 +188,7 @@ class Connection:
             fact, advice = "its bucket does not exist", "Check its name, or create it."
         elif is_transient:
             advice = "Check the network and the store, then try again."
-        elif isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+        elif _is_about_credentials(error):
             advice = "Check the credentials, and what they are allowed to do."
         else:
             advice = "Check the URL and storage_options."
@@ -206,6 +241,21 @@ def _is_transient(error: Exception) -> bool:
         if isinstance(cause, socket.gaierror) or class_names & _TRANSIENT_CLASS_NAMES:
             return True
     return False
+
+
+def _is_about_credentials(error: Exception) -> bool:
+    """Return whether the request lacked credentials, or those that it had were refused."""
+    for cause in _causes(error):
+        response = _server_response(cause)
+        if response.status in (401, 403) or response.code == _BARE_REFUSAL:
+            return True
+        if isinstance(cause, PermissionError) or "Credential" in type(cause).__name__:
+            return True
+    return _has_expired(error)
+
+
+def _has_expired(error: Exception) -> bool:
+    return any(_server_response(cause).code in _EXPIRED_CODES for cause in _causes(error))
 
 
 class _ExecutorThatWorksAtExit(ThreadPoolExecutor):

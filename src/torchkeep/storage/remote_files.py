@@ -1,6 +1,7 @@
 """Reads a remote file by ranges, and writes one so that a failure publishes nothing."""
 
 import io
+import math
 import tempfile
 import threading
 from collections import deque
@@ -22,11 +23,13 @@ _REQUESTS_AT_ONCE = 4
 # The states of a page.
 _ABSENT, _DOWNLOADING, _PRESENT = range(3)
 
-
-_FIRST_PART_SIZE = 16 << 20
+_SMALLEST_PART = 16 << 20
 _PARTS_AT_ONCE = 4
-# S3 takes at most 10,000 parts. The size of a part grows after every so many, which lets a file reach 1.6 TiB.
-_PARTS_PER_SIZE = 500
+# S3 takes at most 10,000 parts, and Cloudflare R2 needs all but the last to have one size.
+_MOST_PARTS = 10_000
+# A file of unknown size has equal parts up to 78 GiB. They then grow after every so many, which lets it reach 1.7 TiB.
+_EQUAL_PARTS = 5000
+_PARTS_PER_SIZE = 125
 # The client's own limits do not cover a server that stops taking a request's body.
 _SECONDS_PER_REQUEST = 300
 
@@ -123,9 +126,9 @@ class RemoteReader:
 
 
 @contextmanager
-def upload_in_parts(connection: Connection, path: str, location: str) -> Iterator[Writer]:
+def upload_in_parts(connection: Connection, path: str, location: str, size: int | None) -> Iterator[Writer]:
     """Write a file to S3. It appears only if the block ends without an error."""
-    upload = _MultipartUpload(connection, path, location)
+    upload = _MultipartUpload(connection, path, location, size)
     try:
         yield upload
         upload.finish()
@@ -157,8 +160,9 @@ class _TemporaryFileWriter:
 class _MultipartUpload:
     """An upload to S3. Each part is a copy, so the caller may reuse its memory as soon as `write` returns."""
 
-    def __init__(self, connection: Connection, path: str, location: str) -> None:
+    def __init__(self, connection: Connection, path: str, location: str, size: int | None) -> None:
         self._connection, self._path, self._location = connection, path, location
+        self._final_size = size
         # Empty until there is more than one part: a smaller file goes in a single request.
         self._upload_id_field: dict[str, str] = {}
         self._next_part = io.BytesIO()
@@ -170,8 +174,7 @@ class _MultipartUpload:
     def write(self, data: memoryview) -> None:
         self._size += len(data)
         while data:
-            part_size = _FIRST_PART_SIZE * (1 + self._parts_started // _PARTS_PER_SIZE)
-            room = part_size - self._next_part.tell()
+            room = part_size(self._parts_started, self._final_size) - self._next_part.tell()
             if room:
                 self._next_part.write(data[:room])
                 data = data[room:]
@@ -240,6 +243,15 @@ class _MultipartUpload:
             return self._connection.call("write", self._location, request)
         except NotFoundError:
             raise StorageError(f"Cannot write {self._location}: the store has dropped the upload. Try again.") from None
+
+
+def part_size(parts_before: int, file_size: int | None) -> int:
+    """Return the size of an upload's next part."""
+    if file_size is not None:
+        return _SMALLEST_PART * max(math.ceil(file_size / (_SMALLEST_PART * _MOST_PARTS)), 1)
+    if parts_before < _EQUAL_PARTS:
+        return _SMALLEST_PART
+    return _SMALLEST_PART * (2 + (parts_before - _EQUAL_PARTS) // _PARTS_PER_SIZE)
 
 
 def _pages_for(size: int) -> int:

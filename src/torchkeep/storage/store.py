@@ -53,6 +53,10 @@ class Store(Protocol):
     def has_real_folders(self) -> bool:
         """Whether folders exist on their own. If not, a deleted checkpoint's may still be listed for a while."""
 
+    @property
+    def can_append(self) -> bool:
+        """Whether a file can grow. If not, `append_lines` writes all of it again."""
+
     def location(self, path: str = "") -> Location:
         """Return the path in the form in which users see it."""
 
@@ -77,8 +81,11 @@ class Store(Protocol):
 
     def open(self, path: str) -> Reader: ...
 
-    def create(self, path: str) -> AbstractContextManager[Writer]:
-        """Write a new file. Its bytes are durable once the block has ended without an error."""
+    def create(self, path: str, size: int | None = None) -> AbstractContextManager[Writer]:
+        """Write a new file. Its bytes are durable once the block has ended without an error.
+
+        `size` is what it will come to, if that is known. A bucket chooses the size of its parts by it.
+        """
 
     def touch(self, path: str) -> None:
         """Make an empty file, unless there is one. It is durable once its folder is synced."""
