@@ -1,10 +1,10 @@
 """The entry point: puts the verbs together, and turns what they raise into a message and an exit status."""
 
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple
 
 import typer
@@ -39,16 +39,21 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="%(message)s")
+    out, err = output.StreamToPipe(sys.stdout), output.StreamToPipe(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        logging.basicConfig(format="%(message)s")
+        try:
+            _run_verb()
+        finally:
+            out.flush()  # Python's own flush, at exit, would change the status if the pipe is closed
+
+
+def _run_verb() -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", TorchkeepWarning)
             warnings.showwarning = _show_warning
             _build_app()(prog_name="torchkeep")
-    except BrokenPipeError:
-        # Python flushes stdout at exit, which would fail on the closed pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(output.EXIT_COULD_NOT_RUN)
     except DamagedError as error:
         output.print_error(str(error))
         sys.exit(output.EXIT_PROBLEM_FOUND)

@@ -6,9 +6,10 @@ Text from files and users is never taken for markup or escape codes. A pipe gets
 import itertools
 import json
 import math
+import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -30,6 +31,36 @@ _DOTS_ACROSS = 2
 _DOTS_DOWN = 4
 _DOT_BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
 _BRAILLE_START = 0x2800
+
+
+class StreamToPipe:
+    """Stands for stdout or stderr, and drops what is written once nobody reads it, as after `| head`.
+
+    So a verb finishes its work, and its status is about that. rich and click would exit with 1, which means damage.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, data: str) -> int:
+        try:
+            return self._stream.write(data)
+        except BrokenPipeError:
+            self._drop_the_rest()
+            return len(data)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            self._drop_the_rest()
+
+    def _drop_the_rest(self) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def text(value: object, style: str = "") -> Text:
