@@ -1,8 +1,8 @@
-"""Where converted or averaged weights go: the format, the config, and what `force` may replace."""
+"""Where converted or averaged weights go: the path, the format and the config."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,19 @@ from typing import Any
 import torch
 
 from torchkeep import progress
-from torchkeep.catalog import commit, metrics_log
-from torchkeep.catalog.identify import Identified, identify
+from torchkeep.catalog import commit
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.checkpoint.opening import OpenedCheckpoint
 from torchkeep.errors import NotFoundError, UsageError, warn
-from torchkeep.foreign import hugging_face
 from torchkeep.foreign.documents import parse_json
-from torchkeep.manifest import filenames
+from torchkeep.masking import masked_paths
 from torchkeep.names import listed
-from torchkeep.storage.atomic import written_whole
-from torchkeep.storage.locate import PathLike, local_destination, store_at
+from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors import dtypes
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import weight_files
+from torchkeep.tools.replacing import CONFIG_FILES, checked_path, replacing
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.tree import Saved
 
@@ -33,8 +31,6 @@ ConfigSource = PathLike | Mapping[str, Any] | None
 _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
 _UNSUPPORTED_SUFFIXES = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
-_CONFIG_FILES = (weight_files.MODEL_CONFIG, weight_files.ADAPTER_CONFIG)
-_FILES_OF_A_RUN = (".lock", metrics_log.NAME)
 _DEFAULT_SHARD_SIZE = "5GB"
 _SIZE = re.compile(r"(?P<number>\d{1,18}(?:\.\d+)?) ?(?P<unit>(?:[kmg]i?)?)b?")
 _BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -65,7 +61,7 @@ class Destination:
 
     def write_checkpoint(self, entries: Mapping[str, Any], size: int | None, **manifest_fields: Any) -> None:
         """Write saved trees as a torchkeep checkpoint. `size` is the total for the progress bar, if it is known."""
-        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+        with replacing(self.path, self.force) as draft, progress.bar(self.path.name, size) as advance:
             draft.mkdir()
             store = store_at(draft)
             manifest = Lineage().next_manifest(**manifest_fields)
@@ -74,7 +70,7 @@ class Destination:
 
     def _write_file(self, weights: dict[str, Any]) -> None:
         size = _size_of(weights)
-        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+        with replacing(self.path, self.force) as draft, progress.bar(self.path.name, size) as advance:
             if self.format == "pt":
                 weight_files.write_pt(draft, weights, advance)
             else:
@@ -85,7 +81,7 @@ class Destination:
     ) -> None:
         weights = weight_files.name_for_hugging_face(weights, config)
         size = _size_of(weights)
-        with written_whole(self.path, replace=self.force) as draft, progress.bar(self.path.name, size) as advance:
+        with replacing(self.path, self.force) as draft, progress.bar(self.path.name, size) as advance:
             draft.mkdir()
             if weight_files.is_adapter_config(config):
                 weight_files.write_safetensors(draft / "adapter_model.safetensors", weights, advance)
@@ -144,63 +140,6 @@ def _size_of(weights: Mapping[str, Any]) -> int:
     return sum(value.nbytes for value in weights.values() if isinstance(value, LazyTensor))
 
 
-def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *, for_run: bool = False) -> Path:
-    """Return the destination as a local path, or raise if it exists and must not be replaced.
-
-    Even with `force`, no source, no part of a run and no unrelated file is lost. A whole run is replaced only by
-    another run, which the caller announces with `for_run`.
-    """
-    path = local_destination(destination)
-    if not path.exists():
-        return path
-    if not force:
-        raise UsageError(f"{path} already exists. Choose a new path, or replace it with --force (force=True).")
-    store = store_at(path)
-    existing = identify(store)
-    for source in sources:
-        _check_source_survives(path, existing, source)
-    real_path = path.resolve()
-    if _is_step_folder(real_path.name) or _is_step_folder(real_path.parent.name):
-        raise UsageError(f"{path} is part of a run, so it is not replaced. Choose another path.")
-    if not path.is_dir() or not store.names():
-        return path
-
-    if existing.is_run and not for_run:
-        raise UsageError(f"{path} is a run, and all its checkpoints would be lost. Choose another path.")
-    if not existing.is_ours and not hugging_face.choose(store.sizes()):
-        raise UsageError(f"{path} is a folder that is no checkpoint, so it is not replaced. Choose another path.")
-    unrelated = [name for name in sorted(store.names()) if not _belongs_to(existing, name)]
-    if unrelated:
-        raise UsageError(f"Replacing {path} would also delete {listed(unrelated)}. Move that, or choose another path.")
-    return path
-
-
-def _check_source_survives(path: Path, existing: Identified, source: Store) -> None:
-    source_path = source.local_path
-    if source_path is None:
-        return
-    if source_path.resolve().is_relative_to(path.resolve()):
-        raise UsageError(f"Replacing {path} would delete the source, {source_path}. Choose another path.")
-    if not path.resolve().is_relative_to(source_path.resolve()):
-        return
-    # An export may lie beside a run's checkpoints, and an imported run among its originals. Neither is a part of them.
-    if not existing.is_ours and not identify(source).is_run:
-        raise UsageError(f"{path} is inside the source, {source_path}, so it is not replaced. Choose another path.")
-
-
-def _is_step_folder(name: str) -> bool:
-    return filenames.step_of_folder(name) is not None
-
-
-def _belongs_to(folder: Identified, name: str) -> bool:
-    """Whether a name in a folder is part of its run or checkpoint. A tokenizer or a script is not."""
-    if folder.is_run:
-        return _is_step_folder(name) or name in _FILES_OF_A_RUN
-    if folder.is_ours:
-        return name.endswith((filenames.DATA, filenames.INDEX, filenames.MANIFEST))
-    return name in _CONFIG_FILES or bool(hugging_face.choose([name]))
-
-
 def _read_given_config(given: ConfigSource, storage_options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     if given is None or isinstance(given, Mapping):
         return given
@@ -216,6 +155,11 @@ def _config_of(source: OpenedCheckpoint) -> Mapping[str, Any] | None:
     if source.stored is not None:
         config = source.config  # a script may save any config of its own
         if isinstance(config, dict) and ("model_type" in config or weight_files.is_adapter_config(config)):
+            if hidden := list(masked_paths(config)):
+                warn(
+                    f"The config in {source.stored.path} has {listed(hidden)} masked as secret, and so will the "
+                    "export's. If the model needs that, give its config with --config, or config=."
+                )
             return config
         return None
     if source.store.is_file():
@@ -224,7 +168,7 @@ def _config_of(source: OpenedCheckpoint) -> Mapping[str, Any] | None:
 
 
 def _read_config_in(folder: Store) -> Mapping[str, Any] | None:
-    for name in _CONFIG_FILES:
+    for name in CONFIG_FILES:
         if folder.is_file(name):
             return parse_json(folder.open(name))
     return None

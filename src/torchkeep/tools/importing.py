@@ -15,11 +15,10 @@ from torchkeep.checkpoint.opening import locate
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
 from torchkeep.foreign import formats, run_position
 from torchkeep.progress import bar
-from torchkeep.storage.atomic import written_whole
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools.destinations import checked_path
+from torchkeep.tools.replacing import checked_path, replacing
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.training.metrics import extremes_with
 from torchkeep.weights.finding import members
@@ -65,7 +64,7 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
     path = checked_path(run, [source], force, for_run=True)
     originals = [_survey(source, name) for name in run_position.others_checkpoints(source)]
     _assign_steps([original for original in originals if not original.skipped])
-    with written_whole(path, replace=force) as draft:
+    with replacing(path, force, for_run=True) as draft:
         draft.mkdir()
         _write_run(store_at(draft), source, [original for original in originals if not original.skipped])
         if all(original.skipped for original in originals):

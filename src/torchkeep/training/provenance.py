@@ -1,45 +1,40 @@
 """What a run was made with, as each manifest records it: the script's config, and the software's versions."""
 
-import argparse
-import dataclasses
-import enum
 import os
 import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
-from numbers import Integral, Real
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchkeep.errors import UsageError, warn
-from torchkeep.masking import MASK, is_secret, masked, masked_command
+from torchkeep.errors import warn
+from torchkeep.masking import MASK, masked_command, masked_config
 from torchkeep.names import listed
+from torchkeep.training import configs
 
-_DEEPEST = 50
+# As "<Optimizer object>" or "BertConfig {...}".
+_TEXT_OF_AN_OBJECT = re.compile(r"<.*>|\w+ ?[({].*", re.DOTALL)
 
 
 def as_plain(config: object) -> dict[Any, Any] | None:
     """A config as dicts, lists, numbers and text, with secrets masked. Any other object is described in text."""
     if config is None:
         return None
-    plain = _plain(config, 0)
-    if not isinstance(plain, dict):
-        raise UsageError(f"config= takes a mapping, Namespace, dataclass or OmegaConf, not a {type(config).__name__}.")
-    return plain
+    return masked_config(configs.unmasked(config))
 
 
 def warn_of_config_changes(was: Any, now: Any, path: object) -> None:
     """Warn if the config saved in the checkpoint at `path` differs from the script's, where both have one."""
     if was is None or now is None:
         return
-    changes = list(_changes(was, now))
+    # An earlier release masked less, and what it left in the clear must not be printed.
+    changes = list(_changes(masked_config(was), now))
     if changes:
         warn(
             f"The config has changed since {path} was saved: {listed(changes, 30)}. Where the state holds a value "
@@ -64,6 +59,8 @@ def environment() -> dict[str, Any]:
 
 def _changes(was: Any, now: Any, path: str = "") -> Iterator[str]:
     if isinstance(was, dict) and isinstance(now, dict):
+        if "model_type" in now and "model_type" not in was and "transformers_version" in was:
+            was, now = _shared_with_dataclass_fields(was, now)
         for key in {**was, **now}:
             name = f"{path}.{key}" if path else str(key)
             if key not in now:
@@ -72,8 +69,29 @@ def _changes(was: Any, now: Any, path: str = "") -> Iterator[str]:
                 yield f"{name}: (new) -> {now[key]!r:.60}"
             else:
                 yield from _changes(was[key], now[key], name)
-    elif was != now and repr(was) != repr(now):  # the texts too, because NaN equals nothing
+    elif not _may_be_same(was, now):
         yield f"{path}: {_change_of_text(repr(was), repr(now))}"
+
+
+def _shared_with_dataclass_fields(was: dict[Any, Any], now: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Of a transformers config, an earlier release stored only the fields, so only those can be compared."""
+    names = [name for name in was if name in now and name not in ("transformers_version", "dtype")]
+    return {name: was[name] for name in names}, {name: now[name] for name in names}
+
+
+def _may_be_same(was: Any, now: Any) -> bool:
+    """Of a value that was masked, unresolved or stored as an object's text, too little is known to call it changed."""
+    if was == now or repr(was) == repr(now):  # the texts too, because NaN equals nothing
+        return True
+    if isinstance(was, list) and isinstance(now, list):
+        return len(was) == len(now) and not any(any(_changes(old, new)) for old, new in zip(was, now, strict=True))
+    if not isinstance(was, str):
+        return False
+    if was.endswith(MASK):
+        return str(now).startswith(was.removesuffix(MASK))
+    if isinstance(now, dict) and _TEXT_OF_AN_OBJECT.fullmatch(was):
+        return True
+    return "${" in was and "${" not in str(now)
 
 
 def _change_of_text(old: str, new: str) -> str:
@@ -82,66 +100,6 @@ def _change_of_text(old: str, new: str) -> str:
     if alike <= 40:
         return f"{old:.60} -> {new:.60}"
     return f"…{old[alike - 20 :]:.60} -> …{new[alike - 20 :]:.60}"
-
-
-def _plain(value: Any, depth: int, path: str = "") -> Any:
-    if depth > _DEEPEST:
-        raise UsageError(f"The config contains itself, or is nested over {_DEEPEST} deep. Pass a flatter form of it.")
-    value = _unwrapped(value)
-    if isinstance(value, Mapping):
-        return {_plain_key(key, depth + 1): _plain(item, depth + 1, f"{path}.{key}") for key, item in value.items()}
-    if is_secret(path) and _could_be_a_secret(value):
-        return MASK
-    if isinstance(value, list | tuple):
-        if all(isinstance(item, str) for item in value):  # it may be a command line
-            return masked_command(value)
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted((_plain(item, depth + 1) for item in value), key=repr)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, Integral):
-        return int(value)
-    if isinstance(value, Real):
-        return float(value)
-    if isinstance(value, str | os.PathLike):
-        return masked(str(value))
-    if hasattr(value, "__qualname__"):  # a class or a function
-        return f"{getattr(value, '__module__', '')}.{value.__qualname__}"
-    # An address differs in every process, and would look like a change.
-    return masked(re.sub(r" at 0x[0-9a-fA-F]+", "", str(value)))
-
-
-def _plain_key(key: Any, depth: int) -> Any:
-    if key is None or type(key) in (str, int, float, bool):
-        return key
-    return str(_plain(key, depth))
-
-
-def _could_be_a_secret(value: Any) -> bool:
-    """A switch such as `use_auth_token=True`, or an empty value, gives nothing away."""
-    return isinstance(value, str | bytes | int | list | tuple) and bool(value) and value is not True
-
-
-def _unwrapped(value: Any) -> Any:
-    """The mapping, list or value inside a config object, an enum member or an array."""
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and omegaconf.OmegaConf.is_config(value):
-        try:
-            return omegaconf.OmegaConf.to_container(value, resolve=True)
-        except omegaconf.errors.OmegaConfBaseException:
-            return omegaconf.OmegaConf.to_container(value, resolve=False)
-    if isinstance(value, argparse.Namespace | SimpleNamespace):
-        return vars(value)
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, type):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if hasattr(type(value), "tolist"):
-        return value.tolist()
-    return value
 
 
 @cache
