@@ -23,6 +23,13 @@ def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
 
 
+def attributes_of_module(module: nn.Module) -> dict[str, Any]:
+    """Return the attributes that a module's own code has given it, without the tables that every module has."""
+    bookkeeping = {*vars(nn.Module()), "_compiled_call_impl"}
+    plain = {name: value for name, value in vars(module).items() if name not in bookkeeping}
+    return {**module._parameters, **module._buffers, **module._modules, **plain}
+
+
 def non_persistent_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torchkeep.record import Record
-from torchkeep.tensors.boxes import Shape
+from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.data_file import Spec
 from torchkeep.tensors.lazy import LazyTensor
 
@@ -45,6 +45,42 @@ class Trainable:
     tensor: Any
     parameter: bool
     requires_grad: bool
+    changed: bool = False
+    """Whether training has changed `requires_grad`. If not, a live tensor keeps the flag that the script gave it."""
+
+
+@dataclass(eq=False)
+class Flattened:
+    """A tensor of a subclass, as the parts and the context that torch's flatten protocol gives."""
+
+    class_name: str
+    dtype: torch.dtype
+    shape: Shape
+    stride: Shape
+    parts: dict[str, Any]
+    context: Any
+    shard: Box | None = None
+    """Where one rank's shard lies in `shape`, if the parts are those of that shard alone."""
+
+
+PLAIN_SHARD = "torch:Tensor"
+"""The class of a `Flattened` shard that is a plain tensor, though other ranks may have quantised theirs."""
+
+
+class FlattenedRecord(Record):
+    """What `read` gives for a tensor subclass that it cannot build: its parts, and its context under "context"."""
+
+    def __init__(self, node: Flattened, fields: dict[str, Any]) -> None:
+        super().__init__(node.class_name.replace(":", "."), fields)
+        vars(self)["node"] = node
+
+
+@dataclass(eq=False)
+class Reference:
+    """A second place that holds the same object as an earlier one. Both are paths from where `attributes()` began."""
+
+    place: str
+    target: str
 
 
 @dataclass(eq=False)
@@ -78,14 +114,28 @@ class Captured:
     shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     """For each tensor that is part of a larger one, the shape of the whole and the part's offset in it."""
     per_rank: bool = False
+    requires: set[str] = field(default_factory=set)
+    """The features that a reader needs in order to decode `value`."""
 
 
+@dataclass(eq=False)
 class Live:
     """Marks a place whose value is not stored, because the script builds it again."""
+
+    description: str = ""
+    """What was there, if a restore is to check that the script has built the same."""
 
 
 SEQUENCES = (list, tuple, set, frozenset, deque)
 DICTS = (dict, OrderedDict, Counter, defaultdict)
+
+
+def detail(saved: Saved, key: str, kind: type) -> Any:
+    """Return a list or a dict from an object's details. It is empty if the checkpoint has none under that key."""
+    value = saved.details.get(key)
+    if isinstance(value, kind):
+        return value
+    return kind()
 
 
 def contents_of(node: Any) -> Any:

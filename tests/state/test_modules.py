@@ -214,7 +214,7 @@ def test_plain_attributes_continue_and_may_grow(run):
     assert_same(in_new_process(follow_and_save, run, 2), unbroken)
 
 
-@pytest.mark.parametrize("names", [(), ("updtes",), (3,)])
+@pytest.mark.parametrize("names", [("updtes",), (3,)])
 def test_attributes_that_do_not_exist_are_refused(run, names):
     with pytest.raises(tk.UsageError):
         save_once(run, {"ema": tk.attributes(Ema(network()), *names)})

@@ -89,3 +89,13 @@ def test_all_ranks_refuse_a_difference_in_one_rank_s_shard(run):
     saved[1].weight.data[:3] = saved[0].weight.data[:3]
     save_once(run, {"model": saved})
     on_ranks(2, resume_sharded, run)
+
+
+def test_a_tensor_that_two_entries_share_is_compared_by_its_hashes(run, monkeypatch):
+    model = nn.Linear(4, 4)
+    save_once(run, {"model": model, "again": nn.Sequential(model)})
+    monkeypatch.setattr("torchkeep.state.plan._read_part", pytest.fail)
+    other = nn.Linear(4, 4)
+    with tk.Checkpointer(run, {"model": other, "again": nn.Sequential(other)}) as ckpt:
+        ckpt.resume()
+    assert torch.equal(other.weight, model.weight)

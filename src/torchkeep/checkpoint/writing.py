@@ -128,7 +128,10 @@ class RankContents:
             if communicator.is_rank_0:
                 entries = write_indexes(store, folder, values, reports)
                 finite = all(report["finite"] for report in reports)
-                manifest = replace(manifest, entries=entries, finite=finite, world_size=communicator.size)
+                requires = tuple(sorted(set(manifest.requires).union(*(report["requires"] for report in reports))))
+                manifest = replace(
+                    manifest, entries=entries, finite=finite, requires=requires, world_size=communicator.size
+                )
                 if communicator.size > 1:
                     _check_files_are_visible(store, folder, manifest)
         return manifest
@@ -150,6 +153,7 @@ class RankContents:
         return {
             "files": written,
             "per_rank": [name for name, entry in self._entries.items() if entry.per_rank],
+            "requires": sorted({feature for entry in self._entries.values() for feature in entry.requires}),
             "finite": all(file.finite for file in self.files),
         }
 

@@ -11,7 +11,7 @@ from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
 VERSION = 1
-FEATURES: frozenset[str] = frozenset()
+FEATURES: frozenset[str] = frozenset({"plain-objects", "tensor-subclasses"})
 """The names in a manifest's `requires` that this release understands."""
 _OPENING = b'{\n  "checksum": "'
 _CHECKED_FROM = len(_OPENING) + DIGITS + 1

@@ -3,11 +3,10 @@
 What could not be restored is refused here, by its path. An object with state of its own goes to its handler.
 """
 
-import functools
 import math
-import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,22 +16,24 @@ from torch import nn
 from torchkeep.errors import UnsupportedError
 from torchkeep.state import instances, live
 from torchkeep.state.decode import DEFAULT_FACTORIES, SPELLINGS
+from torchkeep.state.flattened import take_apart
+from torchkeep.state.following import CODE, Following, describe_set_up, is_set_up
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.handlers import handler_for
 from torchkeep.state.handlers.protocol import Handler, StateNames
 from torchkeep.state.selections import PerRank
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import unwrap
-from torchkeep.tensors import dtypes, raw, shards, special
+from torchkeep.tensors import dtypes, raw, shards, special, subclasses
+from torchkeep.tensors.boxes import Shape
 from torchkeep.tensors.data_file import Spec
-from torchkeep.tree import SEQUENCES, Captured, child
+from torchkeep.tree import SEQUENCES, Captured, Flattened, child
 
 _DEEPEST = 100
 # Arrays and bytes up to these sizes are written into the JSON, and larger ones become tensors.
 _LARGEST_INLINE_ARRAY = 256
 _LARGEST_INLINE_BYTES = 4096
 _DICT_TAGS = {dict: "dict", OrderedDict: "ordered_dict", Counter: "counter", defaultdict: "default_dict"}
-_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type)
 _LIVE = {"$": "live"}
 
 
@@ -47,6 +48,14 @@ def capture(
             name: Encoder(name, names, entry_ids, gradients).run(value, name in per_rank)
             for name, value in entries.items()
         }
+
+
+def trainable_node(tensor: Any, parameter: bool, requires_grad: bool, changed: bool) -> dict[str, Any]:
+    """Return the tagged JSON of a `Trainable`, whose tensor has been encoded."""
+    node = {"$": "trainable", "tensor": tensor, "parameter": parameter, "requires_grad": requires_grad}
+    if changed:
+        node["changed"] = True
+    return node
 
 
 def _object_id(value: object) -> int:
@@ -74,6 +83,7 @@ class Encoder:
         self._first_at_address: dict[int, torch.Tensor] = {}
         self._ancestor_ids: list[int] = []
         self._code_is_rebuilt = False
+        self._following: Following | None = None
 
     def run(self, value: Any, per_rank: bool) -> Captured:
         self._captured.per_rank = per_rank
@@ -82,18 +92,22 @@ class Encoder:
         self._captured.value = self._encode(value, self._entry)
         return self._captured
 
-    def encode_part(self, value: Any, path: str, *, code_is_rebuilt: bool | None = None) -> Any:
+    def encode_part(
+        self, value: Any, path: str, *, code_is_rebuilt: bool | None = None, following: Following | None = None
+    ) -> Any:
         """Encode a value that a handler has taken out of its object.
 
         Args:
             code_is_rebuilt: Whether a function in the value is left out rather than refused. In a scheduler or a
                 parameter group it is part of the set-up, which the script runs again. By default, as around the object.
+            following: How to go into the plain objects in the value. Without it, they are refused.
         """
-        outer = self._code_is_rebuilt
+        outer = self._code_is_rebuilt, self._following
+        self._following = following
         if code_is_rebuilt is not None:
             self._code_is_rebuilt = code_is_rebuilt
         encoded = self._encode(value, path)
-        self._code_is_rebuilt = outer
+        self._code_is_rebuilt, self._following = outer
         return encoded
 
     def _encode(self, value: Any, path: str) -> Any:
@@ -109,6 +123,8 @@ class Encoder:
             return {"$": spelling.tag, "text": spelling.write(value)}
         if isinstance(value, torch.Tensor):
             return self._tensor_outside_module(value, path)
+        if self._following is not None and self._following.first_path(value) is not None:
+            return self._second_reference(value, path, self._following)
         contains_itself = id(value) in self._ancestor_ids
         if contains_itself and handler_for(value):
             return _LIVE
@@ -122,10 +138,22 @@ class Encoder:
     def _compound(self, value: Any, path: str) -> Any:
         """Encode a value that may have other values inside it."""
         value_type = type(value)
+        following = self._following
+        if following is not None:
+            is_plain = following.enters(value) and not handler_for(value)
+            if following.takes_all and not handler_for(value) and is_set_up(value):
+                return {**_LIVE, "was": describe_set_up(value)}
+            if is_plain or (following.takes_all and path != following.root):
+                following.note(value, path)
+            if is_plain:
+                return self._plain_object(value, path, following)
         if value_type in _DICT_TAGS:
             return self._dict(value, path)
         if value_type in SEQUENCES:
             return self._sequence(value, path)
+        if value_type is Flattened:
+            parts = {name: self._encode(part, f"{path}.{name}") for name, part in value.parts.items()}
+            return self._flattened(value, parts, path)
         if value_type is slice:
             return {"$": "slice", "items": self._encode([value.start, value.stop, value.step], path)}
         if value_type in (np.ndarray, np.memmap):
@@ -137,21 +165,48 @@ class Encoder:
         if handler := handler_for(value):
             return self._stateful(handler, value, path)
         if instance_kind := instances.kind_of(value):
-            contents = self._encode(instances.contents(value), path)
-            return {"$": "instance", "kind": instance_kind, "class": class_name(value_type), "contents": contents}
-        if self._code_is_rebuilt and isinstance(value, _CODE):
+            return self._instance(instance_kind, class_name(value_type), instances.contents(value), path)
+        if self._code_is_rebuilt and isinstance(value, CODE):
             return _LIVE
         if value_type is PerRank:
             self._refuse(path, "per_rank() is for whole entries", "Make it an entry of its own.")
-        self._refuse(
-            path,
-            f"it is of type {value_type.__name__}, which only pickling could store",
-            "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes().",
+        advice = (
+            "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes()."
         )
+        if following is not None and following.takes_all:
+            advice = f"If it holds no state, leave it out with skip=[{following.attribute_at(path)!r}]."
+        self._refuse(path, f"it is of type {value_type.__name__}, which only pickling could store", advice)
+
+    def _instance(self, kind: str, name: str, contents: Any, path: str) -> dict[str, Any]:
+        if kind == instances.PLAIN:
+            self._captured.requires.add("plain-objects")
+        return {"$": "instance", "kind": kind, "class": name, "contents": self._encode(contents, path)}
+
+    def _plain_object(self, value: object, path: str, following: Following) -> dict[str, Any]:
+        code_is_rebuilt, self._code_is_rebuilt = self._code_is_rebuilt, False
+        following.depth += 1
+        encoded = self._instance(instances.PLAIN, class_name(type(value)), following.data_of(value, path), path)
+        following.depth -= 1
+        self._code_is_rebuilt = code_is_rebuilt
+        return encoded
+
+    def _second_reference(self, value: object, path: str, following: Following) -> dict[str, Any]:
+        first_path = str(following.first_path(value))
+        # A container is restored only after its items, so none of them can be given it.
+        is_open_container = id(value) in self._ancestor_ids and not following.enters(value)
+        if not following.has_live_objects or (is_open_container and first_path != following.root):
+            self._refuse(path, f"it is the same object as {first_path}", "Save a flatter form of it.")
+        return self._reference(following.relative(path), following.relative(first_path))
+
+    def _reference(self, place: str, target: str) -> dict[str, Any]:
+        self._captured.requires.add("plain-objects")
+        return {"$": "reference", "place": place, "target": target}
 
     def _stateful(self, handler: Handler, value: Any, path: str) -> Any:
         # An EMA that holds the model, or a scheduler that holds its optimizer, refers to another entry.
         if path != self._entry and _object_id(value) in self._entry_ids:
+            if self._following is not None and self._following.takes_all:
+                return {**_LIVE, "was": describe_set_up(value)}
             return _LIVE
         return handler.capture(value, path, self)
 
@@ -174,6 +229,8 @@ class Encoder:
         encoded = {"$": _DICT_TAGS[type(value)], "items": items}
         if isinstance(value, defaultdict) and value.default_factory is not None:
             if value.default_factory not in DEFAULT_FACTORIES.values():
+                if self._following is not None and self._following.takes_all:
+                    return encoded  # it takes the factory of the live one
                 self._refuse(
                     path,
                     f"it is a defaultdict whose factory is not one of {', '.join(DEFAULT_FACTORIES)}",
@@ -189,15 +246,16 @@ class Encoder:
             parts = value
         if any(isinstance(part, torch.Tensor) or handler_for(part) for part in parts):
             self._refuse(path, "it is keyed by tensors or objects, which have no identity in a file", "Use names.")
-        return self._encode(value, path)
+        return self.encode_part(value, path)
 
     def _tensor_outside_module(self, tensor: torch.Tensor, path: str) -> Any:
         """Encode a tensor together with whether it is trained, which no module is there to remember."""
         is_parameter = isinstance(tensor, nn.Parameter)
         is_trained = tensor.requires_grad and tensor.is_leaf
         encoded = self.encode_tensor(tensor, path, weight=is_parameter)
-        if is_parameter or is_trained:
-            return {"$": "trainable", "tensor": encoded, "parameter": is_parameter, "requires_grad": is_trained}
+        changed = self.gradients is not None and tensor.is_leaf and self.gradients.baseline.flag_has_changed(tensor)
+        if is_parameter or is_trained or changed:
+            return trainable_node(encoded, is_parameter, is_trained, changed)
         return encoded
 
     def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
@@ -207,6 +265,8 @@ class Encoder:
                 return _LIVE
             if shards.is_sharded(tensor):
                 return self._shard(tensor, path, weight)
+            if subclasses.can_flatten(tensor):
+                return self._subclass(tensor, path, weight)
             if not raw.is_ordinary(tensor):
                 self._refuse(path, f"it is a {type(tensor).__name__}", "Convert it to a plain tensor, or leave it out.")
             tensor = tensor.detach().as_subclass(torch.Tensor)
@@ -245,14 +305,58 @@ class Encoder:
             self._refuse(path, "it is a DTensor that awaits a reduction", "Save after the optimizer's step.")
         if self._captured.per_rank:
             self._refuse(path, "it is sharded, and so is one tensor for all ranks", "Leave per_rank() out.")
+        if subclasses.can_flatten(part):
+            return self._sharded_subclass(tensor, path, weight)
         if part.is_meta or shards.box_of(tensor).shape != part.shape or not raw.is_ordinary(part):
             self._refuse(path, "its shard has no plain values here", "Initialise it, and use a plain dtype.")
-        key = raw.identity(tensor)
+        return self._store_shard(part, raw.identity(tensor), tensor.shape, shards.box_of(tensor).offset, path, weight)
+
+    def _store_shard(self, part: Any, key: Hashable, whole: Shape, offset: Shape, path: str, weight: bool) -> Any:
         if key not in self._stored:
             self._stored[key] = reference = self._store(part, path, weight)
             reference.pop("order", None)  # that of a shard is not that of the whole
-            self._captured.shards[reference["name"]] = tuple(tensor.shape), shards.box_of(tensor).offset
+            self._captured.shards[reference["name"]] = tuple(whole), offset
         return self._stored[key]
+
+    def _subclass(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
+        node = take_apart(tensor)
+        parts = {name: self.encode_tensor(part, f"{path}.{name}", weight) for name, part in node.parts.items()}
+        return self._flattened(node, parts, path)
+
+    def _sharded_subclass(self, tensor: Any, path: str, weight: bool) -> dict[str, Any]:
+        """Store the parts of even shards as shards of larger parts, so that other ranks can cut them anew."""
+        node = take_apart(tensor)
+        if not subclasses.is_evenly_split_by_rows(tensor) or not all(map(raw.can_fill, node.parts.values())):
+            return self._subclass(tensor, path, weight)
+        box = shards.box_of(tensor)
+        count, position = tensor.shape[0] // box.shape[0], box.offset[0] // box.shape[0]
+        parts = {}
+        for name, part in node.parts.items():
+            if subclasses.grows_with_rows(name, part.shape):
+                rows, *rest = part.shape
+                whole, offset = (rows * count, *rest), (rows * position, *(0 for _ in rest))
+                parts[name] = self._store_shard(part, raw.identity(part), whole, offset, f"{path}.{name}", weight)
+            else:
+                parts[name] = self.encode_tensor(part, f"{path}.{name}", weight)
+        context = subclasses.with_shape(node.context, box.shape, node.shape)
+        return self._flattened(replace(node, context=context, shard=None), parts, path)
+
+    def _flattened(self, node: Flattened, parts: dict[str, Any], path: str) -> dict[str, Any]:
+        """Return the tagged JSON of a tensor subclass, whose `parts` have been encoded."""
+        self._captured.requires.add("tensor-subclasses")
+        following = Following(path, has_live_objects=False)
+        encoded = {
+            "$": "tensor_subclass",
+            "class": node.class_name,
+            "dtype": dtypes.NAMES[node.dtype],
+            "shape": list(node.shape),
+            "stride": list(node.stride),
+            "tensors": parts,
+            "context": self.encode_part(node.context, path, code_is_rebuilt=False, following=following),
+        }
+        if node.shard is not None:
+            encoded["shard"] = [list(node.shard.offset), list(node.shard.shape)]
+        return encoded
 
     def _tensor_name(self, path: str) -> str:
         """Return a tensor's name in its file: its path within the entry, made unique."""
@@ -281,7 +385,7 @@ class Encoder:
     def _array(self, tag: str, array: np.ndarray[Any, Any], path: str) -> Any:
         encoded: dict[str, Any] = {"$": tag, "shape": list(array.shape)}
         if array.dtype == object:
-            return {**encoded, "items": self._encode(list(array.flat), path)}
+            return {**encoded, "items": self.encode_part(list(array.flat), path)}
         if array.dtype.hasobject:
             self._refuse(path, f"its dtype {array.dtype} holds objects", "Convert it to a list.")
         encoded["dtype"] = self._encode(np.lib.format.dtype_to_descr(array.dtype), path)

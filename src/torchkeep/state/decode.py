@@ -22,8 +22,9 @@ from torchkeep.manifest.manifest import expect
 from torchkeep.state import instances
 from torchkeep.state.handlers import BY_KIND
 from torchkeep.tensors import dtypes, raw, special
+from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
+from torchkeep.tree import PLAIN_SHARD, Array, Assembled, Flattened, Instance, Live, Reference, Saved, Trainable
 
 _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
@@ -160,7 +161,11 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
                 raise ValueError("an instance does not fit its kind")
             return instance
         case "trainable":
-            return Trainable(node["tensor"], node["parameter"], node["requires_grad"])
+            return Trainable(node["tensor"], node["parameter"], node["requires_grad"], node.get("changed", False))
+        case "tensor_subclass":
+            return _flattened(node)
+        case "reference":
+            return Reference(expect(node["place"], str), expect(node["target"], str))
         case "special_tensor":
             return Assembled(partial(special.put_together, node["kind"]), node["parts"])
         case "long_bytes":
@@ -175,8 +180,27 @@ def _tagged(tag: str, node: dict[str, Any]) -> Any:
                 return array[()]
             return Assembled(lambda filled: filled[()], [array])
         case "live":
-            return Live()
+            return Live(expect(node.get("was", ""), str))
     raise ValueError(f"unknown tag {tag!r}")
+
+
+def _flattened(node: dict[str, Any]) -> Flattened:
+    parts = expect(node["tensors"], dict)
+    if not all(isinstance(part, LazyTensor | Flattened) for part in parts.values()):
+        raise ValueError("a part of a tensor is no tensor")
+    if node["class"] == PLAIN_SHARD and list(parts) != ["values"]:
+        raise ValueError("a shard has no values")
+    shard = None
+    if "shard" in node:
+        shard = Box(*map(_sizes, expect(node["shard"], list)))
+    dtype, shape, stride = dtypes.BY_NAME[node["dtype"]], _sizes(node["shape"]), _sizes(node["stride"])
+    return Flattened(expect(node["class"], str), dtype, shape, stride, parts, node["context"], shard)
+
+
+def _sizes(sizes: Any) -> tuple[int, ...]:
+    if not all(type(size) is int and size >= 0 for size in expect(sizes, list)):
+        raise ValueError("a tensor has an impossible shape")
+    return tuple(sizes)
 
 
 def _array(node: dict[str, Any]) -> Any:

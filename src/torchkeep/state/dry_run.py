@@ -25,6 +25,7 @@ from torch.overrides import TorchFunctionMode
 from torchkeep import torch_private
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import Flattened
 
 # Objects of these packages, such as queues, loggers and a Checkpointer, may be in use by other threads.
 _NOT_UNDONE = {*sys.stdlib_module_names, "torchkeep"} - {"argparse", "types", "collections", "__main__"}
@@ -93,7 +94,7 @@ def _without_values(value: Any) -> Any:
     if nn.parameter.is_lazy(value):
         lazy_class: Any = type(value)
         return lazy_class(device="meta")
-    if not isinstance(value, torch.Tensor | LazyTensor):
+    if not isinstance(value, torch.Tensor | LazyTensor | Flattened):
         return value
     tensor = torch.empty(value.shape, dtype=value.dtype, device="meta")
     if isinstance(value, nn.Parameter):

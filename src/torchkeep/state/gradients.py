@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchkeep import torch_private
+from torchkeep.state.baseline import Baseline
 from torchkeep.state.wrappers import innermost, name_cleaner
 from torchkeep.tensors import shards
 from torchkeep.torch_private import change_count
@@ -34,6 +35,8 @@ class GradientWatch:
     """
 
     def __init__(self) -> None:
+        self.baseline = Baseline()
+        """The rest of what a session remembers of its state. Every save and resume needs the two together."""
         # These two go by the id of the optimizer, which the list below keeps from being reused.
         self._used: dict[int, _UsedGradients] = {}
         self._gradients_outlived_step: dict[int, bool] = {}

@@ -10,7 +10,7 @@ import sys
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from types import SimpleNamespace
+from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 from torchkeep.state.stored_names import class_name
@@ -24,6 +24,12 @@ _IS_KIND: dict[str, Callable[[type], bool]] = {
     "dataclass": dataclasses.is_dataclass,
     "namespace": lambda cls: issubclass(cls, argparse.Namespace | SimpleNamespace),
 }
+
+PLAIN = "plain"
+"""The kind of an object of any other Python class. `state.following` decides where those are stored."""
+
+# The attributes of these packages' objects, such as queues and threads, are their workings and not data.
+_NOT_PLAIN = {*sys.stdlib_module_names, "torchkeep"} - {"__main__"}
 
 
 class Unbuildable(Exception):
@@ -41,6 +47,47 @@ def kind_of(value: object) -> str | None:
 def has_fields(value: object) -> bool:
     """Tell whether `set_fields` can restore the value in place."""
     return kind_of(value) in ("dataclass", "namespace")
+
+
+def is_frozen(value: object) -> bool:
+    return bool(getattr(getattr(value, "__dataclass_params__", None), "frozen", False))
+
+
+def is_plain_class(value_class: type) -> bool:
+    """Tell whether an object of this class has all its data in its attributes."""
+    if str(value_class.__module__).partition(".")[0] in _NOT_PLAIN:
+        return False
+    # A class that is written in C has a `__new__` of its own, or cannot be instantiated at all.
+    has_c_base = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in value_class.__mro__[:-1])
+    return not has_c_base and (value_class.__dictoffset__ != 0 or hasattr(value_class, "__slots__"))
+
+
+def is_rebuildable_class(value_class: type) -> bool:
+    """Tell whether an object may be made from a file's data. One with `__del__` would act on that data unasked."""
+    return is_plain_class(value_class) and not hasattr(value_class, "__del__")
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """Return an object's own attributes, those in slots included."""
+    fields: dict[str, Any] = {}
+    for base in type(value).__mro__:
+        if "__slots__" in vars(base):
+            slots = [name for name, member in vars(base).items() if isinstance(member, MemberDescriptorType)]
+            fields |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    fields |= getattr(value, "__dict__", {})
+    fields.pop("__orig_class__", None)  # `typing` leaves it on an object of a generic class
+    return fields
+
+
+def new_plain_object(name: str, live: object) -> Any:
+    """Return an object of the named class that has no attributes yet."""
+    value_class = find_class(name, live, is_rebuildable_class)
+    if value_class is None:
+        raise Unbuildable(f"its class {name} has not been imported, or is one that the script has to build")
+    try:
+        return object.__new__(value_class)
+    except TypeError as error:
+        raise Unbuildable(str(error)) from None
 
 
 def contents(value: Any) -> Any:
@@ -73,6 +120,8 @@ def is_possible(saved: Instance) -> bool:
         return type(saved.contents) in (str, int)
     if saved.kind == "omegaconf":
         return type(saved.contents) in (dict, list, str, type(None))
+    if saved.kind == PLAIN:
+        return type(saved.contents) is dict and all(type(name) is str for name in saved.contents)
     return saved.kind in _IS_KIND and type(saved.contents) is dict
 
 
@@ -82,7 +131,7 @@ def build(saved: Instance, data: Any, live: object) -> Any:
         if "omegaconf" not in sys.modules:
             return data
         return sys.modules["omegaconf"].OmegaConf.create(data)
-    value_class = _find_class(saved, live)
+    value_class = find_class(saved.class_name, live, _IS_KIND[saved.kind])
     if saved.kind == "mapping":
         return _build_mapping(value_class, data, live)
     if value_class is None:
@@ -186,9 +235,9 @@ def _build_dict_subclass(dict_class: type, items: dict[Any, Any]) -> Any:
     return value
 
 
-def _find_class(saved: Instance, live: object) -> type | None:
-    candidates = _classes_called(saved.class_name, live)
-    return next(filter(_IS_KIND[saved.kind], candidates), None)
+def find_class(name: str, live: object, is_acceptable: Callable[[type], bool]) -> type | None:
+    """Return the imported class that a stored name stands for. `live` is the value that is to be replaced."""
+    return next(filter(is_acceptable, _classes_called(name, live)), None)
 
 
 def _classes_called(name: str, live: object) -> Iterator[type]:

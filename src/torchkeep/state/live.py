@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.state import instances
+from torchkeep.state.following import Following
 from torchkeep.state.handlers import handler_for
 from torchkeep.state.selections import Attributes, PerRank, Subset, module_of
 from torchkeep.state.wrappers import ModuleContents
@@ -86,25 +87,29 @@ def walk(entries: Mapping[str, Any], *, into_objects: bool = False) -> Iterator[
     """
     seen: dict[int, object] = {}  # holds the values too, so that their ids are not reused
 
-    def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        kind = kind_of(value)
-        if kind or isinstance(value, torch.Tensor):
+    def visit(path: str, value: Any, following: Following | None) -> Iterator[tuple[str, Any]]:
+        handler = handler_for(value)
+        if handler or isinstance(value, torch.Tensor):
             yield path, value
         if id(value) in seen:
             return
-        if kind is None or isinstance(value, Attributes):
+        if isinstance(value, Attributes):
+            items, following = value.present(), value.following(path)
+        elif handler is None and following is not None and following.enters(value):
+            items = following.data_of(value, path)
+        elif handler is None:
             items = items_of(value)
-        elif kind == "object" and into_objects:
-            items = items_of(value.state_dict())
+        elif handler.kind == "object" and into_objects:
+            items, following = items_of(handler.state_of(value)), None
         else:
             return
         seen[id(value)] = value
         for key, item in items.items():
             if not isinstance(item, int | float | str | bytes | np.ndarray | None):
-                yield from visit(child(path, key), item)
+                yield from visit(child(path, key), item, following)
 
     for name in sorted(entries):
-        yield from visit(name, entries[name])
+        yield from visit(name, entries[name], None)
 
 
 def holds_state(value: object) -> bool:

@@ -9,12 +9,13 @@ from torch import nn
 from torchkeep.errors import MismatchError, TorchkeepError
 from torchkeep.names import listed
 from torchkeep.record import Record
+from torchkeep.state.baseline import Baseline
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.report import LoadReport
 from torchkeep.tensors import dtypes, raw, shards
 from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.lazy import LazyTensor, Transfer, run_reads
-from torchkeep.tree import Instance, Saved, Trainable
+from torchkeep.tree import Flattened, Instance, Saved, Trainable
 
 Phase = Literal["module", "optimizer", "object", "value", "generator"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -60,7 +61,12 @@ class RestorePlan:
         self.report = report
         self.entries = entries
         self.gradients = gradients
+        self.baseline = Baseline() if gradients is None else gradients.baseline
         self.transfer = Transfer()
+        self.planned: dict[str, Any] = {}
+        """The value for each path that is no tensor or number, for a `Reference` to find."""
+        self.filled_objects: set[int] = set()
+        """The ids of the plain objects that the entry in hand is to fill."""
         self.built: dict[object, Any] = {}
         """What has been made for a saved value, so that two references to it stay one object."""
         self.group_sources: dict[int, GroupSources] = {}
@@ -84,8 +90,8 @@ class RestorePlan:
         """Note that `saved` is to go into `live`, and refuse if different values are to go into the same memory.
 
         One of the two would be lost, and nothing says which, so this is an error even in a load that is not strict.
-        Values are read only if two different saved tensors meet. Each rank compares its own part, so the caller has
-        to pass the error on to the other ranks.
+        Values are read only if two saved tensors with different hashes meet. Each rank compares its own part, so the
+        caller has to pass the error on to the other ranks.
 
         Args:
             skip_name: The name under which `load_weights` could skip the tensor, if it belongs to a module.
@@ -136,7 +142,7 @@ class RestorePlan:
             saved_kind = saved.kind
         elif isinstance(saved, Record):
             saved_kind = f"{saved.class_name}, pickled whole and not as its state_dict"
-        elif isinstance(saved, LazyTensor):
+        elif isinstance(saved, LazyTensor | Flattened):
             saved_kind = "tensor"
         else:
             saved_kind = type(saved).__name__
@@ -176,6 +182,10 @@ def _have_same_values(one: LazyTensor | torch.Tensor, other: LazyTensor | torch.
         return True
     if tuple(one.shape) != tuple(other.shape):
         return False
+    if isinstance(one, LazyTensor) and isinstance(other, LazyTensor):
+        hashes = one.stored_hashes()
+        if hashes is not None and hashes == other.stored_hashes():
+            return True
     box = Box.whole(one.shape)
     if shards.is_sharded(live) and tuple(one.shape) == live.shape:
         box = shards.box_of(live)

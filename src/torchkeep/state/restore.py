@@ -3,8 +3,8 @@
 Plain values, containers and tensors are planned here. An object with state of its own goes to its handler.
 """
 
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch import nn
 from torchkeep import torch_private
 from torchkeep.errors import DamagedError
 from torchkeep.record import Record
-from torchkeep.state import instances
+from torchkeep.state import flattened, instances, plain_objects
 from torchkeep.state.handlers import BY_KIND, handler_for
-from torchkeep.state.handlers.module import WeightsPlanner
+from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.protocol import StateNames
 from torchkeep.state.live import ParameterNames, holds_state, items_of, kind_of, walk
 from torchkeep.state.plan import ABSENT, PHASES, RestorePlan
@@ -30,8 +30,11 @@ from torchkeep.tree import (
     SEQUENCES,
     Array,
     Assembled,
+    Flattened,
+    FlattenedRecord,
     Instance,
     Live,
+    Reference,
     Saved,
     Trainable,
     child,
@@ -58,9 +61,10 @@ def plan_weights(
     versions: Mapping[str, Any] | None,
     prefix: str,
     wanted: Callable[[str], bool],
+    reshaped: Collection[str] = (),
 ) -> None:
     """Plan to load weights whose names have been matched to the module's. `WeightsPlanner` explains the arguments."""
-    WeightsPlanner(ValuePlanner(plan), module, stored, prefix, wanted).run(versions)
+    WeightsPlanner(ValuePlanner(plan), module, stored, prefix, wanted, reshaped).run(versions)
 
 
 def plain_values(tree: Any, label: str) -> Any:
@@ -98,7 +102,9 @@ class ValuePlanner:
 
     def entry(self, saved: Any, live: Any, path: str) -> None:
         """Plan to restore a whole entry. The script holds that very object, so it cannot be replaced."""
+        self.plan.filled_objects.clear()
         if isinstance(saved, Trainable):
+            self._plan_flag(saved, live, path)
             saved = saved.tensor
         if handler_for(live) is not None:
             self._stateful(saved, live, path)
@@ -120,9 +126,20 @@ class ValuePlanner:
                 may clear its own before it copies.
             beside: A tensor to whose device new tensors go, in place of that of `live`.
         """
-        saved_type = type(saved)
         if isinstance(saved, LazyTensor):
             return self._tensor(saved, live, in_place, beside)
+        self.plan.planned[path] = planned = self._compound(saved, live, path, in_place, beside)
+        return planned
+
+    def read_now(self, saved: Any, live: Any, path: str) -> Any:
+        """Return a new value whose tensors have been read already, for code that needs them before the plan runs."""
+        own_plan = RestorePlan(self.plan.report, self.plan.entries)
+        value = ValuePlanner(own_plan).value(saved, live, path, in_place=False)
+        own_plan.transfer.verify()
+        return value
+
+    def _compound(self, saved: Any, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
+        saved_type = type(saved)
         if saved_type in DICTS or saved_type in SEQUENCES:
             return self._container(saved, live, path, in_place, beside)
         if saved_type is Saved:
@@ -137,10 +154,15 @@ class ValuePlanner:
         if saved_type is Assembled:
             return self._assemble(saved, _device_guide(live, beside))
         if saved_type is Instance:
-            return self._instance(saved, live, path, in_place)
+            return self._instance(saved, live, path, in_place, beside)
+        if saved_type is Flattened:
+            return self._subclass(saved, live, path, in_place, beside)
+        if saved_type is Reference:
+            return plain_objects.resolve(saved, live, path, self.plan)
         if saved_type is Record:
             return self._record(saved, path)
         if saved_type is Live:
+            plain_objects.check_set_up(saved, live, path, self.plan)
             return _live_or_absent(live)
         return saved
 
@@ -189,11 +211,13 @@ class ValuePlanner:
                     item = self.value(item, live_items.get(key), child(path, key), in_place=in_place, beside=beside)
             items.append((key, item))
         if isinstance(saved, dict):
-            return self._build_dict(saved, items, path)
+            return self._build_dict(saved, items, live, path)
         return self._build_sequence(saved, [item for _, item in items], path)
 
-    def _build_dict(self, saved: Any, items: list[tuple[Any, Any]], path: str) -> Any:
+    def _build_dict(self, saved: Any, items: list[tuple[Any, Any]], live: Any, path: str) -> Any:
         built = same_kind(saved, [(key, item) for key, item in items if item is not ABSENT])
+        if isinstance(built, defaultdict) and built.default_factory is None and isinstance(live, defaultdict):
+            built.default_factory = live.default_factory  # a function is not stored
         versions = torch_private.versions_of(saved)  # if it is a `state_dict`, `load_state_dict` consults them
         if versions is not None:
             torch_private.set_versions(built, self.value(versions, None, path, in_place=False))
@@ -232,7 +256,11 @@ class ValuePlanner:
     def _trainable(self, saved: Trainable, live: Any, path: str, in_place: bool) -> Any:
         if self._only_reading:
             return self.value(saved.tensor, None, path, in_place=False)
-        if in_place and isinstance(live, torch.Tensor) and (live.requires_grad or isinstance(live, nn.Parameter)):
+        is_kept = isinstance(live, torch.Tensor) and (
+            live.requires_grad or isinstance(live, nn.Parameter) or saved.changed
+        )
+        if in_place and is_kept:
+            self._plan_flag(saved, live, path)
             self._overwrite_tensor(saved.tensor, live, path)  # an optimizer may hold this very object
             return live
         built = self.plan.built
@@ -246,6 +274,24 @@ class ValuePlanner:
             built[saved.tensor] = tensor
         return built[saved.tensor]
 
+    def _plan_flag(self, saved: Trainable, live: Any, path: str) -> None:
+        if saved.changed and isinstance(live, torch.Tensor):
+            self.plan.then("value", path, partial(self.plan.baseline.restore_flag, live, saved.requires_grad))
+
+    def _subclass(self, saved: Flattened, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
+        # An optimizer's state gets new tensors, which follow its parameter's device and sharding.
+        try:
+            if in_place and beside is None and not flattened.why_misfit(saved, live, path, self):
+                flattened.fill(saved, live, path, self)
+                return live
+            return flattened.build(saved, _device_guide(live, beside), path, self)
+        except flattened.PartsDoNotFit as problem:
+            if not self._only_reading:
+                self.plan.report.mismatched[path] = str(problem)
+                return _live_or_absent(live)
+        fields = self.value({**saved.parts, "context": saved.context}, None, path, in_place=False)
+        return FlattenedRecord(saved, fields)
+
     def _overwrite_tensor(self, saved: Any, live: torch.Tensor, path: str) -> None:
         plan = self.plan
         if isinstance(saved, Live):
@@ -254,6 +300,13 @@ class ValuePlanner:
             plan.refuse_untied(saved, live, path)
             plan.fill(saved, live, path)
             plan.report.loaded.append(path)
+            return
+        if isinstance(saved, Flattened):
+            if reason := flattened.why_misfit(saved, live, path, self):
+                plan.report.mismatched[path] = reason
+            else:
+                flattened.fill(saved, live, path, self)
+                plan.report.loaded.append(path)
             return
         value = self.value(saved, live, path, in_place=False)
         if not isinstance(value, torch.Tensor):
@@ -297,10 +350,7 @@ class ValuePlanner:
         return (live.dtype, live.shape) == (dtype, shape) and live.flags.owndata and live.flags.carray
 
     def _assemble(self, saved: Assembled, device_guide: object) -> Any:
-        """Build a value from its parts. They have to be read at once, so they get a plan of their own."""
-        parts_plan = RestorePlan(self.plan.report, self.plan.entries)
-        parts = ValuePlanner(parts_plan).value(saved.parts, None, "", in_place=False)
-        parts_plan.transfer.verify()
+        parts = self.read_now(saved.parts, None, "")
         try:
             value = saved.build(*parts)
         except (ValueError, TypeError, RuntimeError, AttributeError, IndexError) as error:
@@ -310,14 +360,16 @@ class ValuePlanner:
             return value.to(device_guide.device)
         return value
 
-    def _instance(self, saved: Instance, live: Any, path: str, in_place: bool) -> Any:
-        contents = self.value(saved.contents, live, path, in_place=in_place)
+    def _instance(self, saved: Instance, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
         try:
-            return instances.build(saved, contents, live)
+            if saved.kind == instances.PLAIN:
+                return plain_objects.plan_object(saved, live, path, self, in_place, beside)
+            return instances.build(saved, self.value(saved.contents, live, path, in_place=in_place), live)
         except instances.Unbuildable as problem:
             if not self._only_reading:
                 self.plan.report.mismatched[path] = str(problem)
                 return _live_or_absent(live)
+        contents = self.value(saved.contents, None, path, in_place=False)
         class_name = saved.class_name.replace(":", ".")
         if isinstance(contents, dict):
             return Record(class_name, contents)

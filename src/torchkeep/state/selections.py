@@ -1,13 +1,17 @@
 """Entries that say how to treat an object: only some of its attributes or weights, or one for each rank."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
+from torchkeep import torch_private
 from torchkeep.errors import UsageError, warn_inexact
 from torchkeep.manifest.hashing import digest
-from torchkeep.names import listed, matches
+from torchkeep.names import as_names, listed, matches
+from torchkeep.state import four_bit, instances
+from torchkeep.state.following import Following
 from torchkeep.state.wrappers import name_cleaner, unwrap
 from torchkeep.tensors import fingerprints
 
@@ -16,31 +20,62 @@ _LARGEST_WATCHED_BUFFER = 1 << 20
 
 
 class Attributes:
-    """Gives some plain attributes of an object a `state_dict`. `attributes()` returns one."""
+    """Gives plain attributes of an object a `state_dict`. `attributes()` returns one."""
 
-    def __init__(self, owner: object, names: tuple[str, ...]) -> None:
+    def __init__(self, owner: object, names: tuple[str, ...], skip: Sequence[str] = ()) -> None:
         self.owner = owner
-        self.names = names
+        self.skip = skip
+        self.takes_all = not names
+        self._listed = names
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The attributes that are saved. If none were listed, they are those that the object has at this moment."""
+        return self._listed or tuple(self.present())
+
+    def following(self, path: str) -> Following:
+        """Begin a walk through the data, for an entry at this path."""
+        following = Following(path, self.skip, has_live_objects=True)
+        following.note(self.owner, path)
+        if self.takes_all:
+            following.depth = 1
+        return following
 
     def present(self) -> dict[str, Any]:
-        """Return the listed attributes that the object has at this moment."""
-        return {name: getattr(self.owner, name) for name in self.names if hasattr(self.owner, name)}
+        """Return the attributes to save that the object has at this moment."""
+        if not self.takes_all:
+            return {name: getattr(self.owner, name) for name in self._listed if hasattr(self.owner, name)}
+        if isinstance(self.owner, nn.Module):
+            data = torch_private.attributes_of_module(self.owner)
+        else:
+            data = instances.fields_of(self.owner)
+        following = self.following("")
+        return {name: value for name, value in data.items() if not following.skips("", name)}
 
     def state_dict(self) -> dict[str, Any]:
         state = self.present()
-        if absent := [name for name in self.names if name not in state]:
+        if absent := [name for name in self._listed if name not in state]:
             raise UsageError(
                 f"{type(self.owner).__name__} has no attribute {listed(absent)}. Correct the call to attributes()."
             )
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.takes_all and not isinstance(self.owner, nn.Module):
+            instances.set_fields(self.owner, dict(state))  # they were read from the object itself, past any property
+            return
         for name, value in state.items():
             setattr(self.owner, name, value)
 
 
-def attributes(obj: object, *names: str) -> Attributes:
-    """Save and restore plain attributes of `obj`, such as those of a hand-written EMA or a replay buffer that grows.
+def attributes(obj: object, *names: str, skip: str | Iterable[str] = ()) -> Attributes:
+    """Save and restore plain attributes of `obj`, such as those of a hand-written EMA or an environment.
+
+    With no names, that is all of its data, followed into the objects that it holds. Functions, locks and loggers are
+    left as the script built them.
+
+    Args:
+        skip: Attributes to leave out, by their name at any depth or by a dotted path from `obj`. Globs work too.
 
     Example:
         >>> class Counter:
@@ -55,19 +90,24 @@ def attributes(obj: object, *names: str) -> Attributes:
         >>> counter.tokens
         512
     """
-    if not names or not all(isinstance(name, str) and "." not in name for name in names):
+    if not all(isinstance(name, str) and "." not in name for name in names):
         raise UsageError('Name the attributes to save, as in attributes(ema, "shadow", "count").')
     for name in names:
         if _is_read_only(obj, name):
             raise UsageError(f"{type(obj).__name__}.{name} is read-only, so it could not be restored. Leave it out.")
-    return Attributes(obj, names)
+    has_only_attributes = instances.is_plain_class(type(obj)) or instances.has_fields(obj)
+    if not names and (isinstance(obj, Optimizer) or not has_only_attributes):
+        raise UsageError(
+            f"A {type(obj).__name__} keeps data outside its plain attributes, so attributes() cannot take all of it. "
+            "Make it an entry itself, or name the attributes to save."
+        )
+    return Attributes(obj, names, as_names("skip=", skip))
 
 
 def _is_read_only(obj: object, name: str) -> bool:
-    is_frozen_dataclass = getattr(getattr(obj, "__dataclass_params__", None), "frozen", False)
     descriptor = getattr(type(obj), name, None)
     is_property_without_setter = getattr(descriptor, "fset", True) is None
-    return is_frozen_dataclass or isinstance(obj, tuple) or is_property_without_setter
+    return instances.is_frozen(obj) or isinstance(obj, tuple) or is_property_without_setter
 
 
 class PerRank:
@@ -111,12 +151,14 @@ class Subset:
             if sum(part.nbytes for part in fingerprints.dense_parts(buffer)) <= _LARGEST_WATCHED_BUFFER:
                 self._watched_buffers[name] = fingerprints.of_whole(buffer)
 
-    def select(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def select(self, state: Mapping[str, Any], reshaped: Collection[str]) -> dict[str, Any]:
         """Return the part of the model's state that is to be stored.
 
         A frozen BatchNorm still updates its statistics. Once it has, they are stored, and are no part of the base.
+        The same goes for the buffers that training has `reshaped`.
         """
-        return {name: value for name, value in state.items() if name in self.names or self._has_changed(name, value)}
+        names = self.names.union(reshaped)
+        return {name: value for name, value in state.items() if name in names or self._has_changed(name, value)}
 
     def _has_changed(self, name: str, value: object) -> bool:
         return name in self._watched_buffers and fingerprints.of_whole(value) != self._watched_buffers[name]
@@ -171,7 +213,7 @@ def subset(model: nn.Module, *patterns: str) -> Subset:
         return Subset(wrapped, frozenset(name for name in all_names if matches(name, patterns)))
     clean = name_cleaner(model)
     frozen = [clean(name) for name, value in model.named_parameters(remove_duplicate=False) if not value.requires_grad]
-    names = frozenset(all_names).difference(frozen)
+    names = frozenset(all_names).difference(frozen, four_bit.statistics_of(all_names, frozen))
     if not names:
         raise UsageError("The model has no trainable parameter and no buffer. Call subset() after adding the adapter.")
     return Subset(wrapped, names)

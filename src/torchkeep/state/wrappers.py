@@ -111,6 +111,23 @@ class _ClassTraits(NamedTuple):
     is_fsdp: bool
 
 
+class BufferSlot(NamedTuple):
+    """The place of a buffer in the module that owns it. It may hold `None`."""
+
+    owner: nn.Module
+    name: str
+    is_persistent: bool
+
+    def get(self) -> torch.Tensor | None:
+        return getattr(self.owner, self.name, None)
+
+    def set(self, value: torch.Tensor | None) -> None:
+        if hasattr(self.owner, self.name):
+            setattr(self.owner, self.name, value)
+        else:
+            self.owner.register_buffer(self.name, value, persistent=self.is_persistent)
+
+
 class ModuleContents:
     """A model's parameters and state, under names without wrappers. A tied parameter has each of its names.
 
@@ -119,6 +136,10 @@ class ModuleContents:
 
     def __init__(self, root: nn.Module) -> None:
         self.parameters: dict[str, nn.Parameter] = {}
+        self.buffers: dict[str, BufferSlot] = {}
+        """All buffers, also those that `state_dict` leaves out."""
+        self.modules: dict[str, nn.Module] = {}
+        """By the prefix of their names, which is empty or ends in a dot."""
         self._root = root
         self._state: dict[str, Any] = {}
         self._versions: dict[str, Any] = {}
@@ -144,6 +165,7 @@ class ModuleContents:
             shards.reshard_module(module)
         if traits.overrides_saving or torch_private.saves_in_its_own_way(module):
             self._has_save_code = True
+        self.modules[prefix] = module  # a wrapper is replaced by what it wraps, which is visited next
         version = torch_private.module_version(module)
         if version != 1:
             self._versions[prefix[:-1]] = {"version": version}
@@ -151,7 +173,9 @@ class ModuleContents:
             if parameter is not None:
                 self.parameters[prefix + name] = self._state[prefix + name] = parameter
         for name, buffer in torch_private.own_buffers(module).items():
-            if buffer is not None and name not in torch_private.non_persistent_buffer_names(module):
+            is_persistent = name not in torch_private.non_persistent_buffer_names(module)
+            self.buffers[prefix + name] = BufferSlot(module, name, is_persistent)
+            if buffer is not None and is_persistent:
                 self._state[prefix + name] = buffer
         for name, child in torch_private.own_children(module).items():
             if child is None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from math import prod
 
@@ -57,6 +57,10 @@ class ChunkedTensor(LazyTensor):
         self.dtype, self.shape = dtype, record.shape
         self._name, self._chunks, self._files, self._block = name, record.chunks, files, block
         self._check_record()
+
+    def stored_hashes(self) -> Hashable:
+        chunks = frozenset((tuple(chunk.offset), tuple(chunk.shape), chunk.hashes) for chunk in self._chunks)
+        return self.dtype, tuple(self.shape), self._block, chunks
 
     def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
         # Opening the files checks their sizes, so that no memory is given to a size that the manifest only claims.

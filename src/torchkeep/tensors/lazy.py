@@ -37,6 +37,10 @@ class LazyTensor(ABC):
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
         """Return the steps that verify this part of the tensor, and copy it to `into` if that is given."""
 
+    def stored_hashes(self) -> Hashable | None:
+        """Return a value that only tensors with the same bytes have in common, if that is known without reading."""
+        return None
+
     def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
         """Allocate a tensor of the same shape, dtype and memory order, without filling it."""
         if self.order is None:

@@ -20,6 +20,11 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
+def dtensor_class() -> Any:
+    """Return the class of sharded tensors, for a caller that has one in hand."""
+    return sys.modules["torch.distributed.tensor"].DTensor
+
+
 def may_exist() -> bool:
     """Return False if this process cannot have a sharded tensor, so that there is no need to look for one."""
     return "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()

@@ -18,7 +18,7 @@ from torchkeep.record import Record
 from torchkeep.storage.locate import PathLike
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.computed import dtype_name
-from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
+from torchkeep.tree import Array, Assembled, Flattened, Instance, Live, Reference, Saved, Trainable
 
 _MODULE_GROUPS = ("_parameters", "_buffers", "_modules")
 _SCALARS = (bool, int, float, str, type(None))
@@ -84,6 +84,8 @@ def flatten(root: Any, root_name: str = "") -> Leaves:
         name, (entry, node, is_metadata) = stack.pop()
         while isinstance(node, Trainable):
             node = node.tensor
+        if isinstance(node, Reference):
+            node = f"the same object as {node.target or 'the one that holds it'}"
         children = list(_named_children(node))
         if not children:
             leaves[_unused_name(name, leaves)] = Leaf(entry, tree.as_tensor(node), is_metadata)
@@ -100,6 +102,11 @@ def _named_children(node: Any) -> Iterator[_NamedChild]:
         yield _NamedChild("(class)", node.class_name, is_metadata=True)
         if isinstance(node, Saved) and node.details:
             yield _NamedChild("(details)", node.details, is_metadata=True)
+        return
+    if isinstance(node, Flattened):
+        yield from (_NamedChild(name, part) for name, part in node.parts.items())
+        yield _NamedChild("(class)", node.class_name, is_metadata=True)
+        yield _NamedChild("(context)", node.context, is_metadata=True)
         return
     if isinstance(node, Record):
         yield _NamedChild("(class)", node.class_name)

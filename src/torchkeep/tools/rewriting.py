@@ -12,12 +12,12 @@ from torchkeep.manifest.manifest import Manifest
 from torchkeep.progress import Advance
 from torchkeep.record import Record
 from torchkeep.state import live
-from torchkeep.state.capture import Encoder
+from torchkeep.state.capture import Encoder, trainable_node
 from torchkeep.storage.store import Store
 from torchkeep.tensors.data_file import Spec
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.computed import as_writable, load_next
-from torchkeep.tree import Array, Assembled, Instance, Live, Saved, Trainable
+from torchkeep.tree import Array, Assembled, FlattenedRecord, Instance, Live, Reference, Saved, Trainable
 
 
 def rewrite(entries: Mapping[str, Any], store: Store, folder: str, manifest: Manifest, advance: Advance) -> Manifest:
@@ -64,10 +64,13 @@ class _TreeEncoder(Encoder):
             case Saved():
                 return self._saved(value, path)
             case Instance(kind, class_name, contents):
-                return {"$": "instance", "kind": kind, "class": class_name, "contents": self._encode(contents, path)}
-            case Trainable(tensor, parameter, requires_grad):
-                encoded = self._encode(tensor, path)
-                return {"$": "trainable", "tensor": encoded, "parameter": parameter, "requires_grad": requires_grad}
+                return self._instance(kind, class_name, contents, path)
+            case Reference(place, target):
+                return self._reference(place, target)
+            case FlattenedRecord():
+                return self._encode(value.node, path)
+            case Trainable(tensor, parameter, requires_grad, changed):
+                return trainable_node(self._encode(tensor, path), parameter, requires_grad, changed)
             case Array(dtype, shape, data):
                 described = self._encode(np.lib.format.dtype_to_descr(dtype), path)
                 return {"$": "array", "shape": list(shape), "dtype": described, "data": self._lazy_tensor(data, path)}
@@ -75,6 +78,8 @@ class _TreeEncoder(Encoder):
                 return self._encode(as_writable(value, path), path)
             case Record():
                 return self._encode(_storable(value), path)
+            case Live(description) if description:
+                return {"$": "live", "was": description}
             case Live():
                 return {"$": "live"}
         return super()._encode(value, path)

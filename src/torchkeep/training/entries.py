@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from torchkeep.catalog.retention import Rule, entries_named_by
 from torchkeep.checkpoint.restoring import RNG
 from torchkeep.errors import UsageError
@@ -10,8 +12,10 @@ from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.names import listed
 from torchkeep.state import live
 from torchkeep.state.gradients import GradientWatch
+from torchkeep.state.held_optimizers import with_own_state
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import module_of
+from torchkeep.state.wrappers import optimized_parameters
 from torchkeep.tensors import shards
 
 
@@ -32,7 +36,27 @@ class Entries:
         self.gradients = GradientWatch()
         for value in held:
             if live.kind_of(value) == "optimizer":
-                self.gradients.watch(value)
+                for optimizer in (value, *with_own_state(value).values()):
+                    self.gradients.watch(optimizer)
+        self.note_set_up()
+
+    def note_set_up(self) -> None:
+        """Take the state as the script has set it up, so that later changes count as training's.
+
+        It does nothing to what has been saved or restored already.
+        """
+        baseline = self.gradients.baseline
+        held = [value for _, value in live.walk(live.entries_of(self._state))]
+        optimizers = [value for value in held if live.kind_of(value) == "optimizer"]
+        has_trained = any(any(optimizer.state.values()) for optimizer in optimizers)
+        for value in held:
+            if live.kind_of(value) == "module":
+                baseline.note_module(module_of(value), has_trained)
+            elif isinstance(value, torch.Tensor):
+                baseline.note_tensor(value)
+        for optimizer in optimizers:
+            for parameter in optimized_parameters(optimizer):
+                baseline.note_tensor(parameter)
 
     def now(self) -> dict[str, Any]:
         """The live objects by name, with the global random generators added."""

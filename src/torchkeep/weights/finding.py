@@ -16,7 +16,19 @@ from torchkeep.state.selections import named_state
 from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.torch_private import versions_of
-from torchkeep.tree import Array, Assembled, Saved, Trainable, as_tensor, children, contents_of, dotted, key_text
+from torchkeep.tree import (
+    Array,
+    Assembled,
+    Flattened,
+    Saved,
+    Trainable,
+    as_tensor,
+    children,
+    contents_of,
+    detail,
+    dotted,
+    key_text,
+)
 from torchkeep.weights.matching import after_prefix
 
 AVERAGE_COUNTER = "n_averaged"
@@ -43,6 +55,8 @@ class Weights:
     """Whether it was saved with `subset`, and so is not meant to have all of a model's names."""
     extras: set[str] = field(default_factory=set)
     """The names of what is only stored beside the weights, such as an epoch or the counter of an `AveragedModel`."""
+    reshaped: set[str] = field(default_factory=set)
+    """The buffers to which training gave another shape than the model is built with."""
 
     @property
     def is_averaged(self) -> bool:
@@ -202,6 +216,7 @@ def _flatten(node: Any, path: str) -> Weights:
     elif isinstance(node, Saved) and node.kind == "module":
         weights.versions = node.details.get("versions")
         weights.is_subset = "base" in node.details
+        weights.reshaped = set(map(str, detail(node, "replaced", list)))
     for key, value in _state_of(node).items():
         name = key_text(key)
         holds_no_weights = not path and members(value) and _NO_WEIGHTS.fullmatch(name)
@@ -236,7 +251,7 @@ def _tensor_in(value: Any) -> Any:
     value = as_tensor(value)
     if isinstance(value, Array):  # it is stored as raw bytes, as one in the other byte order is
         value = as_tensor(value.load())
-    if isinstance(value, LazyTensor | torch.Tensor | Assembled):
+    if isinstance(value, LazyTensor | torch.Tensor | Assembled | Flattened):
         return value
     return None
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchkeep.state.handlers.accelerator import AcceleratorHandler
 from torchkeep.state.handlers.generator import GeneratorHandler
 from torchkeep.state.handlers.module import ModuleHandler
 from torchkeep.state.handlers.objects import AttributesHandler, ObjectHandler
@@ -21,6 +22,7 @@ HANDLERS: tuple[Handler, ...] = (
     OptimizerHandler(),
     GeneratorHandler(),
     AttributesHandler(),
+    AcceleratorHandler(),
     SchedulerHandler(),
     ObjectHandler(),
 )

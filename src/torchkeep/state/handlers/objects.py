@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from torchkeep.state import plain_objects
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
+from torchkeep.state.held_optimizers import references_kept
 from torchkeep.state.plan import Phase
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
 from torchkeep.state.stored_names import class_name
 from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Instance, Live, Saved, child, nodes
+from torchkeep.tree import Flattened, Instance, Live, Saved, child, nodes
 
 
 class ObjectHandler(Handler):
@@ -39,23 +41,38 @@ class ObjectHandler(Handler):
         if isinstance(live, GlobalGenerators):
             phase = "generator"
         state = plan_state_dict(saved.state, live, path, context)
-        context.plan.load_by(phase, path, partial(live.load_state_dict, state))
+
+        def load() -> None:
+            with references_kept(live):
+                live.load_state_dict(state)
+
+        context.plan.load_by(phase, path, load)
 
 
 class AttributesHandler(ObjectHandler):
-    """Restores the listed attributes in place, and reports each one that only one side has."""
+    """Restores attributes in place. If they are listed by name, it reports each one that only one side has."""
 
     def handles(self, value: object) -> bool:
         return isinstance(value, Attributes)
+
+    def capture(self, value: Attributes, path: str, context: CaptureContext) -> dict[str, Any]:
+        state = context.encode_part(value.state_dict(), path, code_is_rebuilt=False, following=value.following(path))
+        return {"$": self.kind, "class": class_name(type(value)), "state": state, "details": {}}
 
     def plan(self, saved: Saved, live: Attributes, path: str, context: PlanContext) -> None:
         plan = context.plan
         if not isinstance(saved.state, dict):
             plan.report_wrong_kind(saved, live, path)
             return
-        plan.report.missing += [child(path, name) for name in live.names if name not in saved.state]
-        plan.report.unexpected += [child(path, name) for name in saved.state if name not in live.names]
-        wanted = {name: value for name, value in saved.state.items() if name in live.names}
+        wanted = dict(saved.state)
+        if not live.takes_all:
+            plan.report.missing += [child(path, name) for name in live.names if name not in saved.state]
+            plan.report.unexpected += [child(path, name) for name in saved.state if name not in live.names]
+            wanted = {name: value for name, value in saved.state.items() if name in live.names}
+        if live.skip:
+            plain_objects.drop_skipped(wanted, path, live.following(path))
+        plan.planned[path] = live.owner
+        plan.filled_objects.add(id(live.owner))
         state = context.value(wanted, live, path, in_place=True)
         plan.load_by(self.phase, path, partial(live.load_state_dict, state))
 
@@ -72,4 +89,4 @@ def plan_state_dict(saved_state: Any, live: Any, path: str, context: PlanContext
 def _needs_live_value(node: object) -> bool:
     if isinstance(node, LazyTensor):  # the live tensor says on which device it belongs, and how it is sharded
         return node.device != "cpu" or shards.may_exist()
-    return isinstance(node, Saved | Live | Instance)
+    return isinstance(node, Saved | Live | Instance | Flattened)

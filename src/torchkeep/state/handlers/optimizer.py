@@ -3,7 +3,9 @@
 A `ZeroRedundancyOptimizer` is stored as the plain optimizer that it spreads over the ranks, with nothing consolidated.
 """
 
+import re
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,16 +14,18 @@ from torch.optim import Optimizer
 
 from torchkeep.errors import warn_inexact
 from torchkeep.names import listed
-from torchkeep.state import positional
+from torchkeep.state import flattened, positional
+from torchkeep.state.following import Following
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
+from torchkeep.state.held_optimizers import optimizers_in, references_kept, with_own_state
 from torchkeep.state.plan import GroupSources, Phase
 from torchkeep.state.positional import NamedParameter
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import held_elsewhere, innermost, local_optimizer, optimized_parameters
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tree import Saved, nodes
+from torchkeep.tree import Saved, detail, nodes
 
 _UNNAMED = "<optimizer>."
 """Begins the name of a parameter that nothing else in the state holds."""
@@ -46,12 +50,18 @@ class OptimizerHandler(Handler):
         else:
             kind = ObjectHandler.kind
             state, details = state_dict, {}
+        if inner := with_own_state(value):
+            details["inner"] = inner
+        following = Following(path, has_live_objects=False)
         return {
             "$": kind,
             "class": class_name(type(local_optimizer(value))),
-            "state": context.encode_part(state, path, code_is_rebuilt=True),
-            "details": context.encode_part(details, path, code_is_rebuilt=True),
+            "state": context.encode_part(state, path, code_is_rebuilt=True, following=following),
+            "details": context.encode_part(details, path, code_is_rebuilt=True, following=following),
         }
+
+    def also_restores(self, value: Optimizer) -> Collection[str]:
+        return {re.split(r"[.[]", path)[0] for path in optimizers_in(value)}
 
     def accepts(self, saved: Saved) -> bool:
         return saved.kind in (self.kind, ObjectHandler.kind)
@@ -64,6 +74,10 @@ class OptimizerHandler(Handler):
         else:
             no_sources = GroupSources(len(saved.state["param_groups"]), [None] * len(live.param_groups))
             context.plan.group_sources[id(innermost(live))] = no_sources
+            return
+        live_inner = with_own_state(live)
+        for name, saved_inner in detail(saved, "inner", dict).items():
+            context.value(saved_inner, live_inner.get(name), f"{path}.{name}", in_place=True)
 
     def plan_from_state_dict(self, state: dict[Any, Any], live: Optimizer, path: str, context: PlanContext) -> None:
         try:
@@ -117,6 +131,7 @@ def _state_and_details(
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     name_of = dict(zip(keys, parameters, strict=True))
     by_name = {name_of[key]: values for key, values in state_dict["state"].items() if key in name_of}
+    by_name = flattened.with_uneven_shards_apart(optimizer, by_name)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         # The ranks' states are joined, and a parameter that has none here must not be given another rank's.
         elsewhere = held_elsewhere(optimizer)
@@ -199,7 +214,8 @@ class _OptimizerPlanner:
         has_stale_gradients = plan.gradients is not None and plan.gradients.pending(self._optimizer)
 
         def load() -> None:
-            _load_local_state_dict(self._optimizer, state_dict)
+            with references_kept(self._optimizer):
+                _load_local_state_dict(self._optimizer, state_dict)
             for name, state in states.items():
                 _undo_casts(self._local.state[self._parameters[name]], state)
             if gradients or zeroed or has_stale_gradients:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from torchkeep.state.following import Following
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.plan import ABSENT, Phase, RestorePlan
 from torchkeep.state.wrappers import ModuleContents
@@ -27,7 +28,9 @@ class CaptureContext(Protocol):
     names: StateNames
     gradients: GradientWatch | None
 
-    def encode_part(self, value: Any, path: str, *, code_is_rebuilt: bool | None = None) -> Any: ...
+    def encode_part(
+        self, value: Any, path: str, *, code_is_rebuilt: bool | None = None, following: Following | None = None
+    ) -> Any: ...
 
     def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any: ...
 
@@ -39,6 +42,8 @@ class PlanContext(Protocol):
     names: StateNames
 
     def value(self, saved: Any, live: Any, path: str, *, in_place: bool, beside: torch.Tensor | None = None) -> Any: ...
+
+    def read_now(self, saved: Any, live: Any, path: str) -> Any: ...
 
 
 class Handler(ABC):
@@ -63,6 +68,10 @@ class Handler(ABC):
     @abstractmethod
     def plan(self, saved: Saved, live: Any, path: str, context: PlanContext) -> None:
         """Plan to restore `live` from what `capture` stored."""
+
+    def state_of(self, value: Any) -> Any:
+        """Return the live object's `state_dict`, or what stands for it."""
+        return value.state_dict()
 
     def also_restores(self, value: Any) -> Collection[str]:
         """Return the attributes of the live object that a resume brings back although its `state_dict` lacks them.
