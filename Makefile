@@ -30,7 +30,7 @@ fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzzing $(ARGS)
 
 torture: $(VENV)/.dev
-	$(BIN)/python -m tests.torture $(ARGS)
+	$(BIN)/python -m tests.torture --histories 10000 --kills 1000 $(ARGS)
 
 # Without it, the S3 tests and benchmark use moto's imitation.
 s3-server: | $(BIN)/python

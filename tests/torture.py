@@ -1,4 +1,8 @@
-"""Kills a saving loop at random moments, and checks each resume: `python -m tests.torture --kills 1000`."""
+"""The long trials of "never lost": `python -m tests.torture --histories 10000 --kills 1000`.
+
+The first plays random histories of several jobs, readers and machines; see `tests/histories`. The second sends a real
+SIGKILL to a saving loop at random moments, and checks each resume.
+"""
 
 import argparse
 import itertools
@@ -13,6 +17,7 @@ from pathlib import Path
 import torch
 
 import torchkeep as tk
+from tests.histories.running import play_all
 from tests.processes import Child, Died
 from tests.runs import mark, mark_of, marked
 
@@ -84,20 +89,62 @@ def _moment(folders, before):
     return "pruning" if newest and len(folders) > 1 else "between"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=1000)
-    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
-    parser.add_argument("--directory", help="where to make the run, to try another file system")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.directory) as directory:
-        counts = torture(Path(directory) / "run", options.kills, options.seed)
+def report_histories(seeds, processes):
+    """Print each failure as it is found, and then what the histories covered. Returns whether all went well."""
+    counts, failures, started = Counter(), Counter(), time.monotonic()
+    for outcome in play_all(seeds, processes):
+        counts += outcome.counts
+        if outcome.failure:
+            failures[outcome.failure.kind] += 1
+            print(outcome, flush=True)
+    print(f"Seeds {seeds[0]} to {seeds[-1]}, in {time.monotonic() - started:.0f} s:")
+    for name, count in sorted(counts.items()):
+        print(f"{count:>12,} {name}")
+    print(f"Histories that broke a promise: {failures.total():,}.")
+    for kind, count in failures.most_common():
+        print(f"{count:>12,} {kind}")
+    return not failures
+
+
+def report_kills(kills, seed, parent):
+    """Print where the kills landed. Returns whether nothing was lost."""
+    with tempfile.TemporaryDirectory(dir=parent) as directory:
+        counts = torture(Path(directory) / "run", kills, seed)
     print(
-        f"{counts['kills']:,} kills in {counts['steps']:,} saves (seed {options.seed}): {counts['writing']:,} inside a "
+        f"{counts['kills']:,} kills in {counts['steps']:,} saves (seed {seed}): {counts['writing']:,} inside a "
         f"write, {counts['pruning']:,} between a commit and the end of pruning, {counts['between']:,} elsewhere.\n"
         f"{counts['newer']:,} resumes were newer than the last acknowledged checkpoint. Lost: {counts['lost']:,}."
     )
-    return 1 if counts["lost"] else 0
+    return not counts["lost"]
+
+
+def replay(seed):
+    """Print every call and operation of one history. Returns whether it went well."""
+    (outcome,) = play_all([seed], keep_traces=True)
+    print("\n".join(outcome.trace))
+    return not outcome.failure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--histories", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=2, help="how many play the histories")
+    parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32), help="histories count up from it")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="only show all that happens in this history")
+    parser.add_argument("--directory", help="where to make the run that is killed, to try another file system")
+    options = parser.parse_args()
+    results = []
+    if options.replay is not None:
+        results.append(replay(options.replay))
+    else:
+        if options.histories:
+            results.append(report_histories(range(options.seed, options.seed + options.histories), options.processes))
+        if options.kills:
+            results.append(report_kills(options.kills, options.seed, options.directory))
+    if not results:
+        parser.error("give --histories, --kills or --replay")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

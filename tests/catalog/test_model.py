@@ -1,14 +1,17 @@
-"""Random lives of a run, held against a plain list of what must remain."""
+"""Random lives of a run, held against a plain list of what must remain; and random histories of a shared run."""
 
 import itertools
 import os
 import random
 import signal
+from collections import Counter
 from dataclasses import dataclass
 
 import pytest
 
 import torchkeep as tk
+from tests.histories import sabotages
+from tests.histories.running import play_all
 from tests.processes import Died, in_new_process
 from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked
 from tests.storage.operations import watch
@@ -150,3 +153,52 @@ def test_what_must_remain_does_through_saves_kills_damage_restarts_and_rollbacks
         life.check()
     life.restart()
     life.check()
+
+
+SEEDS = range(150)
+
+
+@pytest.fixture(scope="module")
+def histories():
+    """The outcome of each seed, and then of the first twenty again."""
+    return list(play_all([*SEEDS, *SEEDS[:20]], keep_traces=True))
+
+
+@pytest.mark.slow
+def test_no_promise_is_broken_by_two_writers_readers_several_machines_outages_kills_and_rewinds(histories):
+    failures = [str(outcome) for outcome in histories if outcome.failure]
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.slow
+def test_the_histories_meet_every_kind_of_trouble(histories):
+    counts = sum((outcome.counts for outcome in histories[: len(SEEDS)]), Counter())
+    kinds = [
+        "histories with several machines",
+        "histories without locks",
+        "jobs stopped by another",
+        "kills",
+        "rewinds",
+        "mirror outages",
+        "failures of a directory or its spare",
+        "resumes beside a writer",
+        "resumes with a warning",
+        *(f"calls of {name}" for name in ("read", "load_weights", "find", "sync", "verify", "prune")),
+    ]
+    assert [kind for kind in kinds if counts[kind] < 3] == []
+
+
+@pytest.mark.slow
+def test_a_history_follows_from_its_seed(histories):
+    for first, again in zip(histories, histories[len(SEEDS) :], strict=False):
+        assert again.trace == first.trace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sabotage", "noticed_as"),
+    [(sabotages.delete_before_committing, "lost"), (sabotages.take_an_outage_for_an_empty_store, "silently behind")],
+)
+def test_the_histories_notice_a_fault(sabotage, noticed_as):
+    outcomes = play_all(range(1000), sabotage=sabotage)
+    assert any(outcome.failure and outcome.failure.kind == noticed_as for outcome in outcomes)
