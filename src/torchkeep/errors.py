@@ -1,5 +1,6 @@
 """Defines every error and warning of torchkeep. A message gives the path, the fact and the next step."""
 
+import contextlib
 import logging
 import os
 import re
@@ -180,7 +181,7 @@ def warn(message: str, category: type[TorchkeepWarning] = TorchkeepWarning) -> N
     """Issue a warning that points at the user's line."""
     level = 1
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     _warnings_log.warning("%s", printable(message))
     warnings.warn(printable(message), category, stacklevel=level)

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
+import torchkeep as tk
 from tests.sameness import assert_same
 from torchkeep.lightning import ImageLogger
 
@@ -63,3 +64,10 @@ def test_tensorboard_gets_all_three(run):
     assert Image.open(io.BytesIO(events.Images("train/clip")[0].encoded_image_string)).n_frames == 5
     assert [(event.step, event.width) for event in events.Images("train/levels")] == [(3, 12)]
     assert events.Tensors("train/text/text_summary")[0].tensor_proto.string_val == [b"a\n\ntrain\n\nc"]
+
+
+def test_pictures_that_cannot_be_written_do_not_stop_training(run):
+    run.mkdir()
+    (run / "images").write_text("a file, where the folder should be")
+    with pytest.warns(tk.TorchkeepWarning, match="Training goes on without"):
+        assert_same(train(run, ImageLogger(3)), train(run))

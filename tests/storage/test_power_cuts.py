@@ -206,6 +206,7 @@ def leave_out_each_sync(folder, name):
             return [([change], ()) for change in lost]
 
         ends = [end + 1 for end in range(at, len(journal)) if journal[end].kind in ("rename", "delete", "promise")]
+        ends += [end + 1 for end in range(at, len(journal)) if journal[end].kind == "sync"][:1]  # within a write
         results.append((whole[at].details[0], simulation.first_problem(journal, ends, fates)))
     return results
 

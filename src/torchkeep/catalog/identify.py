@@ -58,13 +58,27 @@ def identify(store: Store) -> Identified:
         return Identified(Kind.CHECKPOINT, store)
     if has_step_folders(names):
         return Identified(Kind.RUN, store)
-    if WORKSPACE_CHECKPOINTS in names and not store.is_file(WORKSPACE_CHECKPOINTS):
-        inner = store.at(WORKSPACE_CHECKPOINTS)
-        if has_step_folders(inner.names()):
-            return Identified(Kind.WORKSPACE, inner)
+    inner = _run_in_workspace(store, names)
+    if inner is not None:
+        return Identified(Kind.WORKSPACE, inner)
     if _has_an_entry_of_ours(store, names):  # its manifest is damaged, or was never written
         return Identified(Kind.CHECKPOINT, store)
     return Identified(Kind.OTHER, store)
+
+
+def run_at(directory: Store) -> Store:
+    """Where the run is, for a directory that is known to be meant for one. It need not hold any checkpoint yet."""
+    names = directory.names()
+    if has_step_folders(names):
+        return directory
+    return _run_in_workspace(directory, names) or directory
+
+
+def _run_in_workspace(store: Store, names: list[str]) -> Store | None:
+    if WORKSPACE_CHECKPOINTS not in names or store.is_file(WORKSPACE_CHECKPOINTS):
+        return None
+    inner = store.at(WORKSPACE_CHECKPOINTS)
+    return inner if has_step_folders(inner.names()) else None
 
 
 def has_step_folders(names: list[str]) -> bool:

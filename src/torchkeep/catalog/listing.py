@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from torchkeep.catalog import lineage, retention
-from torchkeep.catalog.identify import Kind, identify
+from torchkeep.catalog.identify import Kind, identify, run_at
 from torchkeep.catalog.retention import Rule
 from torchkeep.errors import DamagedError, NotFoundError, PrunedError, StorageError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
@@ -334,7 +334,7 @@ def checkpoints(
         >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
         [10, 20]
     """
-    run = identify(store_at(directory, storage_options)).store
+    run = run_at(store_at(directory, storage_options))
     return looking_again(lambda: _list_sound(scan(run), abandoned))
 
 
@@ -369,7 +369,7 @@ def find(
         >>> tk.find("run", 20) is None
         True
     """
-    run = identify(store_at(directory, storage_options)).store
+    run = run_at(store_at(directory, storage_options))
     return looking_again(lambda: _find_in(scan(run), which, storage_options))
 
 

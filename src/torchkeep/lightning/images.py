@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 
 from torchkeep.catalog.retention import whole_number
-from torchkeep.errors import UsageError
+from torchkeep.errors import UsageError, warn
 from torchkeep.lightning import lightning_private
 from torchkeep.lightning.packages import Callback, accepts, package_of
 from torchkeep.state.randomness import GlobalGenerators
+from torchkeep.storage.local_files import explain
 from torchkeep.storage.locate import PathLike
 
 
@@ -68,9 +69,12 @@ class ImageLogger(Callback):
             kind, content = self._encode(name, value)
             if self.to_local or not boards:
                 folder = Path(self.save_dir or trainer.default_root_dir) / "images" / "train"
-                folder.mkdir(parents=True, exist_ok=True)
                 stem = re.sub(r"[^\w.-]", "_", str(name))
-                (folder / f"{stem}-step{trainer.global_step:08d}-batch{count}.{kind}").write_bytes(content)
+                try:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    (folder / f"{stem}-step{trainer.global_step:08d}-batch{count}.{kind}").write_bytes(content)
+                except OSError as error:
+                    warn(f"{explain('write to', folder, error)} Training goes on without {name!r}.")
             else:
                 for board in boards:
                     _to_board(board, f"train/{name}", kind, content, trainer.global_step)

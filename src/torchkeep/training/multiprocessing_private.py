@@ -5,8 +5,6 @@ public hook in its place. The one thing that it inherits is a mask of blocked si
 instruction and in all of its threads.
 """
 
-# ruff: noqa: SLF001
-
 import os
 import signal
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from torchkeep.catalog.identify import identify
+from torchkeep.catalog.identify import run_at
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.retention import Rule, as_rules
 from torchkeep.distributed.communicator import TIMEOUT
@@ -53,7 +53,7 @@ class Settings:
         directory = self.directory
         if directory.local_path is not None:
             with suppress(StorageError):  # a resume will say so, or use the spare
-                directory = identify(directory).store
+                directory = run_at(directory)
         return RunLocations(directory, self.rules, self.spare, self.mirror)
 
 
