@@ -155,6 +155,8 @@ def test_a_load_into_a_meta_model_names_the_buffers_that_no_file_holds(run):
     with tk.Checkpointer(run, {"model": model}) as ckpt, pytest.raises(tk.MismatchError, match=r"model\.memory"):
         ckpt.resume()
     assert "non-persistent buffers memory" in str(tk.load_weights(model.to_empty(device="cpu"), run))
+    with tk.Checkpointer(run, {"model": model.to("meta").to_empty(device="cpu")}) as ckpt:
+        assert "non-persistent buffers model.memory" in str(ckpt.resume().report)
     assert "memory" not in str(tk.load_weights(trained, run))
 
     half_made.load_state_dict(trained.state_dict(), assign=True)

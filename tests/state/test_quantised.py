@@ -52,6 +52,19 @@ def test_a_model_that_is_quantised_otherwise_is_refused_unchanged(run, config):
     assert torch.equal(model(INPUTS), before)
 
 
+def test_plain_weights_go_only_into_a_subclass_that_quantises_them():
+    training = pytest.importorskip("torchao.prototype.quantized_training")
+    plain, model = quantised(None), quantised()
+    before = model(INPUTS)
+    with pytest.raises(tk.MismatchError, match="and then quantise it"):
+        tk.load_weights(model, plain.state_dict())
+    assert torch.equal(model(INPUTS), before)
+
+    model[0].weight = nn.Parameter(training.Int8QuantizedTrainingLinearWeight.from_float(torch.ones(64, 64)))
+    tk.load_weights(model, plain.state_dict())
+    assert torch.allclose(model[0].weight.dequantize(), plain[0].weight, atol=0.01)
+
+
 def test_the_tools_keep_and_compare_a_subclass(tmp_path):
     model = quantised()
     tk.save(tmp_path / "saved", {"model": model})

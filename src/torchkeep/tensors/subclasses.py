@@ -3,6 +3,7 @@
 torch's flatten protocol takes such a tensor apart into named *parts* and a *context* of plain values.
 """
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -31,6 +32,16 @@ def flatten(tensor: Any) -> tuple[dict[str, Any], Any]:
     """Return the tensor's parts by name, and its context."""
     names, context = tensor.__tensor_flatten__()
     return {name: getattr(tensor, name) for name in names}, context
+
+
+def takes_plain_values(tensor: torch.Tensor) -> bool:
+    """Tell whether a plain tensor can be copied into this one. Few classes quantise it, so it is tried on a copy."""
+    try:
+        with raw.untracked(), torch.random.fork_rng([]):
+            copy.deepcopy(tensor).copy_(torch.ones(tensor.shape, dtype=tensor.dtype, device=tensor.device))
+    except Exception:
+        return False
+    return True
 
 
 def grows_with_rows(name: str, shape: Shape) -> bool:

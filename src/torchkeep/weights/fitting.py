@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +9,12 @@ from torch import nn
 
 from torchkeep.errors import MismatchError, UnsupportedError, UsageError
 from torchkeep.names import listed, matches
-from torchkeep.state.baseline import was_written
 from torchkeep.state.plan import RestorePlan
 from torchkeep.state.report import LoadReport, problem_lines
 from torchkeep.state.restore import plan_weights
 from torchkeep.state.selections import named_state
-from torchkeep.state.wrappers import WRAPPERS, ModuleContents
-from torchkeep.tensors import raw, shards
+from torchkeep.state.wrappers import WRAPPERS
+from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened
 from torchkeep.weights import matching
@@ -133,8 +131,6 @@ class Fitting:
         self._refuse_placeholders(stored, label)
         reshaped = [target for target, name in sources.items() if name in match.weights.reshaped]
         plan_weights(plan, self._model, stored, _versions_in_model(match), prefix, match.expects, reshaped)
-        if not prefix:  # in a resume, every note is taken for a misfit
-            plan.then("module", prefix, partial(plan.report.notes.extend, self._notes_on_empty_buffers()))
 
     def refuse_misfit(self, report: LoadReport, match: Match, strict: bool) -> None:
         """Raise if nothing would be loaded or, with `strict`, if anything does not fit."""
@@ -178,15 +174,6 @@ class Fitting:
         if with_rename.overlap(weights).shapes > self.overlap(weights).shapes:
             return rename
         return {}
-
-    def _notes_on_empty_buffers(self) -> list[str]:
-        """Name the buffers that no file holds, if nothing has been written to the model, as after `to_empty()`."""
-        contents = ModuleContents(self._model)
-        unsaved = {name: slot.get() for name, slot in contents.buffers.items() if not slot.is_persistent}
-        names = [name for name, buffer in unsaved.items() if raw.can_fill(buffer) and not was_written(buffer)]
-        if not names or not contents.parameters or any(map(was_written, contents.parameters.values())):
-            return []
-        return [f"no file holds the non-persistent buffers {listed(names)}; after to_empty(), compute them again"]
 
     def _selects(self, name: str) -> bool:
         return (self._only is None or matches(name, self._only)) and not matches(name, self._skip)

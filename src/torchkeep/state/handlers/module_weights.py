@@ -12,10 +12,11 @@ from torchkeep import torch_private
 from torchkeep.errors import warn
 from torchkeep.names import listed
 from torchkeep.state import flattened, four_bit
+from torchkeep.state.baseline import was_written
 from torchkeep.state.dry_run import dry_run, with_versions
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.wrappers import FIRST_VERSION, name_cleaner, name_restorer
-from torchkeep.tensors import raw, shards
+from torchkeep.tensors import raw, shards, subclasses
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened, Live
 
@@ -132,20 +133,26 @@ class WeightsPlanner:
 
     def _name_buffers_without_values(self, restored: Collection[str]) -> None:
         """Name the non-persistent buffers of a model that was built on the meta device, since no file holds them."""
-        on_meta = []
+        plan, parameters = self._context.plan, self._contents.parameters
+        unsaved = {}
         for name, slot in self._contents.buffers.items():
-            is_left = not slot.is_persistent and name not in restored and self._is_wanted(name)
-            if is_left and getattr(slot.get(), "is_meta", False):
-                on_meta.append(self._prefix + name)
-        if not on_meta:
+            buffer = slot.get()
+            if buffer is not None and not slot.is_persistent and name not in restored and self._is_wanted(name):
+                unsaved[self._prefix + name] = buffer
+        on_meta = [name for name, buffer in unsaved.items() if buffer.is_meta]
+        if not unsaved or (not on_meta and (not parameters or any(map(was_written, parameters.values())))):
             return
-        plan = self._context.plan
-        fact = f"no file holds the non-persistent buffers {listed(on_meta)}, which are on the meta device"
-        advice = "to_empty() leaves them uninitialised, so compute them as the model's constructor does"
-        if any(parameter.is_meta for name, parameter in self._contents.parameters.items() if self._is_wanted(name)):
-            plan.report.notes.append(f"{fact}; {advice}")
+        note = (
+            f"no file holds the non-persistent buffers {listed(on_meta or unsaved)}; to_empty() leaves those "
+            "uninitialised, so after it compute them as the model's constructor does"
+        )
+        if not on_meta:
+            # Unwritten parameters are only a sign of `to_empty()`. The note is added last, so it counts as no misfit.
+            plan.then("module", self._prefix[:-1], partial(plan.report.notes.append, note))
+        elif any(parameter.is_meta for name, parameter in parameters.items() if self._is_wanted(name)):
+            plan.report.notes.append(note)
         else:
-            message = f"The weights of {plan.report.source} are loaded, but {fact}; {advice}."
+            message = f"Part of the model is still on the meta device after loading {plan.report.source}: {note}."
             plan.then("module", self._prefix[:-1], partial(warn, message))
 
     def _versions_to_load_with(self, saved_versions: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -177,16 +184,26 @@ class WeightsPlanner:
         # No load code sees what is inside a quantised tensor, so these misfits stand whatever it says.
         differences.misfits |= known_misfits
         for name, value in self._stored.items():
-            if isinstance(value, Flattened) and name in self._live:
-                reason = flattened.why_misfit(value, self._own_tensor(name), self._prefix + name, self._context)
-                if reason:
-                    differences.misfits[name] = reason
+            if name in self._live and (reason := self._why_quantised_otherwise(name, value)):
+                differences.misfits[name] = reason
 
         for name, value in self._live.items():
             is_meta = isinstance(value, torch.Tensor) and value.is_meta
             if is_meta and self._is_wanted(name) and not nn.parameter.is_lazy(value):
                 differences.misfits[name] = "it is on the meta device; call to_empty() on the model first"
         return differences
+
+    def _why_quantised_otherwise(self, name: str, saved: Any) -> str | None:
+        if isinstance(saved, Flattened):
+            return flattened.why_misfit(saved, self._own_tensor(name), self._prefix + name, self._context)
+        live = shards.local(self._live[name])
+        is_plain = isinstance(saved, LazyTensor) or raw.can_fill(saved)
+        if not is_plain or not subclasses.can_flatten(live):
+            return None
+        owners = [module for prefix, module in self._contents.modules.items() if name.startswith(prefix)]
+        if any(map(torch_private.loads_in_its_own_way, owners)) or subclasses.takes_plain_values(live):
+            return None
+        return f"file plain tensor, model {type(live).__name__}; load the model first, and then quantise it"
 
     def _ask_load_code(self, by_name: _NameDifferences, versions: Mapping[str, Any]) -> _NameDifferences:
         """Return the differences that the module's own load code would leave, if a dry run can tell."""
