@@ -9,6 +9,7 @@ import torch
 
 import torchkeep as tk
 from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked, save_steps, steps_in
+from torchkeep.storage import open_files
 from torchkeep.storage.local import LocalStore
 
 PATIENCE = 60
@@ -331,10 +332,10 @@ def test_training_goes_on_while_the_server_is_stopped_in_an_upload_and_restarted
 def test_a_thinned_copy_never_replaces_the_mirror_s_only_whole_checkpoint(run, mirror, monkeypatch):
     create = LocalStore.create
 
-    def refuse_step_2(store, path):
+    def refuse_step_2(store, path, size=None):
         if store.location() == mirror and path.startswith("step-00000002"):
             raise tk.StorageError("The store is down.")
-        return create(store, path)
+        return create(store, path, size)
 
     monkeypatch.setattr(LocalStore, "create", refuse_step_2)
     keep = [tk.Last(1), tk.Best("loss", mode="min", entries=["weights"])]
@@ -356,3 +357,24 @@ def test_what_was_saved_while_the_mirror_was_away_stays_the_head(tmp_path, run, 
     (tmp_path / "away").rename(mirror)
     with pytest.warns(tk.TorchkeepWarning, match="step 100 in .* step 5 in"):
         assert save_steps(run, [], mirror=mirror) == 100
+
+
+def test_a_checkpoint_of_more_files_than_stay_open_is_not_pruned_during_its_upload(run, mirror, monkeypatch):
+    monkeypatch.setattr(open_files, "_MOST_KEPT_OPEN", 4)
+    uploading, go = threading.Event(), threading.Event()
+
+    def hold(action, _):
+        if action == "create":
+            uploading.set()
+            go.wait()
+
+    with tk.Checkpointer(run, marked(), keep=[tk.Last(1)], mirror=Far(mirror, hold), background=False) as ckpt:
+        ckpt.save(1)
+        assert uploading.wait(60)
+        ckpt.save(2)
+        kept = steps_in(run)
+        go.set()
+        until(lambda: steps_in(mirror) == [2])
+        ckpt.save(3)
+    assert kept == [1, 2]
+    assert 1 not in steps_in(run)

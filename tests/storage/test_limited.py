@@ -28,6 +28,7 @@ CALLS = {
         (fcntl, "fcntl", lambda _, command, flags=0: command == fcntl.F_SETFL and flags & DIRECT),
         (os, "open", lambda _, flags, *mode: flags & DIRECT),
     ],
+    "file write": [(os, "write", lambda file, _: stat.S_ISREG(os.fstat(file).st_mode))],
     "direct write": [(os, "write", lambda file, _: fcntl.fcntl(file, fcntl.F_GETFL) & DIRECT)],
 }
 CASES = [
@@ -87,3 +88,21 @@ def test_saving_replacing_thinning_and_copying_work_without(tmp_path, lacks):
     assert logs[0].count("\n") == 4
     assert logs[0] == logs[1] == logs[2]
     assert list(tmp_path.rglob("*.tmp")) == []
+
+
+def convert_without_rename(folder):
+    tk.save(folder / "source", torch.nn.Linear(2, 2))
+    for feature in ("rename", "hard link"):
+        take_away(feature, errno.ENOSYS, set())
+    tk.convert(folder / "source", folder / "first.pt")
+    with pytest.raises(tk.UsageError, match="without rename"):
+        tk.convert(folder / "source", folder / "first.pt", force=True)
+    take_away("file write", errno.ENOSPC, set())
+    with pytest.raises(tk.StorageError, match="space"):
+        tk.convert(folder / "source", folder / "second.pt")
+
+
+def test_without_rename_a_converted_file_is_still_whole_or_absent(tmp_path):
+    in_new_process(convert_without_rename, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["first.pt", "source"]
+    assert tk.read(tmp_path / "first.pt").keys() == {"weight", "bias"}

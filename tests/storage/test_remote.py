@@ -283,7 +283,7 @@ def test_a_bucket_that_may_only_be_read_resumes_with_a_warning(s3, name):
 
 def test_a_passing_error_is_tried_again_and_a_refusal_is_not(s3, relay, name):
     def refuse(data, client):
-        if answers and not data.startswith(b"HEAD"):  # whose answer can have no body, and so no code
+        if answers:
             answer(client, *answers.pop(0))
 
     save_steps(s3.url(name), [1], storage_options=s3.options)

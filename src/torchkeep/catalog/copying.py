@@ -42,7 +42,7 @@ def copy_checkpoint(
             opened[name] = source.store.open(join(source.folder, name))
 
     def copy_file(name: str, pieces: list[Piece]) -> None:
-        with store.create(join(folder, name)) as writer:
+        with store.create(join(folder, name), manifest.files[name]) as writer:
             for window in verified(source.store, join(source.folder, name), pieces, opened.pop(name, None)):
                 writer.write(window)
                 advance(len(window))

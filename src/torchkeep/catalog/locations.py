@@ -238,7 +238,7 @@ class RunLocations:
                 "Stop one of the two, or give each its own directory."
             )
 
-    def prune(self, written_to: Store, newest: Manifest) -> list[str]:
+    def prune(self, written_to: Store, newest: Manifest, protected: Sequence[StoredCheckpoint] = ()) -> list[str]:
         """Apply the rules and clear leftovers, once `newest` is committed. Returns warnings about what stays."""
         for store, folders in self._old_leftovers.items():
             commit.clear_unfinished(store, commit.overtaken(folders, newest.step))
@@ -247,7 +247,7 @@ class RunLocations:
         self._durable &= set(line)
         # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
         resumable = [each for each in line if each.store is self.directory and each.manifest.complete]
-        decisions = pruning.plan(line, self.rules, protected=resumable[-1:])
+        decisions = pruning.plan(line, self.rules, protected=[*resumable[-1:], *protected])
 
         warnings = []
         for decision, error in pruning.carry_out(decisions, self._listings, self._durable):

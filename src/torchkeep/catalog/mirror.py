@@ -12,8 +12,9 @@ from torchkeep.catalog import commit, metrics_log, pruning
 from torchkeep.catalog.copying import copy_into_run, refuse_other_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
 from torchkeep.catalog.retention import Best, Every, Rule
-from torchkeep.errors import DamagedError, StorageError, TorchkeepError
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
 from torchkeep.storage import threads
+from torchkeep.storage.open_files import most_kept_open
 from torchkeep.storage.store import Store
 
 SECONDS_AFTER_STOP = 10.0
@@ -59,6 +60,7 @@ class Mirror:
         self._arrived: set[StoredCheckpoint] = set()
         """Its checkpoints that are known to be whole and durable."""
         self._sent_newest_last = False
+        self._uploading: StoredCheckpoint | None = None
         self._must_prune = False
         self._undeletable: set[str] = set()
         self._bytes_sent = self._bytes_in_all = 0
@@ -77,6 +79,17 @@ class Mirror:
         except RuntimeError as error:
             self._trouble = error
             self._idle.set()
+
+    def needs_kept(self) -> list[StoredCheckpoint]:
+        """The checkpoint being uploaded, if pruning it would end the upload.
+
+        Open files outlive their deletion, so that is only one with more files than can be kept open. A mirror that is
+        slower than the saves would otherwise never finish any.
+        """
+        checkpoint = self._uploading
+        if checkpoint is None or len(checkpoint.manifest.files) < most_kept_open() // 2:
+            return []
+        return [checkpoint]
 
     def hurry(self) -> None:
         """The job has been told to stop, so from now `finish` waits only briefly."""
@@ -216,8 +229,14 @@ class Mirror:
         return chosen.checkpoint
 
     def _upload(self, checkpoint: StoredCheckpoint, copies_there: list[StoredCheckpoint]) -> None:
+        self._uploading = checkpoint
         try:
             copy = copy_into_run(checkpoint, self._store, self._listing, copies_there, self._count_bytes)
+        except NotFoundError as error:
+            if checkpoint.exists():  # otherwise it was pruned meanwhile, and the next plan leaves it out
+                raise StorageError(f"{error} It was deleted on arrival.") from None
+            self._damaged.add(str(checkpoint.path))
+            return
         except DamagedError as error:
             if checkpoint.exists() and _is_sound(checkpoint):
                 raise StorageError(f"{error} It was damaged on arrival.") from None
@@ -225,6 +244,8 @@ class Mirror:
             if checkpoint.exists():  # otherwise it was only pruned meanwhile
                 self._warn(f"{error} That checkpoint is not mirrored.")
             return
+        finally:
+            self._uploading = None
         log.info("Mirrored %s", copy.path)
         self._arrived.add(copy)
         self._must_prune = True

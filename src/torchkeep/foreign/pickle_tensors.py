@@ -121,6 +121,8 @@ class TensorBuilders:
         self._bytes_left = 4 * FREE_EXPANSION + MAX_FILE_EXPANSION * reader.size
         self._views: dict[Any, StridedTensor] = {}
 
+    def by_name(self) -> dict[str, Builder]:
+        """Return the builders. Were they an attribute, the cycle would keep the file open."""
         rebuilders: dict[str, Callable[..., Any]] = {
             "tensor": self._view,
             "tensor_v2": self._tensor_v2,
@@ -134,18 +136,19 @@ class TensorBuilders:
             "sparse_csr_tensor": self._sparse,
             "qtensor": self._quantised,
         }
-        self.by_name: dict[str, Builder] = {
+        builders: dict[str, Builder] = {
             "torch.nn.parameter.Parameter": _variable,
             "torch.autograd.variable.Variable": _variable,
         }
         for name, rebuild in rebuilders.items():
-            self.by_name[f"torch._utils._rebuild_{name}"] = partial(_call_with_args, rebuild)
+            builders[f"torch._utils._rebuild_{name}"] = partial(_call_with_args, rebuild)
         for prefix in _DTYPE_OF_PREFIX:
-            self.by_name[f"torch.{prefix}Tensor"] = self._old_tensor
-            self.by_name[f"torch.cuda.{prefix}Tensor"] = self._old_tensor
+            builders[f"torch.{prefix}Tensor"] = self._old_tensor
+            builders[f"torch.cuda.{prefix}Tensor"] = self._old_tensor
         for module in ("torch._tensor", "torch.tensor"):
-            self.by_name[f"{module}._rebuild_from_type"] = self._subclass
-            self.by_name[f"{module}._rebuild_from_type_v2"] = self._subclass
+            builders[f"{module}._rebuild_from_type"] = self._subclass
+            builders[f"{module}._rebuild_from_type_v2"] = self._subclass
+        return builders
 
     def _view(self, storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None) -> StridedTensor:
         """Return a view of a storage. The same view is always the same object, which is what ties two weights."""
@@ -216,8 +219,9 @@ class TensorBuilders:
         """Build an instance of a tensor subclass as a plain tensor, or as a record if it only wraps others."""
         function, kind, args, state = recipe.args
         name = expect(function, Record).class_name
-        if name.startswith("torch._utils.") and name in self.by_name:
-            return self.by_name[name](Recipe(name, expect(args, tuple), state=None, items=[], pairs=[]))
+        builders = self.by_name()
+        if name.startswith("torch._utils.") and name in builders:
+            return builders[name](Recipe(name, expect(args, tuple), state=None, items=[], pairs=[]))
         # A wrapper, such as DTensor, has no values of its own: they are among its fields.
         return Record(expect(kind, Record).class_name, fields_of(state), expect(args, tuple))
 

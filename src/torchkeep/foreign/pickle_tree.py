@@ -52,7 +52,7 @@ class _GraphConverter:
 
     def __init__(self, reader: Reader, pickle_size: int, extra_builders: Mapping[str, Builder]) -> None:
         self._location = reader.location
-        self._tensor_builders = {**pickle_tensors.TensorBuilders(reader).by_name, **extra_builders}
+        self._tensor_builders = {**pickle_tensors.TensorBuilders(reader).by_name(), **extra_builders}
         self._limit = FREE_VALUES + VALUES_PER_BYTE * pickle_size
         self._count = 0
         """How many values the tree has so far."""

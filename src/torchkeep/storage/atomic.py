@@ -38,6 +38,8 @@ def written_whole(path: Path, *, replace: bool = False) -> Iterator[Path]:
             try:
                 put_in_place(draft, path, replace=replace)
             except FileExistsError:
+                if replace:
+                    raise UsageError(f"{path} cannot be replaced on a mount without rename. Delete it first.") from None
                 raise _already_exists(path) from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -56,12 +58,22 @@ def put_in_place(draft: Path, path: Path, *, replace: bool) -> None:
     except OSError as error:
         if error.errno not in NOT_OFFERED or draft.is_dir():
             raise
-        # Mounted buckets have no rename, but there a file appears only when it is closed.
+        _copy_to_free_name(draft, path)
+        os.unlink(draft)
+    sync_folder(path.parent)
+
+
+def _copy_to_free_name(draft: Path, path: Path) -> None:
+    """Mounted buckets have no rename, but there a file appears only when it is closed."""
+    try:
         with open(draft, "rb") as source, create_file(path) as writer:
             while block := source.read(_COPIED_AT_ONCE):
                 writer.write(memoryview(block))
-        os.unlink(draft)
-    sync_folder(path.parent)
+    except FileExistsError:
+        raise
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
 
 
 def _move_over(draft: Path, path: Path) -> None:

@@ -93,7 +93,7 @@ class KeptOpen:
 
     def _keep(self, descriptor: _Descriptor) -> None:
         _kept_open[self._number] = descriptor
-        _close_all_but(_most_kept_open())
+        _close_all_but(most_kept_open())
 
 
 def _version_of(status: os.stat_result) -> tuple[int, ...]:
@@ -118,7 +118,7 @@ def _close_all_but(count: int) -> None:
             _kept_open.popitem(last=False)
 
 
-def _most_kept_open() -> int:
+def most_kept_open() -> int:
     """Return the bound, which leaves three quarters of the process's descriptors to the rest of the program."""
     if sys.platform != "win32":
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)

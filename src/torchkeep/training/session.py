@@ -22,6 +22,7 @@ from torchkeep.distributed.communicator import ranks_of
 from torchkeep.distributed.ranks import Ranks
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
+from torchkeep.masking import masked_config
 from torchkeep.names import as_names
 from torchkeep.state import live
 from torchkeep.state.capture import capture
@@ -339,7 +340,7 @@ class Session:
     def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         parent, config = self._lineage.parent, self._settings.config
         if parent is not None and config is None:
-            config = parent.config
+            config = masked_config(parent.config)  # an earlier release found fewer secrets
         if parent is not None and parent.step == step:  # it replaces that checkpoint, and keeps what that recorded
             metrics = {**parent.metrics, **metrics}
             if epoch is None:

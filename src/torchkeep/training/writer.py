@@ -229,7 +229,8 @@ class BackgroundWriter:
         self._locations.refuse_other_jobs(manifest)  # without locks, another job may have committed at the same moment
         self.metrics_log.flush()
         try:
-            for message in self._locations.prune(store, manifest):
+            being_uploaded = self._mirror.needs_kept() if self._mirror else []
+            for message in self._locations.prune(store, manifest, being_uploaded):
                 self._warn(message)
         finally:
             self.update_mirror()
