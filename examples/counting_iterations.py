@@ -1,4 +1,4 @@
-"""A runner that counts iterations: a scheduler of its own, a loss scaler, a log, and the last 20 checkpoints.
+"""A runner that counts iterations: its own scheduler and sampler, a loss scaler, a log, and the last 20 checkpoints.
 
 python examples/counting_iterations.py runs/iterations --steps 60
 torchrun --nproc-per-node 2 examples/counting_iterations.py runs/two_ranks
@@ -9,7 +9,7 @@ import argparse
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Sampler, TensorDataset
 
 import torchkeep as tk
 
@@ -33,6 +33,29 @@ class PolynomialDecay:
         self.config, self.count = saved["config"], saved["count"]
 
 
+class IterationSampler(Sampler):
+    """It needs no `state_dict`: its position and the count of its passes are found in its attributes."""
+
+    def __init__(self, dataset, draws):
+        self.dataset, self.draws = dataset, draws
+        self.position, self.passes = 0, 0
+
+    def __iter__(self):
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.length = self.draws // ranks
+        order = None
+        for _ in range(self.length):
+            if self.position + ranks > len(self.dataset):
+                self.position, self.passes, order = 0, self.passes + 1, None
+            if order is None:
+                order = torch.randperm(len(self.dataset), generator=torch.Generator().manual_seed(self.passes))
+            self.position += ranks
+            yield int(order[self.position - ranks + rank])
+
+    def __len__(self):
+        return self.length  # known only once it has been iterated
+
+
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("directory")
 parser.add_argument("--steps", type=int, default=60)
@@ -46,8 +69,7 @@ run = tk.Run(args.directory, config=config)
 torch.manual_seed(0)
 points = torch.randn(112, 8)
 dataset = TensorDataset(points, points.norm(dim=1, keepdim=True))
-sampler = DistributedSampler(dataset) if dist.is_initialized() else None
-loader = tk.resumable(DataLoader(dataset, 16, shuffle=sampler is None, sampler=sampler))
+loader = tk.resumable(DataLoader(dataset, 16, sampler=IterationSampler(dataset, draws=160)))
 model = tk.prepare_model(nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 1)))
 device = next(model.parameters()).device
 optimizer = torch.optim.AdamW([{"params": model.parameters()}, {"params": []}], config["lr"])  # a group may be empty

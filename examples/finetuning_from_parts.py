@@ -23,6 +23,25 @@ def encoder():
     return nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU())
 
 
+class Trainer:
+    """It takes its iterator when it is built. After a resume, that iterator goes on from the saved batch."""
+
+    def __init__(self, model, head, optimizer, loader):
+        self.model, self.head, self.optimizer, self.loader = model, head, optimizer, loader
+        self.device = next(model.parameters()).device
+        self.batches = iter(loader)
+
+    def train_step(self):
+        try:
+            inputs, targets = next(self.batches)
+        except StopIteration:
+            self.batches = iter(self.loader)
+            inputs, targets = next(self.batches)
+        nn.functional.mse_loss(self.head(self.model(inputs.to(self.device))), targets.to(self.device)).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("directory")
 parser.add_argument("--steps", type=int, default=50)
@@ -43,8 +62,8 @@ head = nn.Sequential(nn.Dropout(0.1), nn.Linear(16, 1))
 print(tk.count_parameters(model))
 model = tk.prepare_model(model, find_unused_parameters=True)  # the device, SyncBatchNorm and DDP
 head = tk.prepare_model(head)
-device = next(model.parameters()).device
 optimizer = torch.optim.AdamW([*model.parameters(), *head.parameters()], 0.01)
+trainer = Trainer(model, head, optimizer, loader)
 state = {"model": model, "head": head, "optimizer": optimizer, "data": loader}
 
 with tk.Checkpointer(args.directory, state, keep=[tk.Last(2), tk.Every(20)], every=5) as ckpt:
@@ -53,12 +72,8 @@ with tk.Checkpointer(args.directory, state, keep=[tk.Last(2), tk.Every(20)], eve
         rename = {"atlas_tower.encoder": "backbone.encoder", "atlas_tower.projection_layer": "projection_layer"}
         print(tk.load_weights(model, args.donor or made_up.state_dict(), rename=rename, strict=False))
     step = resumed.step
-    batches = loader.forever()
     while step < args.steps:
-        inputs, targets = next(batches)
-        nn.functional.mse_loss(head(model(inputs.to(device))), targets.to(device)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        trainer.train_step()
         step += 1
         ckpt.maybe_save(step)
     ckpt.save(step)

@@ -27,12 +27,11 @@ def test_other_workers_finish_the_same_order(tmp_path, before, after):
     assert sorted(seen) == list(range(20))
 
 
-@pytest.mark.parametrize(("size", "repeated", "num_workers"), [(2, 0, 0), (4, 2, 2)])
-def test_another_batch_size_misses_no_sample(tmp_path, size, repeated, num_workers):
+@pytest.mark.parametrize(("size", "num_workers"), [(2, 0), (4, 2)])
+def test_another_batch_size_gives_each_sample_once(tmp_path, size, num_workers):
     make = partial(shuffled, 20, num_workers=num_workers)
     seen = resume_with(tmp_path, make, partial(make, batch_size=size), stop=2, warns=f"batch size was 3 and is {size}")
-    assert set(seen) == set(range(20))
-    assert len(seen) == 20 + repeated
+    assert sorted(seen) == list(range(20))
 
 
 @pytest.mark.parametrize(("size", "in_first_epoch"), [(30, 30), (5, 9)])
@@ -46,11 +45,11 @@ def test_a_change_between_epochs_is_reported_too(tmp_path):
     resume_with(tmp_path, partial(make, num_workers=2), partial(make, num_workers=1), stop=5, warns="workers was 2")
 
 
-def test_a_stream_with_other_workers_is_replayed(tmp_path):
+def test_a_stream_with_other_workers_starts_its_epoch_again(tmp_path):
     in_new_process(run, partial(over, StreamWithState, num_workers=2), epoch_loop, tmp_path, stop=2)
-    result = in_new_process(run, partial(over, StreamWithState), epoch_loop, tmp_path, warns="(workers was|replayed)")
-    assert len(result["warnings"]) == 2
-    assert indices(result)[2:6] == [[4, 5], [6, 7], [8], [0, 1]]
+    result = in_new_process(run, partial(over, StreamWithState), epoch_loop, tmp_path, warns="about 4 samples")
+    assert len(result["warnings"]) == 1
+    assert indices(result)[2:8] == [[0, 1], [2, 3], [4, 5], [6, 7], [8], [0, 1]]
 
 
 class Unrepeatable(Sampler):

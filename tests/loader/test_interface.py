@@ -46,8 +46,9 @@ def test_the_users_loader_is_left_as_it_was(wrap):
     assert in_new_process(leaves_no_trace, wrap) == [True] * 5
 
 
-def workers_alive():
-    loader = tk.resumable(shuffled(40, num_workers=2))
+def workers_alive(wrap):
+    plain = shuffled(40, num_workers=2)
+    loader = tk.resumable(wrap(plain) if wrap else plain)
     counts = []
     for _ in loader:
         counts.append(len(multiprocessing.active_children()))
@@ -55,8 +56,9 @@ def workers_alive():
     return [*counts, len(multiprocessing.active_children())]
 
 
-def test_workers_stop_when_the_loop_is_left():
-    assert in_new_process(workers_alive) == [2, 0]
+@pytest.mark.parametrize("wrap", [None, OneAhead])
+def test_workers_stop_when_the_loop_is_left(wrap):
+    assert in_new_process(workers_alive, wrap) == [2, 0]
 
 
 class Faulty(Augmented):
@@ -103,7 +105,7 @@ def test_another_objects_state_and_a_newer_one_are_refused():
     with pytest.raises(tk.MismatchError, match="not the state of a `resumable`"):
         loader.load_state_dict({"last_epoch": 3})
     with pytest.raises(tk.UnsupportedError, match="Upgrade"):
-        loader.load_state_dict(loader.state_dict() | {"version": 2})
+        loader.load_state_dict(loader.state_dict() | {"version": 3})
 
 
 def test_a_state_of_version_1_stays_readable():

@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torchkeep.catalog.listing import StoredCheckpoint
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import MismatchError, UsageError, warn_inexact
+from torchkeep.loader.resumable import ResumableLoader, note_saved_ranks
+from torchkeep.loader.torchdata_private import continue_as_entry, is_stateful_loader
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.names import listed
+from torchkeep.state import live
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.plan import RestorePlan
 from torchkeep.state.report import LoadReport, prefixes, problem_lines
@@ -136,7 +140,14 @@ def _make_plan(checkpoint: StoredCheckpoint, request: Request) -> RestorePlan:
     renamed = {source: request.entries[name] for name, source in request.parts.items()}
     plan = RestorePlan(report, {**request.entries, **renamed}, request.gradients)
     left_alone = {name: value for name, value in request.entries.items() if name not in pairs}
+    if checkpoint.manifest.world_size != request.communicator.size:
+        for tree, entry in pairs.values():
+            if isinstance(entry, ResumableLoader):
+                note_saved_ranks(getattr(tree, "state", None), checkpoint.manifest.world_size)
     plan_entries(plan, pairs, left_alone)
+    for path, value in live.walk({name: entry for name, (_, entry) in pairs.items()}):
+        if is_stateful_loader(value):
+            plan.load_by("object", path, partial(continue_as_entry, value, path))
     return plan
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from torchkeep.loader.compatibility import STATE_VERSION
+from torchkeep.loader.compatibility import version_of
 from torchkeep.loader.part_states import Snapshot
-from torchkeep.loader.pipeline import PassReader, Pipeline
+from torchkeep.loader.pass_reader import PassReader
+from torchkeep.loader.pipeline import Pipeline
 
 
 class Role(Enum):
@@ -52,11 +53,13 @@ class Pass:
     """The number of this epoch's batches that were taken before the resume."""
     taken: int = 0
     """The number of batches taken from this pass."""
+    skipped: int = 0
+    """The number of batches that `skip` has passed over in this pass."""
     resumed_from: ResumePoint | None = None
 
     @property
     def position(self) -> int:
-        return self.start_position + self.taken
+        return self.start_position + self.taken + self.skipped
 
 
 class Epochs:
@@ -74,6 +77,8 @@ class Epochs:
         """Whether this process has taken a batch for training, or completed an epoch."""
         self.training_driver = Driver.LOOP
         """What took the first batch for training."""
+        self.to_skip = 0
+        """The number of batches that the next pass is to pass over."""
         self._completed = 0
 
     def current(self) -> Pass | None:
@@ -114,8 +119,8 @@ class Epochs:
         if current is not None:
             return current.position
         if self.pending_state is not None:
-            return self.pending_state["position"]
-        return 0
+            return self.pending_state["position"] + self.to_skip
+        return self.to_skip
 
     def open(self, role: Role, driver: Driver, set_epoch: Callable[[int], None] | None = None) -> Pass:
         """Open a pass. It goes on from the pending state if there is one, and otherwise begins the next epoch.
@@ -126,7 +131,9 @@ class Epochs:
         outer = self.current()
         if outer is not None:
             epoch = outer.epoch + 1
-        reader = PassReader(self.pipeline, nested=self.current_loop() is not None)
+        is_nested = self.current_loop() is not None
+        will_skip = 0 if is_nested else self.to_skip
+        reader = PassReader(self.pipeline, nested=is_nested)
         new = Pass(epoch, role, driver, reader)
 
         self.pipeline.find_parts()
@@ -136,15 +143,24 @@ class Epochs:
 
         saved = self.pending_state
         if saved is None or saved["pass"] is None:
-            reader.begin()
+            reader.begin(will_skip=will_skip)
         else:
             new.start_position = saved["position"]
-            reader.resume(saved["pass"], saved["position"], then_restore={**saved["own"], **generators})
+            reader.resume(saved, generators, will_skip=will_skip)
         if saved is not None:
             new.resumed_from = ResumePoint(saved, generators)
         self.pending_state = None
         self.open_passes.append(new)
+        if will_skip:
+            self._skip_in(new)
         return new
+
+    def skip(self, count: int) -> None:
+        """Pass over the next `count` batches, of the current pass as far as it goes and then of the next."""
+        self.to_skip += count
+        current = self.current()
+        if current is not None:
+            self._skip_in(current)
 
     def take(self, active: Pass) -> Any:
         """Return the next batch of a pass, or raise `StopIteration`, after which the caller ends the pass.
@@ -177,6 +193,9 @@ class Epochs:
             return
         self.open_passes.remove(ended)
         is_nested = any(loop.epoch < ended.epoch for loop in self.open_loops())
+        if ended.role is Role.PREVIEW:
+            self.to_skip += ended.skipped  # They are still to be kept from training.
+            ended.skipped = 0
         if ended.role is Role.PREVIEW or is_nested:
             return
         self._completed = max(self._completed, ended.epoch + 1)
@@ -186,27 +205,35 @@ class Epochs:
     def state(self) -> dict[str, Any]:
         """Return the place in the data, as plain values."""
         current = self.current()
+        pipeline = self.pipeline
         if current is None and self.pending_state is not None:
-            return dict(self.pending_state)
+            state = {**self.pending_state, "skip": self.to_skip}
+            return state | {"version": version_of(state, pipeline)}
         state = {
-            "version": STATE_VERSION,
             "epoch": self.completed(),
-            "position": self.position(),
-            "shape": self.pipeline.shape(),
-            "own": self.pipeline.part_states.own(),
+            "position": 0,
+            "skip": self.to_skip,
+            "shape": pipeline.shape(),
+            "own": pipeline.part_states.own(),
+            "unsaved": list(pipeline.unsaved),
             "pass": None,
-            "persistent": None,
         }
         if current is None:
-            state["persistent"] = self.pipeline.persistent_workers_state()
+            state["attributes"] = pipeline.attributes.changes()
+            state["persistent"] = pipeline.lasting_workers_state()
         else:
+            # A resume goes through the pass again from its start, at least for the sampler.
+            state["attributes"] = current.reader.attributes_at_start
+            state["persistent"] = current.reader.inner_workers_at_start
+            state["position"] = current.position
             state["pass"] = current.reader.state(current.position)
-        return state
+        return state | {"version": version_of(state, pipeline)}
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Drop the open passes, and make the next pass go on from `state`."""
         self.start_at(state["epoch"])
-        self.pipeline.load(state["own"], state["persistent"])
+        self.pipeline.load(state)
+        self.to_skip = state.get("skip", 0)
         self.pending_state = state
 
     def start_at(self, epoch: int) -> None:
@@ -218,6 +245,12 @@ class Epochs:
             each.reader.close()
         self._completed = epoch
         self.pending_state = None
+        self.to_skip = 0
+
+    def _skip_in(self, active: Pass) -> None:
+        done = active.reader.skip(self.to_skip)
+        active.skipped += done
+        self.to_skip -= done
 
     def _make_latest(self, active: Pass) -> None:
         if active.role is Role.PREVIEW:

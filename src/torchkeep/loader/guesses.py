@@ -6,18 +6,14 @@ Each guess here is one function or method, whose docstring names the evidence th
 the script is stored with the place in the data.
 """
 
-import dis
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchkeep.errors import warn_inexact
+from torchkeep.loader.call_sites import CallSite, is_compared, is_in_loop
+from torchkeep.loader.epoch_setter import EpochSetter
 from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
-
-# `yield from` is YIELD_FROM in Python 3.10 and SEND later. Without computed gotos, 3.10 fuses an instruction with the
-# FOR_ITER that follows it, and the frame still shows the first.
-_LOOP_INSTRUCTIONS = {"FOR_ITER", "GET_ITER", "SEND", "YIELD_FROM"}
 
 
 class WatchedPass(NamedTuple):
@@ -26,6 +22,7 @@ class WatchedPass(NamedTuple):
     opened: Pass
     previews_before: int
     began_in_except_block: bool
+    loads_before: int
 
 
 class LoopWatcher:
@@ -37,16 +34,57 @@ class LoopWatcher:
         self._previews = 0  # Those that this process made before it began to train.
         self._saved_previews = 0  # The same number for the run whose state was loaded.
         self._epoch_was_read = False
+        self._epoch_read_at: set[CallSite] = set()  # Outside of any loop over the loader.
+        self._opened_at: CallSite | None = None  # Where the user last called `iter`.
+        self._epoch_offsets: list[tuple[Any, int]] = []  # As they were at the latest load.
+        self.loads = 0
+        """How often the place has been set from outside. An iterator from before that goes on from the new place."""
         self._state_when_left: dict[str, Any] | None = None  # Where the latest pass was left early.
 
     # What happens to the loader.
 
-    def iterate(self) -> Iterator[Any]:
+    def iterate(self, site: CallSite) -> Iterator[Any]:
+        self._end_unused_passes(site)
         return _WatchedIterator(self, self._open_undecided())
 
     def open_for_training(self) -> Pass:
         """Open a pass that is known to be an epoch. Its batches are taken from `Epochs` directly."""
+        self._end_unused_passes(None)
         return self._open(Role.TRAINING, Driver.LOOP)
+
+    def is_outdated(self, watched: WatchedPass) -> bool:
+        """Return whether the place was set after this pass opened, by a load or by undoing the pass while unused."""
+        if watched.loads_before != self.loads:
+            return True
+        return not watched.opened.taken and self._was_undone_by_mistake(watched.opened)
+
+    def reopen(self, old: Pass) -> WatchedPass:
+        """Open the pass with which an iterator goes on when its own was dropped by a load, or ended too soon."""
+        pending = self.epochs.pending_state
+        if old.taken and (pending is None or pending["pass"] is None):
+            # The loop's own call of `set_epoch` is behind it.
+            for part, offset in self._epoch_offsets:
+                part.set_epoch(self.epochs.completed() + offset)
+        watched = self._open_undecided()
+        watched.opened.driver = old.driver
+        if old.role is Role.TRAINING or (old.taken and old.driver is Driver.LOOP):
+            watched.opened.role = Role.TRAINING
+        return watched
+
+    def last_epoch_of_loop(self, old: Pass) -> int | None:
+        """Return the epoch that a loop must run to after a rollback into an earlier one, if it cannot go back itself.
+
+        The guess is that only a loop which compares `loader.epoch` with something can. One over a `range` cannot.
+        """
+        went_back = old.taken > 0 and old.driver is Driver.LOOP and self.epochs.completed() < old.epoch
+        if not went_back or any(map(is_compared, self._epoch_read_at)):
+            return None
+        warn_inexact(
+            f"The loader went back from epoch {old.epoch} to epoch {self.epochs.completed()} inside a loop over it. "
+            f"That loop gets every batch up to the end of epoch {old.epoch}, but the code between two epochs does not "
+            "run again. For an exact run, write the outer loop as `while loader.epoch < epochs`."
+        )
+        return old.epoch
 
     def take(self, watched: WatchedPass) -> Any:
         active = watched.opened
@@ -96,9 +134,11 @@ class LoopWatcher:
             self._after_preview(ended)
         self._epoch_setter.note_attributes()
 
-    def epoch_for_user(self) -> int:
+    def epoch_for_user(self, site: CallSite) -> int:
         """Return `loader.epoch`. That the user reads it is evidence too: a loop over epochs may have begun."""
         self._epoch_was_read = True
+        if not self.epochs.open_loops():
+            self._epoch_read_at.add(site)
         current = self.epochs.current()
         if current is not None and current.resumed_from is not None and _is_undecided_without_loop(current):
             # A preview that is still held may have run on into the next epoch.
@@ -121,6 +161,11 @@ class LoopWatcher:
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
+        self._epoch_offsets = self._epoch_setter.offsets(self.epochs.completed(), self.epochs.pipeline.dataset())
+        self.loads += 1
+        self._load(state)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
         self._state_when_left = None
         self.epochs.load(state)
         self._epoch_setter.reset(state["epoch_set_by_user"])
@@ -129,11 +174,12 @@ class LoopWatcher:
 
     def start_at(self, epoch: int) -> None:
         self._state_when_left = None
+        self.loads += 1
         self.epochs.start_at(epoch)
 
     def _open_undecided(self) -> WatchedPass:
         new = self._open(Role.UNDECIDED, Driver.NEXT)
-        return WatchedPass(new, self._previews, began_in_except_block=_is_in_except_block())
+        return WatchedPass(new, self._previews, _is_in_except_block(), self.loads)
 
     def _open(self, role: Role, driver: Driver) -> Pass:
         held_previews = [each for each in self.epochs.open_passes if self._looks_like_held_preview(each)]
@@ -148,6 +194,18 @@ class LoopWatcher:
         self._state_when_left = None
         self._epoch_setter.note_attributes()
         return new
+
+    def _end_unused_passes(self, site: CallSite | None) -> None:
+        """Guess that an iterator which is held and has given nothing is no epoch, now that a new pass is asked for.
+
+        That is wrong if the same line asks again: it is a loop over epochs, and a resume left it no batch to take.
+        """
+        unused = [each for each in self.epochs.open_passes if _is_undecided_without_loop(each) and not each.taken]
+        if site != self._opened_at:
+            for each in unused:
+                each.role = Role.PREVIEW
+                self.end(each, leave_readable=True)
+        self._opened_at = site
 
     def _end_early(self, ended: Pass, *, leave_readable: bool) -> None:
         if self._was_preview(ended):
@@ -167,7 +225,7 @@ class LoopWatcher:
         if state.get("maybe_preview"):
             # The pass that was saved was this same preview, so the saved run had not begun the epoch.
             state = {**state, "pass": None, "position": 0, "maybe_preview": False, "previews": self._previews}
-        self.load(state)
+        self._load({**state, "skip": self.epochs.to_skip})
         self.epochs.pipeline.part_states.restore(resume_point.generators)
 
     # The guesses.
@@ -263,36 +321,38 @@ def _is_in_except_block() -> bool:
     return error is not None and not isinstance(error, StopIteration)
 
 
-def _driver_of(frame: FrameType | None) -> Driver:
-    """Guess whether a loop or a lone `next` asks for a batch, by the instruction that the asking frame is running.
-
-    A `for` or a `yield from` is a loop, also through `enumerate` or `zip`. It matters for a pass that has given one
-    batch when a second pass begins. A loop will come back for more, so the second pass is a look at the data. An
-    iterator that is merely held was itself the look.
-    """
-    if frame is None:
-        return Driver.NEXT
-    code, offset = frame.f_code.co_code, frame.f_lasti
-    # A long loop's instruction has a prefix, at which Python 3.10 leaves the frame.
-    while code[offset] == dis.EXTENDED_ARG:
-        offset += 2
-    if dis.opname[code[offset]] in _LOOP_INSTRUCTIONS:
-        return Driver.LOOP
-    return Driver.NEXT
-
-
 class _WatchedIterator(Iterator[Any]):
     """What `iter(loader)` returns. A `break` lets go of it, which is how the loader learns that the pass is over."""
 
     def __init__(self, watcher: LoopWatcher, watched: WatchedPass) -> None:
         self._watcher = watcher
         self._watched = watched
+        self._last_epoch: int | None = None  # After a rollback, the epoch that the user's loop believes itself in.
+        self._is_exhausted = False
 
     def __next__(self) -> Any:
-        active = self._watched.opened
+        watcher = self._watcher
+        if watcher.is_outdated(self._watched) and not self._is_exhausted:
+            self._last_epoch = self._last_epoch or watcher.last_epoch_of_loop(self._watched.opened)
+            self._watched = watcher.reopen(self._watched.opened)
+        while True:
+            active = self._watched.opened
+            if not active.taken:
+                # A loop will come back for more, so a second pass is a look at the data. An iterator that is merely
+                # held was itself the look.
+                active.driver = Driver.LOOP if is_in_loop(sys._getframe().f_back) else Driver.NEXT
+            try:
+                return self._take(active)
+            except StopIteration:
+                if self._last_epoch is None or active.epoch >= self._last_epoch:
+                    self._is_exhausted = True
+                    raise
+            active.taken += 1  # Even an empty remainder is followed by an epoch of this same loop.
+            self._watched = watcher.reopen(active)
+
+    def _take(self, active: Pass) -> Any:
         if active.taken:
             return self._watcher.take(self._watched)
-        active.driver = _driver_of(sys._getframe().f_back)
         try:
             return self._watcher.take(self._watched)
         except StopIteration:
@@ -308,50 +368,3 @@ class _WatchedIterator(Iterator[Any]):
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self._watcher.leave(self._watched)
-
-
-class EpochSetter:
-    """Calls `set_epoch` on the samplers and wrappers that have it, unless the user's loop does."""
-
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._parts = {path: part for path, part in parts.items() if callable(getattr(part, "set_epoch", None))}
-        self._noted: dict[str, dict[str, Any]] = {}
-        self.set_by_user: set[str] = set()
-        self.note_attributes()
-
-    def note_attributes(self) -> None:
-        """Remember the parts' attributes, so that no change up to this point is taken for the user's."""
-        self._noted = {path: _comparable_attributes(part) for path, part in self._parts.items()}
-
-    def reset(self, set_by_user: Iterable[str]) -> None:
-        self.set_by_user = set(set_by_user)
-        self.note_attributes()
-
-    def set_epoch(self, epoch: int) -> None:
-        self.set_by_user.update(path for path in self._parts if self._user_has_set_epoch(path))
-        for path, part in self._parts.items():
-            if epoch != 0 and not self._would_undo_users_call(path):
-                part.set_epoch(epoch)
-        self.note_attributes()
-
-    def _user_has_set_epoch(self, path: str) -> bool:
-        """Guess that the loop calls this part's `set_epoch`, by its attributes having changed between two passes."""
-        return _comparable_attributes(self._parts[path]) != self._noted[path]
-
-    def _would_undo_users_call(self, path: str) -> bool:
-        """Return whether the user sets this part's epoch, or that of a part inside it, to which it passes the call."""
-        return any(other == path or other.startswith(f"{path}.") for other in self.set_by_user)
-
-
-def _comparable_attributes(part: Any) -> dict[str, Any]:
-    """Return the attributes in which a call to `set_epoch` would show: `epoch` if there is one, and otherwise all."""
-    attributes = getattr(part, "__dict__", {})
-    if type(attributes.get("epoch")) is int:
-        return {"epoch": attributes["epoch"]}
-    comparable = {}
-    for name, value in attributes.items():
-        if isinstance(value, int | str):
-            comparable[name] = value
-        else:
-            comparable[name] = id(value)
-    return comparable

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from itertools import repeat
@@ -10,7 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchkeep.loader.part_states import PartStates, has_state
+from torchkeep.loader.datasets_private import can_seek, has_whole_state, is_hub_stream
+from torchkeep.loader.dividing import RestOfEpoch, describe_order, division_of
+from torchkeep.loader.part_states import PartStates, has_state, walk_parts
+from torchkeep.loader.replaying import replay_bar
 from torchkeep.loader.sampler_recording import SamplerRecording
 from torchkeep.loader.worker_pool import NO_WORKER, StreamBatches, TaskResult, WorkerPool
 
@@ -30,12 +33,19 @@ class DatasetKind(Enum):
     """No `DataLoader` was found, so the user's iterable is read up to the place again."""
 
 
-def dataset_kind(loader: DataLoader[Any] | None) -> DatasetKind:
+def dataset_kind(loader: DataLoader[Any] | None, *, replay: bool = False) -> DatasetKind:
     if loader is None:
         return DatasetKind.UNKNOWN
-    if not isinstance(loader.dataset, IterableDataset):
+    dataset = loader.dataset
+    if not isinstance(dataset, IterableDataset):
         return DatasetKind.INDEXED
-    if has_state(loader.dataset):
+    if is_hub_stream(dataset):
+        has_usable_state = can_seek(dataset)
+    else:
+        # A dataset that reads from a Hugging Face stream can only pass on that stream's own state.
+        inner_streams = [part for _, part in walk_parts({"dataset": dataset}) if is_hub_stream(part)]
+        has_usable_state = has_state(dataset) and all(map(has_whole_state, inner_streams))
+    if has_usable_state and not replay:
         return DatasetKind.STREAM_WITH_STATE
     return DatasetKind.STREAM
 
@@ -70,6 +80,7 @@ class LoaderIterator:
         self._batches_read_again: deque[Any] = deque()  # What a wrapper held at the save, waiting for the new wrapper.
         self._ended_workers: set[int] = set()
         self._ended = False
+        self._rest: Mapping[str, Any] | None = None  # If the epoch was divided again: its order, and how much was seen.
 
         self._recording: SamplerRecording | None = None
         reader = pool.reader
@@ -83,8 +94,8 @@ class LoaderIterator:
             reader.items_are_batches = True
         reader.reports_state_before_read = has_wrapper and pool.size == 0
 
-    def begin(self) -> None:
-        """Start at the beginning of an epoch."""
+    def begin(self, *, leave_out: int = 0) -> None:
+        """Start at the beginning of an epoch. `leave_out` is the count with which `pass_over` will be called."""
         pool, recording = self._pool, self._recording
         self._initial_worker_states = pool.states_between_epochs()
         if recording is None:
@@ -92,24 +103,38 @@ class LoaderIterator:
             if pool.size == 0:
                 pool.reader.open_stream(just_loaded=self._just_loaded)
         elif self._kind is DatasetKind.INDEXED:
-            pool.start(recording, open_items=recording.open)
+            pool.start(recording, open_items=recording.open, leave_out=leave_out)
         else:
             pool.start(recording)
             recording.open()
 
-    def resume(self, saved: Mapping[str, Any], position: int) -> None:
-        """Start where `saved` was. The caller puts the generators back afterwards."""
+    def resume(
+        self,
+        saved: Mapping[str, Any],
+        position: int = 0,
+        *,
+        leave_out: int = 0,
+        on_dropped: Callable[[Any], None] | None = None,
+    ) -> None:
+        """Start where `saved` was. The caller puts the generators back afterwards.
+
+        `on_dropped` is given each batch of a stream that has to be read again.
+        """
+        if saved.get("rest") is not None:
+            self._read_rest_of_epoch(saved["rest"])
+        if self._kind is not DatasetKind.STREAM:
+            on_dropped = None
         pool, recording = self._pool, self._recording
         self._initial_worker_states = list(saved["workers"])
         if self._kind is DatasetKind.STREAM and pool.size > 0:
-            self._read_and_drop(position)
+            self._read_and_drop(position, on_dropped)
             return
 
         self._consumed_count = saved["consumed"]
         unconsumed_items: list[Any] = []
         nothing_left = False
         if recording is not None:
-            unconsumed_items = recording.replay(saved["tape"], self._consumed_count)
+            unconsumed_items = recording.replay(saved["tape"], self._consumed_count, on_dropped)
             nothing_left = recording.ended and not unconsumed_items
         elif pool.size == 0 and saved["main"] is not None:
             pool.reader.restore(saved["main"])
@@ -120,7 +145,7 @@ class LoaderIterator:
         next_worker = 0
         if pool.size > 0 and self._loader.in_order:
             next_worker = self._consumed_count % pool.size
-        pool.start(self._task_items(), first_items=unconsumed_items, first_worker=next_worker)
+        pool.start(self._task_items(), first_items=unconsumed_items, first_worker=next_worker, leave_out=leave_out)
         self._read_ahead_again(saved["ahead"])
         if saved["ended"] or nothing_left:
             self._ended = True
@@ -150,16 +175,44 @@ class LoaderIterator:
                 return True
         return False
 
+    def held_count(self) -> int:
+        """Return the number of batches that have been read and that training has not taken."""
+        return sum(result.has_batch for result in list(self._unconsumed))
+
+    def pass_over(self, count: int) -> int:
+        """Leave out the next batches of an indexed dataset after those held, and return how many there were."""
+        with self._lock:
+            self._pool.leave_out(count)
+            for done in range(count):
+                try:
+                    _, result = self._pool.next_result()
+                    result.has_batch = False
+                except StopIteration:
+                    return done
+                except Exception:  # A worker had been asked for this batch already, and it is not wanted.
+                    result = _FAILED_TASK
+                self._unconsumed.append(result)
+            return count
+
+    def consume_passed_over(self) -> None:
+        """Record that training is past the batches that were left out, once it is past those held before them."""
+        while self._unconsumed and not self._unconsumed[0].has_batch:
+            result = self._unconsumed.popleft()
+            self._consumed_count += 1
+            self._last_consumed[result.worker] = result
+
     def state(self) -> dict[str, Any]:
         """Return the place after the last batch consumed.
 
         "ahead" has an entry for each batch that a wrapper holds, "tape" is the state of the `SamplerRecording`, and
-        "main" is the state of a stream that is read in this process.
+        "main" is the state of a stream that is read in this process. "progress" says which samples all ranks together
+        have seen, and "rest" is the progress at which this pass took over from another division of the data.
         """
         with self._lock:
             pool = self._pool
             held = [result for result in self._unconsumed if result.has_batch]
             state: dict[str, Any] = {
+                "kind": self._kind.value,
                 "consumed": self._consumed_count,
                 "ahead": [None] * len(held),
                 "ended": self._ended,
@@ -170,6 +223,8 @@ class LoaderIterator:
             }
             if self._recording is not None:
                 state["tape"] = self._recording.state()
+            if self._kind is DatasetKind.INDEXED:
+                state |= {"rest": self._rest, "progress": self._progress(state["tape"])}
             if pool.size > 0:
                 state["seed"] = pool.seed
                 return state
@@ -185,12 +240,44 @@ class LoaderIterator:
             return repeat(None)  # A stream answers any task with its next batch.
         return self._recording
 
-    def _read_and_drop(self, count: int) -> None:
+    def _read_rest_of_epoch(self, rest: Mapping[str, Any]) -> None:
+        division = division_of(self._loader)
+        assert division is not None
+        sampler = RestOfEpoch(rest["order"], rest["seen"], self._sample_count(), division)
+        self._recording = SamplerRecording(sampler, PartStates({}), yields_indices=True)
+        self._rest = rest
+
+    def _progress(self, recording: Mapping[str, Any]) -> dict[str, Any] | None:
+        division = division_of(self._loader)
+        if division is None or not hasattr(self._loader.dataset, "__len__"):
+            return None
+        samples = self._sample_count()
+        start = self._rest or {"order": describe_order(division, recording, samples), "seen": 0}
+        if start["order"] is None:
+            return None
+        seen = start["seen"] + self._consumed_count * division.batch_size * division.ranks
+        if self._consumed_count >= len(RestOfEpoch(start["order"], start["seen"], samples, division)):
+            seen = samples  # What is left was dropped by `drop_last`.
+        return {
+            "order": start["order"],
+            "seen": min(seen, samples),
+            "ranks": division.ranks,
+            "batch_size": division.batch_size,
+        }
+
+    def _sample_count(self) -> int:
+        dataset: Any = self._loader.dataset
+        return len(dataset)
+
+    def _read_and_drop(self, count: int, on_dropped: Callable[[Any], None] | None) -> None:
         self._pool.start(self._task_items())
-        with suppress(StopIteration):
+        with suppress(StopIteration), replay_bar(count) as advance:
             for _ in range(count):
-                next(self)
+                batch = next(self)
                 self.consume()
+                if on_dropped is not None:
+                    on_dropped(batch)
+                advance()
 
     def _read_ahead_again(self, states_before: list[Mapping[str, Any] | None]) -> None:
         """Read again what a wrapper held when the state was taken, with the generators as they were then."""

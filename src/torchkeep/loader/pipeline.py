@@ -1,47 +1,93 @@
-"""Read batches from what the user gave to `resumable`, through whatever wraps the `DataLoader` in it."""
+"""What the user gave to `resumable`: the `DataLoader` in it, what wraps that, and the state that outlasts a pass."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, RandomSampler, SequentialSampler
 
-from torchkeep.errors import warn
-from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, dataset_kind, outermost_sampler
-from torchkeep.loader.part_states import PartStates, Snapshot, walk_parts
-from torchkeep.loader.sampler_recording import SamplerRecording, plain_recording
-from torchkeep.loader.worker_pool import WorkerPool
-from torchkeep.torch_private import attributes_for_iterator, has_own_iterator
+from torchkeep.loader.changed_attributes import ChangedAttributes
+from torchkeep.loader.datasets_private import is_hub_stream, node_count
+from torchkeep.loader.dividing import Division, division_of
+from torchkeep.loader.iterator_sources import EndlessIterator, IteratorSource, endless_iterator_attribute
+from torchkeep.loader.loader_iterator import DatasetKind, dataset_kind, outermost_sampler
+from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
+from torchkeep.loader.torchdata_private import is_stateful_loader
+from torchkeep.torch_private import has_own_iterator
 
 _MOST_WRAPPERS = 3
+_SAMPLERS_OF_ALL = (RandomSampler, SequentialSampler)  # Any other may share out the data by itself.
 
 
 class Pipeline:
     """The user's loader, and what outlasts a pass over it."""
 
-    def __init__(self, iterable: Any) -> None:
+    def __init__(self, iterable: Any, *, replay: bool = False) -> None:
         self.iterable = iterable
         """What the user gave to `resumable`."""
+        self.replay = replay
         self.data_loader = find_data_loader(iterable)
         """The `DataLoader` that it is or wraps. Without one, a resume has to read up to its place again."""
-        self.kind = dataset_kind(self.data_loader)
+        is_indexed = dataset_kind(self.data_loader) is DatasetKind.INDEXED
+        if replay and (is_indexed or _has_wrapper(iterable, self.data_loader)):
+            self.data_loader = None
+        self.kind = dataset_kind(self.data_loader, replay=replay)
         self.has_wrapper = _has_wrapper(iterable, self.data_loader)
+        self.iterators: IteratorSource | None = None
+        """What reads `data_loader`."""
+        self.inner_loaders: dict[str, IteratorSource | EndlessIterator] = {}
+        """Without a `data_loader`: what reads each loader inside whose workers outlast a pass, by path."""
+        if self.data_loader is not None:
+            self.iterators = IteratorSource(self.data_loader, self.kind, has_wrapper=self.has_wrapper)
+        else:
+            self._take_over_inner_loaders()
+        self.attributes = ChangedAttributes()
         self.find_parts()
-        self._just_loaded = False  # A state has been loaded, and no pass has begun since.
-        self._persistent_pool: WorkerPool | None = None
-        self._saved_pool: Mapping[str, Any] | None = None
+        self._iterators_at_last_pass = self.attributes.kept_iterators()
+        self._has_had_pass = False  # Until then, whatever changes an attribute is the script's configuration.
+        self.unsaved: list[str] = []
+        """The names of attributes that carry state from pass to pass and cannot be saved."""
 
     def find_parts(self) -> None:
         """Look for the parts that have state, which the user may have replaced since the last pass."""
         loader = self._innermost()
-        roots = {
-            "order": self._sampler(),
-            "dataset": getattr(loader, "dataset", None),
-            "collate_fn": getattr(loader, "collate_fn", None),
-        }
+        roots = {"order": self._sampler(), "dataset": self.dataset(), "collate_fn": getattr(loader, "collate_fn", None)}
         holders = {"loader": loader}
         if loader is not self.iterable:
             holders["wrapper"] = self.iterable
-        self.part_states = PartStates(roots, holders)
+        for number, wrapper in enumerate(_wrappers_between(self.iterable, loader), 1):
+            holders[f"wrapper {number}"] = wrapper
+        if self.data_loader is None:
+            roots |= {path: part for path, part in walk_parts(holders) if path not in holders}
+        replays = self.kind is DatasetKind.STREAM or (self.kind is DatasetKind.UNKNOWN and self._replays_streams())
+        self.part_states = PartStates(roots, holders, replays=replays)
+        watched = {path: part for path, part in walk_parts(roots) if not is_trusted(part, replays=replays)}
+        self.attributes.watch({path: part for path, part in (holders | watched).items() if hasattr(part, "__dict__")})
+
+    def note_new_pass(self) -> None:
+        """Look for iterators in attributes that the parts do not make anew for each pass."""
+        self._has_had_pass = True
+        iterators = self.attributes.kept_iterators()
+        self.unsaved = [name for name, kept in iterators.items() if self._iterators_at_last_pass.get(name) is kept]
+        self._iterators_at_last_pass = iterators
+
+    def dataset(self) -> Any:
+        return getattr(self._innermost(), "dataset", None)
+
+    def name(self) -> str:
+        """Return what a message calls the data."""
+        dataset = self.dataset()
+        if dataset is None:
+            return type(self.iterable).__name__
+        return type(dataset).__name__
+
+    def seeks_in_hub_stream(self) -> bool:
+        return self.kind is DatasetKind.STREAM_WITH_STATE and is_hub_stream(self.dataset())
+
+    def division(self) -> Division | None:
+        if self.data_loader is None or self.kind is not DatasetKind.INDEXED:
+            return None
+        return division_of(self.data_loader)
 
     def sampling_parts(self) -> dict[str, Any]:
         """Return, by path, the parts that may need to be told the epoch: the wrapper, the sampler and all inside it."""
@@ -60,6 +106,7 @@ class Pipeline:
             "batches": None,
             "workers": None,
             "persistent": None,
+            "ranks": self._share_count(),
         }
         loader = self.data_loader
         if loader is None:
@@ -76,40 +123,53 @@ class Pipeline:
         shape["persistent"] = bool(loader.persistent_workers)
         return shape
 
-    def new_iterator(self, saved: Mapping[str, Any] | None, *, nested: bool) -> LoaderIterator:
-        """Return an iterator that has not begun, with the workers that `saved` describes if it is given.
+    def lasting_workers_state(self) -> Mapping[str, Any] | None:
+        """Return the state between two passes of the workers that outlast a pass, or None if there are none."""
+        if self.iterators is not None:
+            return self.iterators.state()
+        if not self.inner_loaders:
+            return None
+        return {"inner": {path: inner.state() for path, inner in self.inner_loaders.items()}}
 
-        The iterator of a nested pass leaves persistent workers to the pass that is using them.
-        """
-        loader = self.data_loader
-        assert loader is not None
-        is_persistent = loader.persistent_workers and loader.num_workers > 0 and not nested
-        if saved is not None:
-            pool = WorkerPool(loader, saved["seed"], saved["workers"])
-        elif is_persistent and self._persistent_pool is not None:
-            pool = self._persistent_pool
-        elif is_persistent and self._saved_pool is not None:
-            pool = WorkerPool(loader, self._saved_pool["seed"], self._saved_pool["workers"])
-        else:
-            pool = WorkerPool(loader)
-        if is_persistent:
-            self._persistent_pool = pool
-        just_loaded, self._just_loaded = self._just_loaded, False
-        return LoaderIterator(loader, self.kind, pool, has_wrapper=self.has_wrapper, just_loaded=just_loaded)
-
-    def persistent_workers_state(self) -> Mapping[str, Any] | None:
-        """Return the state of persistent workers between two epochs, or None if there are none."""
-        if self._persistent_pool is None:
-            return self._saved_pool
-        return {"seed": self._persistent_pool.seed, "workers": self._persistent_pool.states_between_epochs()}
-
-    def load(self, own: Snapshot, persistent_workers: Mapping[str, Any] | None) -> None:
+    def load(self, state: Mapping[str, Any]) -> None:
         """Restore the parts now, and the persistent workers when they next start."""
-        self._persistent_pool = None
-        self._saved_pool = persistent_workers
-        self._just_loaded = True
+        workers = state["persistent"] or {}
+        if self.iterators is not None:
+            self.iterators.load(workers if "seed" in workers else None)
+        for path, inner in self.inner_loaders.items():
+            inner.load(workers.get("inner", {}).get(path))
         self.find_parts()
-        self.part_states.restore(own)
+        if "attributes" in state and self._has_had_pass:  # The first release saved none.
+            self.attributes.undo_changes(but=state["attributes"])
+        self.attributes.update(state.get("attributes", {}))
+        self.part_states.restore(state["own"])
+
+    def _take_over_inner_loaders(self) -> None:
+        for path, loader in walk_parts({"loader": self.iterable}):
+            if not issubclass(type(loader), DataLoader) or not _is_read_by_torch(loader):
+                continue
+            kind = dataset_kind(loader, replay=True)
+            attribute = endless_iterator_attribute(loader)
+            if attribute is not None and kind is DatasetKind.INDEXED:
+                self.inner_loaders[path] = EndlessIterator(loader, attribute)
+            elif loader.persistent_workers and loader.num_workers:
+                self.inner_loaders[path] = IteratorSource(loader, kind)
+
+    def _replays_streams(self) -> bool:
+        """Return whether a stream's `state_dict` must not even be used to get to the start of a pass."""
+        return self.replay or any(is_hub_stream(part) for _, part in walk_parts({"loader": self.iterable}))
+
+    def _share_count(self) -> int:
+        """Return the number of ranks among which the data is shared out, as far as that can be seen."""
+        division = self.division()
+        if division is not None and (division.ranks > 1 or isinstance(division.sampler, _SAMPLERS_OF_ALL)):
+            return division.ranks
+        for _, part in walk_parts({"dataset": self.dataset()}):
+            if is_hub_stream(part) and node_count(part) > 1:
+                return node_count(part)
+        if dist.is_available() and dist.is_initialized():
+            return dist.get_world_size()
+        return 1
 
     def _innermost(self) -> Any:
         if self.data_loader is None:
@@ -123,152 +183,45 @@ class Pipeline:
         return None
 
 
-class PassReader:
-    """Reads the batches of one pass, and can say where it is.
-
-    A `DataLoader` is read by a `LoaderIterator`, directly or through the user's wrapper, and its state is stored under
-    "feed". Any other iterable is read by a `SamplerRecording`, and its state is stored under "replay".
-    """
-
-    def __init__(self, pipeline: Pipeline, *, nested: bool) -> None:
-        self._pipeline = pipeline
-        self._nested = nested
-        self._batches: Iterator[Any] = iter(())
-        self._loader_iterator: LoaderIterator | None = None
-        self._recording: SamplerRecording | None = None
-        self._override: _IteratorOverride | None = None
-        self._start: Snapshot = {}  # With a wrapper, the states from which the pass could be replayed.
-
-    def begin(self) -> None:
-        """Start at the beginning of an epoch."""
-        if self._pipeline.data_loader is None:
-            self._read_by_recording().open()
-        elif self._pipeline.has_wrapper:
-            self._start = self._pipeline.part_states.snapshot()
-            self._open_wrapper()
-        else:
-            self._batches = self._open_loader_iterator()
-
-    def resume(self, saved: Mapping[str, Any], position: int, *, then_restore: Snapshot) -> None:
-        """Start where `saved` was. Getting there disturbs the parts, so they are then set to `then_restore`."""
-        try:
-            self._seek(saved, position)
-        finally:
-            self._pipeline.part_states.restore(then_restore, only_changed=True)
-        # Many wrappers assume a first batch, so one is not started on an empty remainder.
-        iterator = self._loader_iterator
-        if self._pipeline.has_wrapper and iterator is not None and not iterator.is_exhausted():
-            self._open_wrapper()
-
-    def next_batch(self) -> Any:
-        try:
-            batch = next(self._batches)
-        finally:
-            # A wrapper that is a generator asks for the loader's iterator only with its first batch.
-            if self._override is not None:
-                self._remove_override()
-        if self._loader_iterator is not None and not self._loader_iterator.consume():
-            # The wrapper's batches are not the loader's, so the loader's place says nothing.
-            self._loader_iterator = None
-        return batch
-
-    def state(self, position: int) -> dict[str, Any]:
-        if self._recording is not None:
-            return {"replay": self._recording.state()}
-        if self._loader_iterator is None:
-            return {"replay": plain_recording(self._start, position)}
-        return {"feed": self._loader_iterator.state(), "start": self._start}
-
-    def close(self) -> None:
-        """Let go of the iterators, which stops workers that are not persistent."""
-        self._remove_override()
-        self._batches = iter(())
-        self._loader_iterator = None
-        self._recording = None
-
-    def _seek(self, saved: Mapping[str, Any], position: int) -> None:
-        if "replay" in saved:
-            _warn_of_replay(
-                position,
-                reason="The loader's place cannot be set directly",
-                advice="A single, unchanged DataLoader resumes at once.",
-            )
-            self._read_by_recording().replay(saved["replay"], position)
-            return
-        if self._pipeline.kind is DatasetKind.STREAM:
-            _warn_of_replay(
-                position,
-                reason="The iterable dataset has no `state_dict`",
-                advice="Give it `state_dict` and `load_state_dict` to resume at once.",
-            )
-        self._start = saved.get("start", {})
-        self._loader_iterator = self._pipeline.new_iterator(saved["feed"], nested=False)
-        self._batches = self._loader_iterator
-        self._loader_iterator.resume(saved["feed"], position)
-
-    def _read_by_recording(self) -> SamplerRecording:
-        self._recording = SamplerRecording(self._pipeline.iterable, self._pipeline.part_states, yields_indices=False)
-        self._batches = self._recording
-        return self._recording
-
-    def _open_loader_iterator(self) -> LoaderIterator:
-        if self._loader_iterator is None:
-            self._loader_iterator = self._pipeline.new_iterator(None, nested=self._nested)
-            self._loader_iterator.begin()
-        return self._loader_iterator
-
-    def _open_wrapper(self) -> None:
-        assert self._pipeline.data_loader is not None
-        self._override = _IteratorOverride(self._pipeline.data_loader, self._open_loader_iterator)
-        try:
-            self._batches = iter(self._pipeline.iterable)
-        except BaseException:
-            self._remove_override()
-            raise
-
-    def _remove_override(self) -> None:
-        if self._override is not None:
-            self._override.remove()
-            self._override = None
-
-
-class _IteratorOverride:
-    """Makes the next `iter(loader)` return `make_iterator()`. After that, or after `remove`, the loader is as it was.
-
-    A wrapper may hold the loader anywhere, or be a subclass of it, so the loader itself has to be changed.
-    """
-
-    def __init__(self, loader: DataLoader[Any], make_iterator: Callable[[], Iterator[Any]]) -> None:
-        def make_once() -> Iterator[Any]:
-            self.remove()
-            return make_iterator()
-
-        overrides = attributes_for_iterator(make_once)
-        self._attributes = vars(loader)
-        self._overridden = list(overrides)
-        self._originals = {name: self._attributes[name] for name in overrides if name in self._attributes}
-        self._attributes.update(overrides)
-
-    def remove(self) -> None:
-        overridden, self._overridden = self._overridden, []
-        for name in overridden:
-            if name in self._originals:
-                self._attributes[name] = self._originals[name]
-            else:
-                del self._attributes[name]
-
-
 def find_data_loader(iterable: Any) -> DataLoader[Any] | None:
     """Return the one `DataLoader` whose batches `iterable` yields, if torch's own iterator is what reads them."""
+    if isinstance(iterable, IterableDataset):
+        return None  # It is a pipeline, such as a `WebLoader`, whose stages may batch and shuffle again.
     loaders = _nearest_data_loaders(iterable)
     if len(loaders) != 1:
         return None
     loader = loaders[0]
-    if has_own_iterator(loader) or isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+    is_bare_stateful = loader is iterable and is_stateful_loader(loader) and not _has_pipe(loader)
+    if not (_is_read_by_torch(loader) or is_bare_stateful) or endless_iterator_attribute(loader) is not None:
         return None
     if loader is not iterable and _lengths_differ(iterable, loader):
         return None
     return loader
+
+
+def holds_data_loader(iterable: Any) -> bool:
+    return any(isinstance(part, DataLoader) for _, part in walk_parts({"loader": iterable}))
+
+
+def _is_read_by_torch(loader: DataLoader[Any]) -> bool:
+    return not has_own_iterator(loader) and not _has_pipe(loader)
+
+
+def _has_pipe(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.dataset, IterDataPipe | MapDataPipe)
+
+
+def _wrappers_between(iterable: Any, loader: Any) -> list[Any]:
+    """Return the wrappers that are inside `iterable` and around `loader`."""
+    wrappers: list[Any] = []
+    while iterable is not loader and len(wrappers) < _MOST_WRAPPERS:
+        inside = [value for value in getattr(iterable, "__dict__", {}).values() if value is not iterable]
+        around = [value for value in inside if loader in _nearest_data_loaders(value)]
+        if not around or any(value is loader for value in around):
+            break
+        iterable = around[0]
+        wrappers.append(iterable)
+    return wrappers
 
 
 def _nearest_data_loaders(iterable: Any) -> list[DataLoader[Any]]:
@@ -285,7 +238,7 @@ def _nearest_data_loaders(iterable: Any) -> list[DataLoader[Any]]:
 
 def _has_wrapper(iterable: Any, loader: DataLoader[Any] | None) -> bool:
     """Return whether the user's code stands between the `DataLoader` and the loop, as an object or as a subclass."""
-    if loader is None:
+    if loader is None or (loader is iterable and is_stateful_loader(loader)):
         return False
     return iterable is not loader or type(loader).__iter__ is not DataLoader.__iter__
 
@@ -298,13 +251,5 @@ def _lengths_differ(wrapper: Any, loader: DataLoader[Any]) -> bool:
 def _length(sized: Any) -> int | None:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError, OverflowError):
+    except Exception:  # Some samplers know their length only once they have been iterated.
         return None
-
-
-def _warn_of_replay(position: int, *, reason: str, advice: str) -> None:
-    if position:
-        warn(
-            f"{reason}, so its first {position} batches are replayed: read again and dropped. That costs as much as "
-            f"reading them did, and is exact only if they come out the same. {advice}"
-        )

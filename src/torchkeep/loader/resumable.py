@@ -2,23 +2,26 @@
 
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import Dataset
 
 from torchkeep.errors import UsageError
-from torchkeep.loader.compatibility import adapt_state, check_state, warn_if_out_of_order
+from torchkeep.loader.call_sites import site_of
+from torchkeep.loader.compatibility import adapt_state, check_state, warn_of_unsaved
 from torchkeep.loader.epochs import Epochs
 from torchkeep.loader.guesses import LoopWatcher
-from torchkeep.loader.pipeline import Pipeline, find_data_loader
+from torchkeep.loader.pipeline import Pipeline, find_data_loader, holds_data_loader
 
 Batch = TypeVar("Batch")
 
 
-def resumable(loader: Iterable[Batch]) -> "ResumableLoader[Batch]":
+def resumable(loader: Iterable[Batch], *, replay: bool = False) -> "ResumableLoader[Batch]":
     """Wrap a `DataLoader`, or a prefetcher around one, so that it continues mid-epoch after a resume.
 
-    Put the result in the `Checkpointer`'s state, and iterate it in place of `loader`.
+    Put the result in the `Checkpointer`'s state, and iterate it in place of `loader`. With `replay=True`, a resume
+    ignores the dataset's `state_dict` and reads the epoch again up to the saved position.
 
     Example:
         >>> from torch.utils.data import DataLoader
@@ -37,23 +40,25 @@ def resumable(loader: Iterable[Batch]) -> "ResumableLoader[Batch]":
         [[2, 3], [4, 5]]
     """
     if isinstance(loader, ResumableLoader):
+        if replay and not _watcher_of(loader).epochs.pipeline.replay:
+            raise UsageError("The loader is resumable already. Pass `replay=True` where it is first wrapped.")
         return loader
-    return ResumableLoader(loader)
+    return ResumableLoader(loader, replay=replay)
 
 
 class ResumableLoader(Generic[Batch]):
     """Yields what the loader that it wraps would yield, and has that loader's attributes. `resumable` makes one."""
 
-    def __init__(self, loader: Iterable[Batch]) -> None:
+    def __init__(self, loader: Iterable[Batch], *, replay: bool = False) -> None:
         _check_iterable(loader)
-        self._pipeline = Pipeline(loader)
+        self._pipeline = Pipeline(loader, replay=replay)
         self._epochs = Epochs(self._pipeline)
         self._watcher = LoopWatcher(self._epochs)
 
     @property
     def epoch(self) -> int:
         """The number of epochs completed."""
-        return self._watcher.epoch_for_user()
+        return self._watcher.epoch_for_user(site_of(sys._getframe(1)))
 
     @property
     def position(self) -> int:
@@ -80,6 +85,22 @@ class ResumableLoader(Generic[Batch]):
             else:
                 yield batch
 
+    def skip(self, n: int) -> None:
+        """Pass over the next `n` batches, into the next epoch if this one has fewer. The next save remembers it.
+
+        Those of an indexed dataset are not loaded, unless they had been read ahead.
+
+        Example:
+            >>> from torch.utils.data import DataLoader
+            >>> loader = tk.resumable(DataLoader(range(8), batch_size=2))
+            >>> loader.skip(2)
+            >>> [batch.tolist() for batch in loader]
+            [[4, 5], [6, 7]]
+        """
+        if isinstance(n, bool) or not isinstance(n, Integral) or n < 0:
+            raise UsageError(f"`skip` takes a number of batches, and got {n!r}. Pass an integer of 0 or more.")
+        self._epochs.skip(int(n))
+
     def state_dict(self) -> dict[str, Any]:
         """Return the place in the data, as plain values."""
         return self._watcher.state()
@@ -87,11 +108,11 @@ class ResumableLoader(Generic[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state`. No sample is read until then."""
         check_state(state)
-        self._watcher.load(adapt_state(state, self._pipeline.shape()))
-        warn_if_out_of_order(self._pipeline.data_loader)
+        self._watcher.load(adapt_state(state, self._pipeline))
+        warn_of_unsaved(state, self._pipeline)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._watcher.iterate()
+        return self._watcher.iterate(site_of(sys._getframe(1)))
 
     def __len__(self) -> int:
         return len(self._pipeline.iterable)
@@ -134,14 +155,23 @@ def one_epoch(loader: ResumableLoader[Batch]) -> Generator[Batch, None, None]:
     watcher = _watcher_of(loader)
     epochs = watcher.epochs
     current = watcher.open_for_training()
+    loads = watcher.loads
     try:
         while True:
+            if loads != watcher.loads:
+                current, loads = watcher.open_for_training(), watcher.loads
             yield epochs.take(current)
     except StopIteration:
         return
     finally:
         if not sys.is_finalizing():
             watcher.end(current)
+
+
+def note_saved_ranks(state: Any, ranks: int) -> None:
+    """Add the number of ranks that saved a loader's state to that state, since the first release did not record it."""
+    if isinstance(state, dict) and isinstance(state.get("shape"), dict) and state["shape"].get("kind") != "indexed":
+        state["shape"].setdefault("ranks", ranks)
 
 
 def _watcher_of(loader: ResumableLoader[Any]) -> LoopWatcher:
@@ -155,7 +185,7 @@ def _watcher_of(loader: ResumableLoader[Any]) -> LoopWatcher:
 
 def _check_iterable(loader: Any) -> None:
     kind = type(loader).__name__
-    if isinstance(loader, Dataset):
+    if isinstance(loader, Dataset) and not (isinstance(loader, Iterable) and holds_data_loader(loader)):
         raise UsageError(f"`resumable` takes a DataLoader, and got the dataset {kind}. Put it in a DataLoader first.")
     if not isinstance(loader, Iterable) or isinstance(loader, str | bytes):
         raise UsageError(f"`resumable` takes a DataLoader, and got {kind}. Pass the loader that training iterates.")

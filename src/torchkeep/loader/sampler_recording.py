@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Se
 
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.part_states import PartStates, Snapshot
+from torchkeep.loader.replaying import replay_bar
 
 # A note is up to 10 kB, so not all are kept. The first ones fix a shuffled order, and the last ones fix what a sampler
 # is about to yield.
@@ -38,6 +39,7 @@ class SamplerRecording:
         self._iterator: Iterator[Any] = iter(())
         self._start: Snapshot = {}
         self._generators_as_left: Snapshot = {}  # Each as it was when the iterator last used it.
+        self._counters_as_left: Snapshot = {}
         self._notes: list[dict[str, Any]] = []
         self._has_all_notes = True
         self._fingerprints: deque[int] = deque(maxlen=_CHECKED_ITEMS)
@@ -49,6 +51,7 @@ class SamplerRecording:
         self._start = self._part_states.snapshot()
         self._iterator = iter(self._iterable)
         self._generators_as_left = self._part_states.generators()
+        self._counters_as_left = self._part_states.counters()
 
     def __iter__(self) -> "SamplerRecording":
         return self
@@ -58,10 +61,11 @@ class SamplerRecording:
             return self._next_item()
         item_number = self._count
         before = self._part_states.generators()
+        counters_before = self._part_states.counters()
         try:
             return self._next_item()
         finally:
-            self._note_draws(item_number, before)
+            self._note_draws(item_number, before, counters_before)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -73,7 +77,9 @@ class SamplerRecording:
             "check": list(self._fingerprints),
         }
 
-    def replay(self, saved: Mapping[str, Any], consumed: int) -> list[Any]:
+    def replay(
+        self, saved: Mapping[str, Any], consumed: int, on_dropped: Callable[[Any], None] | None = None
+    ) -> list[Any]:
         """Start where `saved` was, and return the items that it had yielded after the first `consumed`.
 
         The parts and the generators are left disturbed, for the caller to put back.
@@ -90,13 +96,18 @@ class SamplerRecording:
 
         noted_generators = {note["item"]: note["generators"] for note in self._notes}
         unconsumed = []
-        with suppress(StopIteration):
+        # Indices are quick to make, so only batches get a bar.
+        with suppress(StopIteration), replay_bar(0 if self._yields_indices else calls) as advance:
             for item_number in range(calls):
                 if item_number in noted_generators:
                     self._part_states.restore(noted_generators[item_number])
                 item = self._next_item()
                 if item_number >= consumed:
                     unconsumed.append(item)
+                elif on_dropped is not None:
+                    on_dropped(item)
+                advance()
+        self._counters_as_left = self._part_states.counters()
         self._generators_as_left = self._part_states.generators()
         self._warn_if_order_differs(saved["check"])
         return unconsumed
@@ -119,9 +130,13 @@ class SamplerRecording:
             self._fingerprints.append(_fingerprint(item))
         return item
 
-    def _note_draws(self, item_number: int, before: Snapshot) -> None:
-        """Note the state of each generator that this item drew from, if something else had moved it."""
-        moved_by_others = {}
+    def _note_draws(self, item_number: int, before: Snapshot, counters_before: Snapshot) -> None:
+        """Note the state of each generator that this item drew from, if something else had moved it.
+
+        So is a counter noted that something else had moved, as `set_epoch` does to a sampler that never ends.
+        """
+        moved_by_others = dict(counters_before.items() - self._counters_as_left.items())
+        self._counters_as_left = self._part_states.counters()
         for name, state in self._part_states.generators().items():
             if state == before[name]:
                 continue
@@ -145,9 +160,9 @@ class SamplerRecording:
         else:
             reason = "it draws all through the epoch from a generator that training uses too"
         warn_inexact(
-            f"The sampler does not repeat the order it had when saved: {reason}. The resume is not exact, and this "
-            "epoch may repeat or miss samples. Keep a generator of its own in an attribute of the sampler, or give "
-            "it `state_dict` and `load_state_dict`."
+            f"The sampler {_name_of(self._iterable)} does not repeat the order it had when saved: {reason}. The "
+            "resume is not exact, and this epoch may repeat or miss samples. Keep a generator of its own in an "
+            "attribute of the sampler, or give it `state_dict` and `load_state_dict`."
         )
 
 
@@ -159,6 +174,12 @@ def plain_recording(start: Snapshot, count: int) -> dict[str, Any]:
 def cut_recording(saved: Mapping[str, Any], count: int) -> dict[str, Any]:
     """Return the state of a recording, changed to replay `count` items and not to check them."""
     return {**saved, "count": count, "ended": False, "check": None}
+
+
+def _name_of(sampler: Any) -> str:
+    if type(sampler) is BatchSampler:
+        sampler = sampler.sampler
+    return type(sampler).__name__
 
 
 def _draws_only_for_first_item(sampler: Any) -> bool:

@@ -15,7 +15,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from torchkeep.loader.part_states import PartStates
+from torchkeep.loader.changed_attributes import ChangedAttributes, Changes
+from torchkeep.loader.datasets_private import SeekableStream, forget_loaded_state, is_hub_stream
+from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
 from torchkeep.state.randomness import from_bytes, to_bytes
 from torchkeep.torch_private import set_worker_dataset
 
@@ -44,6 +46,8 @@ class TaskResult:
         self.has_batch = has_batch
         self.stream_ended = stream_ended
         self._pickled_state = pickled_state
+        self.attributes: Changes | None = None
+        """What a persistent worker's stream has changed, with the first and the last task of a pass."""
 
     def state(self) -> dict[str, Any] | None:
         if self._pickled_state is None:
@@ -58,8 +62,14 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
     Each worker has its own copy. An iterable dataset answers each task with its next batch, whatever the item.
     """
 
-    def __init__(self, loader: DataLoader[Any], worker_states: WorkerStates) -> None:
+    def __init__(self, loader: DataLoader[Any], worker_states: WorkerStates, *, replays: bool) -> None:
         self._dataset: Any = loader.dataset
+        self._replays = replays
+        self._source: Any = self._dataset  # What is iterated in place of an iterable dataset.
+        if is_hub_stream(self._dataset) and not replays:
+            self._source = SeekableStream(self._dataset)
+        self._is_persistent = loader.persistent_workers
+        self._attributes: ChangedAttributes | None = None  # Only in a worker.
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
         self._is_batched = loader.batch_sampler is not None
@@ -80,30 +90,49 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
         set_worker_dataset(self._dataset)  # The user's code expects its own dataset there, and not this one.
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker)
+        # The epoch of a Hugging Face stream is in memory that all processes share, and the main one restores it.
+        parts = walk_parts({"dataset": self._dataset, "collate_fn": self._collate_fn})
+        watched = {path: part for path, part in parts if not is_trusted(part, replays=self._replays)}
+        self._attributes = ChangedAttributes(counters_only=not (self._is_persistent and self._replays))
+        self._attributes.watch({path: part for path, part in watched.items() if not is_hub_stream(part)})
         state = _state_of_worker(self._worker_states, worker)
         if state is not None:
+            self._attributes.update(state.get("attributes", {}))
+            self._attributes.update(state.get("counters", {}))
             self.restore(state)
 
     def part_states(self) -> PartStates:
         """Return the states of the dataset and `collate_fn`, which are found on first use, in the reading process."""
         if self._part_states is None:
-            self._part_states = PartStates({"dataset": self._dataset, "collate_fn": self._collate_fn})
+            self._part_states = PartStates(
+                {"dataset": self._source, "collate_fn": self._collate_fn}, replays=self._replays
+            )
         return self._part_states
 
     def state(self) -> dict[str, Any]:
-        return {"sources": self.part_states().snapshot(), "stream": self._stream}
+        state = {"sources": self.part_states().snapshot(), "stream": self._stream}
+        if self._attributes is not None:
+            state["counters"] = self._attributes.counters(of_wrappers=False)
+        return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.part_states().restore(state["sources"])
         self._stream = state["stream"]
         self._reopen_if_empty = self._stream == "unopened"
         if self._stream == "open":
-            self._samples = iter(self._dataset)
+            self._samples = iter(self._source)
             # The unbroken run did not open the dataset here, so what that drew is put back.
             self.part_states().restore(state["sources"], only_changed=True)
 
     def open_stream(self, *, just_loaded: bool = False) -> None:
-        self._samples = iter(self._dataset)
+        """Begin a pass over an iterable dataset."""
+        if isinstance(self._source, SeekableStream):
+            self._source.rewind()
+        elif not self._replays:
+            for _, part in walk_parts({"dataset": self._dataset}):
+                if is_hub_stream(part):
+                    forget_loaded_state(part)
+        self._samples = iter(self._source)
         self._stream = "open"
         if just_loaded:
             self._reopen_if_empty = True
@@ -117,8 +146,10 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
         if self.reports_state_before_read:
             pickled_state = pickle.dumps(self.state())
 
+        begins_stream = False
         if isinstance(self._dataset, IterableDataset):
-            if task.pass_number != self._pass_number or self._stream == "unopened":
+            begins_stream = task.pass_number != self._pass_number or self._stream == "unopened"
+            if begins_stream:
                 self._pass_number = task.pass_number
                 self.open_stream()
             has_batch, batch = self.read_stream()
@@ -132,7 +163,10 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
             # Pickled at once, because the queue sends it later, from a thread, when the dataset has moved on.
             pickled_state = pickle.dumps(self.state())
         stream_ended = self._stream == "ended"
-        return batch, TaskResult(worker, has_batch=has_batch, stream_ended=stream_ended, pickled_state=pickled_state)
+        result = TaskResult(worker, has_batch=has_batch, stream_ended=stream_ended, pickled_state=pickled_state)
+        if self._attributes is not None and self._is_persistent and self._replays and (begins_stream or stream_ended):
+            result.attributes = self._attributes.changes()
+        return batch, result
 
     def read_stream(self) -> tuple[bool, Any]:
         """Return whether the iterable dataset has another batch, and that batch, which may itself be None."""
@@ -188,6 +222,9 @@ class _TaskSampler:
         self.open_items: Callable[[], None] | None = None
         self.first_tasks: deque[ReadTask | None] = deque()
         self.items: Iterator[Any] = iter(())
+        self.handed_out = 0
+        self.to_leave_out = 0
+        """How many of the next items get an empty task, which reads nothing."""
 
     def __iter__(self) -> "_TaskSampler":
         if self.open_items is not None:
@@ -198,21 +235,30 @@ class _TaskSampler:
         return self
 
     def __next__(self) -> ReadTask | None:
-        if self.first_tasks:
-            return self.first_tasks.popleft()
-        return ReadTask(self.pass_number, next(self.items))
+        if not self.first_tasks:
+            self.first_tasks.append(ReadTask(self.pass_number, next(self.items)))
+        task = self.first_tasks.popleft()
+        self.handed_out += 1
+        if task is not None and self.to_leave_out:
+            self.to_leave_out -= 1
+            return None
+        return task
 
 
 class WorkerPool:
     """The worker processes of one pass or, if they are persistent, of all. With a size of 0, this process reads."""
 
-    def __init__(self, loader: DataLoader[Any], seed: bytes | None = None, states: WorkerStates = ()) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], seed: bytes | None = None, states: WorkerStates = (), *, replays: bool = False
+    ) -> None:
         self.size = loader.num_workers
-        self.reader = BatchReader(loader, states)
+        self.reader = BatchReader(loader, states, replays=replays)
         self._saved_states = states
         self._has_saved_seed = seed is not None
         self._latest_results: dict[int, TaskResult] = {}  # By worker.
+        self._latest_attributes: dict[int, Changes] = {}
         self._results: Iterator[Any] | None = None
+        self._answered = 0
         generator = loader.generator
         if seed is not None:
             # A saved seed comes from a generator of its own, because the run's generator has made this draw already.
@@ -250,10 +296,12 @@ class WorkerPool:
         open_items: Callable[[], None] | None = None,
         first_items: Sequence[Any] = (),
         first_worker: int = 0,
+        leave_out: int = 0,
     ) -> None:
         """Begin a pass with a task for each of `first_items` and then of `items`. The first goes to `first_worker`.
 
-        `open_items` is called wherever torch would ask the user's sampler for its iterator.
+        `open_items` is called wherever torch would ask the user's sampler for its iterator. Nothing is read for the
+        first `leave_out` items.
         """
         self._drain()
         if open_items is not None and self._has_saved_seed:
@@ -263,6 +311,8 @@ class WorkerPool:
         sampler = self._sampler
         sampler.pass_number += 1
         sampler.items = items
+        sampler.to_leave_out = leave_out
+        sampler.handed_out = self._answered = 0
         sampler.open_items = open_items
         # torch starts with worker 0, so each worker before `first_worker` gets an empty task.
         sampler.first_tasks = deque(repeat(None, first_worker))
@@ -275,9 +325,17 @@ class WorkerPool:
         """Return the batch and the result of the next task, or raise `StopIteration`."""
         if self._results is None:
             raise StopIteration
+        self._answered += 1
         batch, result = next(self._results)
         self._latest_results[result.worker] = result
+        if result.attributes is not None:
+            self._latest_attributes[result.worker] = result.attributes
         return batch, result
+
+    def leave_out(self, count: int) -> None:
+        """Read nothing for the next `count` results, apart from those that workers have been asked for already."""
+        under_way = max(self._sampler.handed_out - self._answered, 0)
+        self._sampler.to_leave_out = max(count - under_way, 0)
 
     def states_between_epochs(self) -> list[Mapping[str, Any] | None]:
         """End the pass under way, and return the state with which each worker would begin the next."""
@@ -289,6 +347,8 @@ class WorkerPool:
                 state = self._latest_results[worker].state()
             if state is not None:
                 state = {**state, "stream": "unopened"}
+                if worker in self._latest_attributes:
+                    state["attributes"] = self._latest_attributes[worker]
             states.append(state)
         return states
 

@@ -2,7 +2,8 @@
 
 import random
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,17 @@ class GlobalGenerators:
         set_host_state(state)
         if "accelerator" in state:
             _set_accelerator_state(state["accelerator"]["type"], state["accelerator"]["state"])
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """Put the global generators back after the block, as if it had drawn nothing."""
+    generators = GlobalGenerators()
+    state = generators.state_dict()
+    try:
+        yield
+    finally:
+        generators.load_state_dict(state)
 
 
 def host_state() -> dict[str, Any]:

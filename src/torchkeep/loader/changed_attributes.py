@@ -1,0 +1,321 @@
+"""Save the state that parts keep in plain attributes: counts of passes, positions, and lists shuffled in place.
+
+Only what has changed since the loader was wrapped is saved. The rest is configuration, which the resumed script may
+set as it likes. A change is not always state, though: `self.is_open = True` must not come back without the file that
+it speaks of. So a part that may hold a cache gives up only its counters and the order of its lists.
+"""
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, IterableDataset
+
+from torchkeep.errors import warn_inexact
+from torchkeep.loader.datasets_private import is_hub_stream
+from torchkeep.loader.part_states import GENERATOR_TYPES
+
+Changes = dict[str, dict[str, Any]]
+"""By the path of a part and the name of an attribute: a scalar, {"json": bytes} or {"order": bytes}."""
+
+_COUNTER_NAME = re.compile("epoch|pass|iter|count|calls|round|cycle|seed")
+_SETTINGS = {"batch_size", "drop_last", "num_workers", "prefetch_factor", "persistent_workers", "rank", "num_replicas"}
+_DATASET_NAMES = {"dataset", "data_source"}
+_SCALARS = {int, float, bool, str, type(None)}
+_MOST_VALUES = 20_000_000  # In one attribute of a sampler.
+_MOST_VALUES_OF_DATASET = 200_000  # More than this is the data itself.
+_ABSENT = object()
+
+
+class ChangedAttributes:
+    """Watches the attributes of some parts, from the moment that it first sees each."""
+
+    def __init__(self, *, counters_only: bool = False) -> None:
+        self._watches: dict[str, _PartWatch] = {}
+        self._counters_only = counters_only  # Then no list is copied, which a worker would pay for in memory.
+
+    def watch(self, parts: Mapping[str, Any]) -> None:
+        """Watch these parts, by path, from now on. A part that is watched already keeps its starting point."""
+        known = {id(watch.part): watch for watch in self._watches.values()}
+        self._watches = {
+            path: known.get(id(part)) or _PartWatch(part, path, counters_only=self._counters_only)
+            for path, part in parts.items()
+        }
+
+    def changes(self) -> Changes:
+        """Return every attribute that has changed and can safely be set again."""
+        changes = {path: watch.changes() for path, watch in self._watches.items()}
+        return {path: changed for path, changed in changes.items() if changed}
+
+    def counters(self, *, of_wrappers: bool) -> Changes:
+        """Return the changed counters of the wrappers, or else of the parts that are called for each sample.
+
+        These are what a resume cannot work out from the start of the pass. Unlike `changes`, this is quick.
+        """
+        counters = {}
+        for path, watch in self._watches.items():
+            if of_wrappers and _is_wrapper(path):
+                counters[path] = watch.changed_integers()
+            elif not of_wrappers and not watch.is_iterated:
+                counters[path] = only_counters({path: watch.changed_integers()})[path]
+        return {path: changed for path, changed in counters.items() if changed}
+
+    def undo_changes(self, *, but: Mapping[str, Mapping[str, Any]]) -> None:
+        """Make the attributes as they were at first, apart from those that `but` names."""
+        for path, watch in self._watches.items():
+            watch.undo_changes(but=but.get(path, {}))
+
+    def update(self, changes: Mapping[str, Mapping[str, Any]]) -> None:
+        """Set the attributes that `changes` names."""
+        for path, watch in self._watches.items():
+            for name, saved in changes.get(path, {}).items():
+                watch.set(name, saved)
+
+    def kept_iterators(self) -> dict[str, Any]:
+        """Return each of Python's own iterators that is in an attribute, by a name for it. None can be saved."""
+        return {
+            f"{type(watch.part).__name__}.{name}": value
+            for watch in self._watches.values()
+            for name, value in vars(watch.part).items()
+            if watch.is_iterated and isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+        }
+
+
+def only_counters(changes: Mapping[str, Mapping[str, Any]]) -> Changes:
+    """Return the changes that still make sense when the data is divided in another way."""
+    return {
+        path: {name: value for name, value in changed.items() if _is_counter(name, value)}
+        for path, changed in changes.items()
+    }
+
+
+class _PartWatch:
+    """One part, and its attributes as they were at first."""
+
+    def __init__(self, part: Any, path: str, *, counters_only: bool) -> None:
+        self.part = part
+        is_indexed = isinstance(part, Dataset) and not isinstance(part, IterableDataset)
+        iterates = isinstance(part, IterableDataset) or hasattr(part, "run") or hasattr(part, "__iter__")
+        self.is_iterated = _is_wrapper(path) or (iterates and not is_indexed)
+        """Whether its attributes follow from those that it had when the pass began."""
+        self._most_values = _MOST_VALUES
+        if not self.is_iterated:
+            self._most_values = 1
+        elif isinstance(part, IterableDataset):
+            self._most_values = _MOST_VALUES_OF_DATASET
+        attributes = self._attributes()
+        if counters_only:
+            attributes = {name: value for name, value in attributes.items() if type(value) is int}
+        self._first_outlines = {name: self._outline(value) for name, value in attributes.items()}
+        self._first_items = {name: _copy_of_items(value) for name, value in attributes.items()}
+
+    def changes(self) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        orders: dict[str, Any] = {}
+        may_hold_cache = not self.is_iterated
+        for name, value in self._attributes().items():
+            outline = self._outline(value)
+            if isinstance(outline, _Opaque) or may_hold_cache:
+                order = _order_of(value, self._first_items.get(name))
+                if order is not None:
+                    orders[name] = {"order": order}
+                    continue
+            if outline == self._first_outlines.get(name, _ABSENT):
+                continue
+            if isinstance(outline, _Opaque):
+                may_hold_cache = True
+            else:
+                values[name] = outline
+        if may_hold_cache:
+            values = {name: value for name, value in values.items() if self._is_safe_beside_cache(name, value)}
+        return {name: _stored(outline) for name, outline in values.items()} | orders
+
+    def changed_integers(self) -> dict[str, int]:
+        integers = {name: value for name, value in self._attributes().items() if type(value) is int}
+        return {name: value for name, value in integers.items() if value != self._first_outlines.get(name)}
+
+    def undo_changes(self, *, but: Mapping[str, Any]) -> None:
+        for name, change in self.changes().items():
+            if name in but:
+                continue
+            if name not in self._first_outlines:
+                del vars(self.part)[name]
+            elif isinstance(change, Mapping) and "order" in change:
+                self._reorder(name, np.arange(len(self._first_items[name])))
+            elif not isinstance(self._first_outlines[name], _Opaque):
+                self.set(name, _stored(self._first_outlines[name]))
+
+    def set(self, name: str, saved: Any) -> None:
+        if is_hub_stream(self.part):
+            self.part.set_epoch(saved)
+        elif not isinstance(saved, Mapping):
+            vars(self.part)[name] = saved
+        elif "order" in saved:
+            self._reorder(name, np.frombuffer(saved["order"], "<i8"))
+        else:
+            vars(self.part)[name] = _refill(vars(self.part).get(name), _unpack(json.loads(saved["json"])))
+
+    def _reorder(self, name: str, order: np.ndarray[Any, Any]) -> None:
+        first: Any = self._first_items.get(name)
+        if first is None or len(first) != len(order):
+            warn_inexact(
+                f"{type(self.part).__name__}.{name} had been shuffled and had {len(order)} items when it was saved. It "
+                "is not such a list now, so its order is not restored. Resume with the same data for an exact run."
+            )
+            return
+        items = [first[index] for index in order.tolist()] if isinstance(first, list) else first[order.copy()]
+        vars(self.part)[name] = _refill(vars(self.part).get(name), items)
+
+    def _is_safe_beside_cache(self, name: str, outline: Any) -> bool:
+        """Return whether the attribute is a counter, or a collection that the part was built with."""
+        was_collection = isinstance(self._first_outlines.get(name), list | dict)
+        return _is_counter(name, outline) or (self.is_iterated and was_collection)
+
+    def _attributes(self) -> dict[str, Any]:
+        if is_hub_stream(self.part):
+            return {"epoch": self.part.epoch}
+        return {
+            name: value
+            for name, value in vars(self.part).items()
+            if name not in _SETTINGS and name not in _DATASET_NAMES and not isinstance(value, GENERATOR_TYPES)
+        }
+
+    def _outline(self, value: Any) -> Any:
+        """Return a copy of a plain value that JSON can hold, or else what little tells that the value has changed."""
+        try:
+            return _pack(value, [self._most_values])
+        except (_NotPlainError, RecursionError):
+            size = len(value) if isinstance(value, list | dict | set | deque) else None
+            return _Opaque((id(value), size))
+
+
+class _Opaque(tuple[int, int | None]):
+    """The identity and the length of a value that cannot be saved."""
+
+
+class _NotPlainError(Exception):
+    """The value is too large, or holds more than numbers and text."""
+
+
+def _is_wrapper(path: str) -> bool:
+    return path.startswith(("wrapper", "loader")) and "." not in path
+
+
+def _is_counter(name: str, value: Any) -> bool:
+    return type(value) is int and _COUNTER_NAME.search(name.lower()) is not None
+
+
+def _stored(outline: Any) -> Any:
+    """Return the outline as a checkpoint holds it. One block of bytes is far quicker to save than a long list."""
+    if type(outline) in _SCALARS:
+        return outline
+    return {"json": json.dumps(outline).encode()}
+
+
+def _pack(value: Any, budget: list[int]) -> Any:
+    """Return a copy of the value that JSON can hold, and take its size from the one number in `budget`."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, np.integer | np.floating):
+        return value.item()
+    if kind is torch.Tensor and value.is_cpu and value.dtype in (torch.int64, torch.int32, torch.bool):
+        return {"tensor": _pack(value.numpy(), budget)}
+    if kind is np.ndarray and value.dtype.kind in "biuU":
+        _spend(budget, value.size)
+        return {"array": value.tolist(), "dtype": value.dtype.str}
+    if not isinstance(value, dict) and kind not in (list, tuple, deque):
+        raise _NotPlainError
+    _spend(budget, len(value) + 1)
+    if isinstance(value, dict):
+        return {"dict": [[_pack(key, budget), _pack(item, budget)] for key, item in value.items()]}
+    items = list(value)
+    if not set(map(type, items)) <= _SCALARS:
+        items = [_pack(item, budget) for item in items]
+    if kind is list:
+        return items
+    return {kind.__name__: items}
+
+
+def _spend(budget: list[int], size: int) -> None:
+    budget[0] -= size
+    if budget[0] < 0:
+        raise _NotPlainError
+
+
+def _unpack(packed: Any) -> Any:
+    if isinstance(packed, list):
+        return [_unpack(item) for item in packed]
+    if not isinstance(packed, dict):
+        return packed
+    if "tensor" in packed:
+        return torch.from_numpy(_unpack(packed["tensor"]))
+    if "array" in packed:
+        return np.array(packed["array"], packed["dtype"])
+    if "dict" in packed:
+        return {_unpack(key): _unpack(item) for key, item in packed["dict"]}
+    if "tuple" in packed:
+        return tuple(_unpack(packed["tuple"]))
+    return deque(_unpack(packed["deque"]))
+
+
+def _refill(live: Any, value: Any) -> Any:
+    """Return `value`, in the live collection if there is one, because other objects may share that."""
+    if isinstance(live, list | deque) and isinstance(value, list | deque):
+        live.clear()
+        live.extend(value)
+    elif isinstance(live, dict) and isinstance(value, dict):
+        live.clear()
+        live.update(value)
+    elif isinstance(live, np.ndarray) and live.flags.writeable and live.shape == getattr(value, "shape", None):
+        live[...] = value
+    else:
+        return value
+    return live
+
+
+def _copy_of_items(value: Any) -> Any:
+    """Return a shallow copy of a list, or of a row of indices or names. Anything else has no order to save."""
+    if type(value) is list:
+        return list(value)
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iuU" and value.size <= _MOST_VALUES:
+        return value.copy()
+    if type(value) is torch.Tensor and value.ndim == 1 and value.dtype is torch.int64 and len(value) <= _MOST_VALUES:
+        return value.clone()
+    return None
+
+
+def _order_of(value: Any, first: Any) -> bytes | None:
+    """Return where each item was at first, if `value` holds the same items in another order."""
+    if first is None or type(value) is not type(first) or len(value) != len(first) or _are_same(value, first):
+        return None
+    if isinstance(first, list):
+        now, before = np.array(list(map(_identity, value))), np.array(list(map(_identity, first)))
+    else:
+        now, before = np.asarray(value.tolist()), np.asarray(first.tolist())
+    sorting_now, sorting_before = now.argsort(kind="stable"), before.argsort(kind="stable")
+    if not np.array_equal(now[sorting_now], before[sorting_before]):
+        return None
+    order = np.empty(len(first), "<i8")
+    order[sorting_now] = sorting_before
+    return order.tobytes()
+
+
+def _identity(item: Any) -> int:
+    """Return what tells the items of a list apart. An index is its value, because lists of indices are made anew."""
+    if type(item) is int:
+        return hash(item)
+    return id(item)
+
+
+def _are_same(value: Any, first: Any) -> bool:
+    if not isinstance(first, list):
+        return value.shape == first.shape and bool((value == first).all())
+    try:
+        return value == first
+    except (ValueError, RuntimeError, TypeError):  # Two items are different objects, and arrays have no truth value.
+        return False
