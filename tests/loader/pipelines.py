@@ -96,15 +96,17 @@ class Repeated:
 class ManyEpochs(DataLoader):
     """Takes all epochs from one iterator, as timm's `MultiEpochsDataLoader` does."""
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args, starts_late=False, **kwargs):
         super().__init__(*args, **kwargs)
         object.__setattr__(self, "batch_sampler", Repeated(self.batch_sampler))
-        self.iterator = super().__iter__()
+        self.iterator = None if starts_late else super().__iter__()
 
     def __len__(self):
         return len(self.batch_sampler.sampler)
 
     def __iter__(self):
+        if self.iterator is None:
+            self.iterator = super().__iter__()
         for _ in range(len(self)):
             yield next(self.iterator)
 

@@ -138,8 +138,9 @@ def test_a_prefetcher_resumes_at_the_edges_of_an_epoch(tmp_path):
     assert_resumes(tmp_path, lambda: pipelines.Augmenting(DataLoader(Augmented(), 3, shuffle=True)), EVERYWHERE)
 
 
-def test_a_loader_with_one_iterator_for_all_epochs_resumes_exactly(tmp_path):
-    assert_resumes(tmp_path, lambda: pipelines.ManyEpochs(Augmented(), 3, shuffle=True), EVERYWHERE)
+@pytest.mark.parametrize("options", [{}, {"starts_late": True}, {"starts_late": True, "num_workers": 2}])
+def test_a_loader_with_one_iterator_for_all_epochs_resumes_exactly(tmp_path, options):
+    assert_resumes(tmp_path, lambda: pipelines.ManyEpochs(Augmented(), 3, shuffle=True, **options), EVERYWHERE)
 
 
 def test_so_does_it_with_workers_and_set_epoch(tmp_path):

@@ -1,12 +1,13 @@
 """Make our iterators over a `DataLoader`, and keep the workers that outlast a pass."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator
+from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, outermost_sampler
 from torchkeep.loader.worker_pool import WorkerPool
 from torchkeep.state.randomness import generators_kept, to_bytes
 from torchkeep.torch_private import attributes_for_iterator
@@ -64,34 +65,48 @@ class IteratorSource:
         return _ConsumedAtOnce(iterator)
 
 
-class EndlessIterator:
-    """Replaces the one iterator that a loader such as timm's `MultiEpochsDataLoader` makes when it is built.
+class EndlessIterator(Iterator[Any]):
+    """Replaces the one iterator from which a loader such as timm's `MultiEpochsDataLoader` takes all its epochs.
 
-    Such a loader takes every epoch's batches from that iterator, so its state is needed between two epochs too.
+    Its state is needed between two epochs too. The loader makes its own when it is built, or else for its first batch.
     """
 
     def __init__(self, loader: DataLoader[Any], attribute: str) -> None:
-        self._loader, self._attribute = loader, attribute
-        # The loader has drawn a seed for its workers already, so the run's generators must not move again.
-        with generators_kept():
-            generator = loader.generator or torch.default_generator
-            self._iterator = self._new_iterator(to_bytes(generator.get_state()), [])
-            self._iterator.begin()
+        # A copy, since the loader will refer to this object, and workers should stop as soon as it is let go.
+        self._loader = copy.copy(loader)
+        self._iterator: LoaderIterator | None = None
+        self._starts_late = vars(self._loader).pop(attribute) is None
+        vars(loader)[attribute] = self
+        if not self._starts_late:
+            # The loader has drawn a seed for its workers already, so the run's generators must not move again.
+            with generators_kept():
+                generator = loader.generator or torch.default_generator
+                self._new_iterator(to_bytes(generator.get_state()), []).begin()
 
-    def state(self) -> Mapping[str, Any]:
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._new_iterator(None, []).begin()
+        assert self._iterator is not None
+        batch = next(self._iterator)
+        self._iterator.consume()
+        return batch
+
+    def state(self) -> Mapping[str, Any] | None:
+        if self._iterator is None:
+            return None
         return self._iterator.state()
 
     def load(self, state: Mapping[str, Any] | None) -> None:
         if state is not None:
             with generators_kept():
-                self._iterator = self._new_iterator(state["seed"], state["workers"])
-                self._iterator.resume(state)
+                self._new_iterator(state["seed"], state["workers"]).resume(state)
+        elif self._starts_late:
+            self._iterator = None
 
     def _new_iterator(self, seed: bytes | None, workers: list[Any]) -> LoaderIterator:
-        pool = WorkerPool(self._loader, seed or to_bytes(torch.get_rng_state()), workers)
-        iterator = LoaderIterator(self._loader, DatasetKind.INDEXED, pool, has_wrapper=False, just_loaded=False)
-        vars(self._loader)[self._attribute] = _ConsumedAtOnce(iterator)
-        return iterator
+        pool = WorkerPool(self._loader, seed, workers)
+        self._iterator = LoaderIterator(self._loader, DatasetKind.INDEXED, pool, has_wrapper=False, just_loaded=False)
+        return self._iterator
 
 
 def endless_iterator_attribute(loader: DataLoader[Any]) -> str | None:
@@ -99,8 +114,11 @@ def endless_iterator_attribute(loader: DataLoader[Any]) -> str | None:
     for name, value in vars(loader).items():
         is_torchs = isinstance(value, Iterator) and type(value).__module__ == DataLoader.__module__
         # Persistent workers are kept in "_iterator" by torch itself.
-        if (is_torchs or isinstance(value, _ConsumedAtOnce)) and name != "_iterator":
+        if (is_torchs or isinstance(value, EndlessIterator)) and name != "_iterator":
             return name
+    # One that is not made yet shows only in an empty attribute, beside a sampler that has no end and so no length.
+    if vars(loader).get("iterator", False) is None and not isinstance(outermost_sampler(loader), Sized):
+        return "iterator"
     return None
 
 
