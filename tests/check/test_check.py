@@ -10,6 +10,8 @@ from tests.cli.commands import torchkeep
 
 ROOT = Path(__file__).parents[2]
 
+FIRST, MIDDLE, END, LATER = "the first checkpoint", "the middle of the first epoch", "an epoch's end", "a later epoch"
+
 # It is not seeded and never ends. Its second argument is the fault to plant.
 SCRIPT = """
 import itertools, sys
@@ -57,11 +59,16 @@ def check(*words, json=True):
     return torchkeep("check", *["--json"] * json, "--", sys.executable, *words)
 
 
+def points_of(outcome):
+    return [(point["point"], point["step"], point["verdict"]) for point in outcome.json["points"]]
+
+
 @pytest.mark.slow
 def test_an_endless_unseeded_script_with_two_runs_is_exact_and_its_spare_and_mirror_are_left_alone(tmp_path):
     outcome = check("-c", SCRIPT, "{dir}", "none", tmp_path / "spare", tmp_path / "mirror")
     assert outcome.status == 0, outcome
-    assert outcome.json == {
+    released_fields = {name: value for name, value in outcome.json.items() if name != "points"}
+    assert released_fields == {
         "verdict": "exact",
         "runs": [
             {"run": "first", "resumed_from": 7, "compared": [14, 21], "differences": []},
@@ -70,6 +77,7 @@ def test_an_endless_unseeded_script_with_two_runs_is_exact_and_its_spare_and_mir
         "causes": [],
         "notes": [],
     }
+    assert points_of(outcome) == [(FIRST, 7, "exact"), (MIDDLE, 7, "exact"), (LATER, 14, "exact"), (END, None, None)]
     assert [path.name for path in tmp_path.iterdir()] == ["scratch"]
 
 
@@ -87,6 +95,65 @@ def test_an_omission_is_found_and_named(fault, cause):
     assert cause in named
 
 
+# Its epochs have six batches. Its arguments are the fault to plant, how often to save and the number of epochs.
+IN_EPOCHS = """
+import sys, torch, torchkeep as tk
+
+directory, fault, every, epochs = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
+
+class Counts(torch.nn.Module):
+    calls = 0
+
+loader, seen, layer = tk.resumable(torch.utils.data.DataLoader(range(6))), [], Counts()
+with tk.Checkpointer(directory, {"data": loader, "seen": seen, "layer": layer}, every=every) as ckpt:
+    ckpt.resume()
+    for count, epoch in enumerate(range(loader.epoch, epochs)):
+        drawn = []
+        for batch in loader:
+            drawn.append(int(batch))
+            layer.calls += fault == "attribute"
+            seen.append((count if fault == "later" else epoch, layer.calls))
+            ckpt.maybe_save(len(seen))
+        if fault == "end" and drawn:
+            seen[-1] = "validated"
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "every", "expected"),
+    [
+        ("none", 4, [(FIRST, 4, "exact"), (MIDDLE, 4, "exact"), (END, 6, "exact"), (LATER, 8, "exact")]),
+        ("end", 4, [(FIRST, 4, "exact"), (MIDDLE, 4, "exact"), (END, 6, "lost state"), (LATER, 8, None)]),
+        ("later", 12, [(FIRST, 2, "exact"), (MIDDLE, 2, "exact"), (END, 6, "exact"), (LATER, 8, "lost state")]),
+    ],
+)
+def test_it_resumes_from_each_point_even_if_the_script_would_not_save_there(fault, every, expected):
+    outcome = check("-c", IN_EPOCHS, "{dir}", fault, str(every), "1000")
+    assert points_of(outcome) == expected
+    assert outcome.status == int(fault != "none")
+    if fault != "none":
+        (failed_at,) = [step for _, step, verdict in expected if verdict == "lost state"]
+        assert (outcome.json["verdict"], outcome.json["runs"][0]["resumed_from"]) == ("lost state", failed_at)
+
+
+@pytest.mark.slow
+def test_it_says_which_points_it_could_not_reach():
+    outcome = check("-c", IN_EPOCHS, "{dir}", "later", "2", "1", json=False)
+    assert outcome.status == 0, outcome
+    text = " ".join(outcome.out.split())
+    assert f"Resumed from step 2 ({FIRST}, {MIDDLE})" in text
+    assert "Resumed from step 4 (a later checkpoint)" in text
+    assert f"Could not reach {END}" in text
+    assert f"Could not reach {LATER}" in text
+
+
+@pytest.mark.slow
+def test_an_attribute_that_is_not_saved_is_given_as_the_cause():
+    (cause,) = check("-c", IN_EPOCHS, "{dir}", "attribute", "2", "1").json["causes"]
+    assert 'attributes(layer, "calls")' in cause
+
+
 ACCELERATED = """
 import sys, torch, torchkeep as tk
 from accelerate import Accelerator
@@ -99,7 +166,7 @@ scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
 model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": tk.resumable(loader)}
 if sys.argv[2] == "counted":
-    state["accelerator"] = tk.attributes(accelerator, "step")
+    state["accelerator"] = accelerator
 with tk.Checkpointer(sys.argv[1], state, every=3) as ckpt:
     for step, batch in enumerate(state["data"].forever(), ckpt.resume().step + 1):
         with accelerator.accumulate(model):

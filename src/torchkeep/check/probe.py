@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -14,11 +14,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from torchkeep.catalog.retention import Last
+from torchkeep.check.points import EpochPlace, has_gone_far_enough, is_worth_an_extra_save
+from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import UsageError
-from torchkeep.loader.resumable import ResumableLoader
+from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.state import live
 from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import Attributes
+from torchkeep.state.stored_names import class_name, own_class_name
 from torchkeep.training.settings import OBSERVER_VARIABLE, Settings
 
 _ORDERS_VARIABLE = "_TORCHKEEP_CHECK"
@@ -37,8 +40,8 @@ class Orders:
     """The only place in which the script may save."""
     notes: str
     """The file to which the probe appends a line of JSON after each save."""
-    saves: int
-    """After how many saves to end the script."""
+    saves: int | None
+    """After how many saves of its own to end the script. With `None`, once it has passed the points to resume from."""
     until: Mapping[str, int]
     """For a run's path in the directory, a step at which to end the script sooner."""
 
@@ -64,28 +67,77 @@ def observe(settings: Settings) -> Settings:
         mirror=None,
         rules=(*(settings.rules or ()), Last(2**31)),  # the script's own stay, since `Best` also decides when to save
         every=every,
-        observer=CheckProbe(orders, run=str(place.resolve().relative_to(orders.directory))),
+        observer=CheckProbe(orders, str(place.resolve().relative_to(orders.directory)), every),
     )
 
 
 class CheckProbe:
-    """Notes what the script leaves out of its state, and ends the script after a few saves."""
+    """Notes where each save falls and what the script leaves out of its state, and ends the script after a few saves.
 
-    def __init__(self, orders: Orders, run: str) -> None:
-        self._orders, self._last_step = orders, orders.until.get(run)
-        self._steps: set[int] = set()
+    Args:
+        run: The path of the session's run in the directory.
+    """
+
+    def __init__(self, orders: Orders, run: str, every: int | None) -> None:
+        self._orders, self._run, self._every = orders, run, every
+        self._own_saves: dict[int, EpochPlace | None] = {}
+        """By step, the saves that the script would have made without the check."""
+        self._has_asked_for_save = False
 
     def opened(self, state: Mapping[str, Any]) -> None:
         _states.append(state)
 
-    def saved(self, step: int) -> None:
-        if step > 0:
-            self._steps.add(step)
-        stops = len(self._steps) >= self._orders.saves or (self._last_step is not None and step >= self._last_step)
+    def wants_save(self, step: int, epoch: int | None, communicator: Communicator) -> bool:
+        """Ask for a save at a point that the script's own would miss. A signal could have caused one there."""
+        if len(_states) > 1 or step == 0:  # several Checkpointers may count on saving together
+            return False
+        self._has_asked_for_save = communicator.ask_rank_0(
+            "checking the script", lambda: is_worth_an_extra_save(step, _place_now(epoch), self._every)
+        )
+        return self._has_asked_for_save
+
+    def saved(self, step: int, epoch: int | None, unsaved: Sequence[str], communicator: Communicator) -> None:
+        place = _place_now(epoch)
+        if step > 0 and not self._has_asked_for_save:
+            self._own_saves[step] = place
+        self._has_asked_for_save = False
+        stops = communicator.broadcast(self._should_stop(step))  # the ranks' loaders may differ in length
+        note = {"run": self._run, "step": step, "stopped": stops, "left_out": _left_out(), "unsaved": list(unsaved)}
+        if place is not None and communicator.is_rank_0:
+            note["place"] = asdict(place)
         with open(self._orders.notes, "a", encoding="utf-8") as notes:
-            notes.write(json.dumps({"stopped": stops, "left_out": _left_out()}) + "\n")
+            notes.write(json.dumps(note) + "\n")
         if stops:
             raise SystemExit(0)  # a launcher would restart after a failure, and a script may requeue on `Preempted`
+
+    def _should_stop(self, step: int) -> bool:
+        if self._run in self._orders.until and step >= self._orders.until[self._run]:
+            return True
+        if self._orders.saves is None:
+            return has_gone_far_enough(list(self._own_saves.values()))
+        return len(self._own_saves) >= self._orders.saves
+
+
+def _place_now(epoch: int | None) -> EpochPlace | None:
+    """Where the script is in its data, by its first resumable loader, by Lightning, or by the epoch that it gave."""
+    values = [value for state in _states for value in live.entries_of(state).values()]
+    for loader in _of_class(ResumableLoader, values):
+        return EpochPlace.of_loader(completed_epochs(loader), loader.position, _length_of(loader))
+    if epoch is None:
+        return None
+    for value in values:
+        if class_name(type(value)) == own_class_name("Loops"):
+            if value.state_dict().get("mid_epoch", True):
+                return EpochPlace(epoch, is_at_end=False)
+            return EpochPlace(epoch - 1, is_at_end=True)  # Lightning has counted the epoch by then
+    return EpochPlace(epoch, is_at_end=None)
+
+
+def _length_of(loader: ResumableLoader[Any]) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _left_out() -> dict[str, str]:
@@ -95,6 +147,7 @@ def _left_out() -> dict[str, str]:
         return {}  # the callback takes them all from the trainer
     # Accelerate wraps a scheduler in one of its own.
     saved += [value.scheduler for value in saved if scheduled_by(value) and hasattr(value, "scheduler")]
+    saved += [accelerator.scaler for accelerator in _accelerators_among(saved)]
     made = gc.get_objects()
 
     left_out = {}
@@ -116,12 +169,16 @@ def _left_out() -> dict[str, str]:
 
 
 def _leaves_out_accumulation_count(saved: list[Any], made: list[Any]) -> bool:
+    counted = {id(value.owner) for value in _of_class(Attributes, saved) if "step" in value.names}
+    counted.update(map(id, _accelerators_among(saved)))
+    return any(each.gradient_accumulation_steps > 1 and id(each) not in counted for each in _accelerators_among(made))
+
+
+def _accelerators_among(values: Iterable[Any]) -> list[Any]:
     accelerate = sys.modules.get("accelerate")
     if accelerate is None:
-        return False
-    counted = {id(value.owner) for value in _of_class(Attributes, saved) if "step" in value.names}
-    accelerators = _of_class(accelerate.Accelerator, made)
-    return any(each.gradient_accumulation_steps > 1 and id(each) not in counted for each in accelerators)
+        return []
+    return _of_class(accelerate.Accelerator, values)
 
 
 def _of_class(kind: type, values: Iterable[Any]) -> list[Any]:

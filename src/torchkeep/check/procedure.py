@@ -1,17 +1,20 @@
-"""The check itself: run the command unbroken, run it again from its first checkpoint, and compare what follows.
+"""The check itself: run the command unbroken, run it again from several of its checkpoints, and compare what follows.
 
-If the two differ, a second resumed run tells state that was lost from a script that is not deterministic. The likely
+If two differ, a second resumed run tells state that was lost from a script that is not deterministic. The likely
 cause is worked out from what differs, and from what the script made and did not save.
 """
 
 import re
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
 from torchkeep.catalog.listing import StoredCheckpoint
+from torchkeep.check import points
+from torchkeep.check.points import EpochPlace
 from torchkeep.check.script_runs import PLACEHOLDER, CheckpointsByRun, ScriptRun, StartingPoint, run_script
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.errors import UsageError
@@ -38,7 +41,7 @@ _ADVICE_IF_LEFT_OUT = {
     "scaler": "The gradient scaler ({}) is not in the Checkpointer's state, so its scale starts again. Add it.",
     "accumulation count": (
         "Accelerate's count of accumulated batches ({}) is not in the Checkpointer's state, so the "
-        'optimizer steps at other batches. Add torchkeep.attributes(accelerator, "step").'
+        'optimizer steps at other batches. Add the accelerator itself, or torchkeep.attributes(accelerator, "step").'
     ),
     "wrapped loader": "The loader is wrapped, but is not in the Checkpointer's state, so it loses its place. Add it.",
     "loader": (
@@ -63,19 +66,36 @@ class RunComparison:
 
 
 @dataclass(frozen=True)
+class PointResult:
+    """What came of one point to resume from. The fields are those of the command's JSON."""
+
+    point: str
+    """One of the names in `points`, such as "an epoch's end"."""
+    step: int | None = None
+    """That of the checkpoint there, or `None` if the point could not be reached."""
+    verdict: str | None = None
+    """As for the whole check, or `None` if the point was not tried."""
+    reason: str | None = None
+    """Why it was not tried."""
+    runs: list[RunComparison] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class CheckResult:
     """The fields are those of the command's JSON."""
 
     verdict: str
     """One of: exact, lost state, not deterministic."""
     runs: list[RunComparison]
+    """Those of the point that failed, or else of the first checkpoint."""
     causes: list[str]
     """The likeliest comes first."""
     notes: list[str]
+    points: list[PointResult] = field(default_factory=list)
 
 
-def check(command: Sequence[str], saves: int) -> CheckResult:
-    """Test whether the command resumes exactly. Its unbroken run is stopped after `saves` checkpoints."""
+def check(command: Sequence[str], saves: int | None) -> CheckResult:
+    """Test whether the command resumes exactly. `saves`, if given, is after how many to stop its unbroken run."""
     if not any(PLACEHOLDER in word for word in command):
         raise UsageError(
             f"The command has no {PLACEHOLDER}. Put that where the script takes the directory for its checkpoints, "
@@ -83,23 +103,88 @@ def check(command: Sequence[str], saves: int) -> CheckResult:
         )
     with tempfile.TemporaryDirectory(prefix="torchkeep-check-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
-        unbroken = run_script(command, scratch, "unbroken", saves)
-        start = StartingPoint(unbroken.directory, _first_checkpoints(unbroken), until=_last_save(unbroken))
-        resumed = run_script(command, scratch, "resumed", saves, start)
-        against_unbroken = _compare(unbroken, resumed, start)
-        differences = _all_differences(against_unbroken)
-        if not differences:
-            return CheckResult("exact", against_unbroken, causes=[], notes=_risks(unbroken.left_out))
+        unbroken = run_script(command, scratch, "unbroken run", saves)
+        first = _first_checkpoints(unbroken)
+        run = _leading_run(first, unbroken)
+        first_step = first[run][-1].manifest.step
+        places = _places_to_resume_from(unbroken, run, first_step)
+        chosen = points.choose(places)
 
-        # Both resumed runs start from the same checkpoint, so they agree even if the script's start is not seeded.
-        resumed_again = run_script(command, scratch, "second resumed", saves, start)
-        between_resumed = _compare(resumed, resumed_again, start)
-        variations = _all_differences(between_resumed)
-        if variations:
-            causes = _causes_of_variation(variations, unbroken.left_out)
-            return CheckResult("not deterministic", between_resumed, causes, notes=[])
-        causes = _causes_of_lost_state(differences, unbroken.left_out)
-        return CheckResult("lost state", against_unbroken, causes, notes=[])
+        results: dict[int, CheckResult] = {}
+        deciding_step = first_step
+        for step in sorted(set(chosen.values())):
+            checkpoints = first
+            if step != first_step:
+                checkpoints = _checkpoints_up_to(unbroken, run, step)
+            start = StartingPoint(unbroken.directory, checkpoints, until=_last_save(unbroken))
+            results[step] = _resume_and_compare(command, scratch, unbroken, start, step)
+            if results[step].verdict != "exact":
+                deciding_step = step
+                break
+        return replace(results[deciding_step], points=_point_results(chosen, results, places))
+
+
+def _resume_and_compare(
+    command: Sequence[str], scratch: Path, unbroken: ScriptRun, start: StartingPoint, step: int
+) -> CheckResult:
+    """Return the verdict on a resume from one point."""
+    most_saves = max(map(len, unbroken.checkpoints.values()))  # this ends a script that never gets to the last step
+    resumed = run_script(command, scratch, f"resumed run from step {step}", most_saves, start)
+    against_unbroken = _compare(unbroken, resumed, start)
+    differences = _all_differences(against_unbroken)
+    if not differences:
+        shutil.rmtree(resumed.directory)  # the next point needs the room
+        return CheckResult("exact", against_unbroken, causes=[], notes=_risks(unbroken.left_out) + unbroken.unsaved)
+
+    # Both resumed runs start from the same checkpoint, so they agree even if the script's start is not seeded.
+    resumed_again = run_script(command, scratch, f"second resumed run from step {step}", most_saves, start)
+    between_resumed = _compare(resumed, resumed_again, start)
+    variations = _all_differences(between_resumed)
+    if variations:
+        causes = unbroken.unsaved + _causes_of_variation(variations, unbroken.left_out)
+        return CheckResult("not deterministic", between_resumed, causes, notes=[])
+    return CheckResult("lost state", against_unbroken, _causes_of_lost_state(differences, unbroken), notes=[])
+
+
+def _point_results(
+    chosen: Mapping[str, int], results: Mapping[int, CheckResult], places: Mapping[int, EpochPlace | None]
+) -> list[PointResult]:
+    """Return the points that were reached, in the order of their steps, and then those that were not."""
+    reached = []
+    for point, step in sorted(chosen.items(), key=lambda pair: pair[1]):
+        if step in results:
+            reached.append(PointResult(point, step, results[step].verdict, runs=results[step].runs))
+        else:
+            reached.append(PointResult(point, step, reason="an earlier point had failed"))
+    missed = [point for point in points.WANTED if point not in chosen]
+    return reached + [PointResult(point, reason=points.why_not_reached(point, places)) for point in missed]
+
+
+def _leading_run(first: CheckpointsByRun, unbroken: ScriptRun) -> str:
+    """The run whose checkpoints are the points to resume from. Of several, it is the one that saves most often."""
+    return max((run for run in first if first[run]), key=lambda run: len(unbroken.checkpoints[run]))
+
+
+def _places_to_resume_from(unbroken: ScriptRun, run: str, first_step: int) -> dict[int, EpochPlace | None]:
+    """The run's steps, each with its place in the data. The last is left out, since none follows it to compare."""
+    steps = sorted({checkpoint.manifest.step for checkpoint in unbroken.checkpoints[run]})
+    later_steps = [step for step in steps[:-1] if step > first_step]
+    return {step: unbroken.places.get(run, {}).get(step) for step in [first_step, *later_steps]}
+
+
+def _checkpoints_up_to(unbroken: ScriptRun, run: str, step: int) -> CheckpointsByRun:
+    """The checkpoints that the directory held once `run` had saved this step, and before any run had gone past it."""
+    saved_at = max(each.manifest.created for each in unbroken.checkpoints[run] if each.manifest.step == step)
+    manifests = [each.manifest for checkpoints in unbroken.checkpoints.values() for each in checkpoints]
+    cutoff = min(each.created for each in manifests if each.created > saved_at and each.step > step)
+    return _created_before(cutoff, unbroken)
+
+
+def _created_before(cutoff: str, unbroken: ScriptRun) -> CheckpointsByRun:
+    return {
+        run: [checkpoint for checkpoint in checkpoints if checkpoint.manifest.created < cutoff]
+        for run, checkpoints in unbroken.checkpoints.items()
+    }
 
 
 def _first_checkpoints(unbroken: ScriptRun) -> CheckpointsByRun:
@@ -122,11 +207,7 @@ def _first_checkpoints(unbroken: ScriptRun) -> CheckpointsByRun:
             f"The command saved {saved} in {PLACEHOLDER}, and the check needs two: one to resume from and one to "
             "compare. Have it save there with a Checkpointer or KeepCheckpoint, more often or for longer."
         )
-    cutoff = min(moments)
-    return {
-        run: [checkpoint for checkpoint in checkpoints if checkpoint.manifest.created < cutoff]
-        for run, checkpoints in unbroken.checkpoints.items()
-    }
+    return _created_before(min(moments), unbroken)
 
 
 def _last_save(unbroken: ScriptRun) -> dict[str, int]:
@@ -206,7 +287,8 @@ def _all_differences(comparisons: list[RunComparison]) -> list[Difference]:
     return [difference for comparison in comparisons for difference in comparison.differences]
 
 
-def _causes_of_lost_state(differences: list[Difference], left_out: Mapping[str, str]) -> list[str]:
+def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) -> list[str]:
+    left_out = unbroken.left_out
     advice = _advice_by_kind(left_out)
     # A scheduler that was left out is the likeliest cause if the learning rate differs, and else the least likely.
     about_scheduler = [text for kind, text in advice.items() if kind == "scheduler"]
@@ -216,9 +298,9 @@ def _causes_of_lost_state(differences: list[Difference], left_out: Mapping[str, 
             about_scheduler = [
                 "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."
             ]
-        return about_scheduler + about_others
-    if advice:
-        return about_others + about_scheduler
+        return unbroken.unsaved + about_scheduler + about_others
+    if advice or unbroken.unsaved:
+        return about_others + unbroken.unsaved + about_scheduler
     if any(difference.entry == "rng" for difference in differences):
         return [
             "The random generators differ, so the script seeds or draws from them after resume(), or repeats or "

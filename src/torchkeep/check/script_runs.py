@@ -12,6 +12,7 @@ from pathlib import Path
 from torchkeep import progress
 from torchkeep.catalog.copying import runs_under
 from torchkeep.catalog.listing import StoredCheckpoint, scan
+from torchkeep.check.points import EpochPlace
 from torchkeep.check.probe import Orders
 from torchkeep.errors import UsageError
 from torchkeep.manifest.filenames import step_of_folder
@@ -36,6 +37,10 @@ class ScriptRun:
     checkpoints: CheckpointsByRun
     left_out: dict[str, str]
     """For each kind of thing that the script made and did not put in its state, the name of its class."""
+    unsaved: list[str]
+    """The warnings that it got of attributes that training changes and that are not saved."""
+    places: dict[str, dict[int, EpochPlace]]
+    """For each run and step, where in the data that save fell, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +56,9 @@ class StartingPoint:
 
 
 def run_script(
-    command: Sequence[str], scratch: Path, name: str, saves: int, resume: StartingPoint | None = None
+    command: Sequence[str], scratch: Path, name: str, saves: int | None, resume: StartingPoint | None = None
 ) -> ScriptRun:
-    """Run the command until it has saved `saves` checkpoints. `name` is what messages and files call this execution."""
+    """Run the command for `saves`, which is as in `Orders`. `name` is what messages and files call this execution."""
     # Every execution gets the same path and is moved afterwards, since a state may hold the path.
     directory = scratch / "run"
     until: Mapping[str, int] = {}
@@ -70,7 +75,7 @@ def run_script(
     words = [word.replace(PLACEHOLDER, str(directory)) for word in command]
     process = _start(words, {**os.environ, **orders.as_environment()}, log_file)
     try:
-        _wait_with_progress(process, directory, f"The {name} run")
+        _wait_with_progress(process, directory, f"The {name}")
     finally:
         _terminate(process)
 
@@ -78,14 +83,19 @@ def run_script(
     # Once the probe has told the script to stop, its exit status says nothing about its checkpoints.
     if process.returncode != 0 and not any(note["stopped"] for note in notes):
         raise UsageError(
-            f"The command failed in the {name} run, with status {process.returncode}. "
+            f"The command failed in the {name}, with status {process.returncode}. "
             f"Its output ended:\n{_tail_of(log_file)}"
         )
     left_out = {}
     if notes:
         left_out = notes[-1]["left_out"]
+    unsaved = list(dict.fromkeys(warning for note in notes for warning in note["unsaved"]))
+    places: dict[str, dict[int, EpochPlace]] = {}
+    for note in notes:
+        if "place" in note:
+            places.setdefault(note["run"], {})[note["step"]] = EpochPlace(**note["place"])
     directory = directory.rename(scratch / name)
-    return ScriptRun(directory, _checkpoints_in(directory), left_out)
+    return ScriptRun(directory, _checkpoints_in(directory), left_out, unsaved, places)
 
 
 def _copy_directory(resume: StartingPoint, destination: Path) -> None:

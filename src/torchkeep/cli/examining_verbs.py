@@ -14,7 +14,7 @@ from torchkeep.tools import verifying
 from torchkeep.tools.verifying import Damage, Verification
 
 if TYPE_CHECKING:
-    from torchkeep.check.procedure import CheckResult, RunComparison
+    from torchkeep.check.procedure import CheckResult, PointResult, RunComparison
     from torchkeep.tools.comparing import Difference
     from torchkeep.tools.inspecting import InspectedValue, TensorStats, TreeLine
     from torchkeep.tools.leaves import FlatCheckpoint
@@ -25,7 +25,7 @@ _MAX_DIFFERENCES_SHOWN = 3
 _FULL_BAR_LENGTH = 20
 _CHANGE_OF_EMPTY_BAR = 1e-8
 _MEANING_OF_VERDICT = {
-    "exact": "the resumed run equals the unbroken one",
+    "exact": "each resumed run equals the unbroken one",
     "lost state": "two resumed runs agree with each other, and differ from the unbroken one",
     "not deterministic": "two runs resumed from the same checkpoint differ from each other",
 }
@@ -248,13 +248,17 @@ def check(
     words: Annotated[
         list[str], typer.Argument(metavar="-- CMD...", help="The training command, with {dir} for its run's directory.")
     ],
-    saves: Annotated[int, typer.Option(min=2, help="Stop the unbroken run after this many checkpoints.")] = 3,
+    saves: Annotated[
+        int | None,
+        typer.Option(min=2, help="Stop the unbroken run after this many checkpoints. By default, from 3 to 30."),
+    ] = None,
     json: arguments.Json = False,
 ) -> None:
     """Test that a training script resumes exactly.
 
-    It runs the command in a scratch directory for a few checkpoints, runs it again from a copy of the first, and
-    compares those that follow. The script's spare and mirror are not written to.
+    It runs the command in a scratch directory for a few checkpoints. Then it resumes it from the middle of the first
+    epoch, from an epoch's end and from a later epoch, and compares the checkpoints that follow. The script's spare and
+    mirror are not written to.
     """
     from torchkeep.check import procedure
 
@@ -270,17 +274,27 @@ def check(
 def _print_check_result(result: "CheckResult") -> None:
     style = "bold green" if result.verdict == "exact" else "bold red"
     output.print_line(output.text(result.verdict.capitalize(), style), f": {_MEANING_OF_VERDICT[result.verdict]}.")
-    for comparison in result.runs:
-        _print_run_comparison(comparison)
+    by_step: dict[int, list[PointResult]] = {}
+    for point in result.points:
+        if point.step is not None and point.verdict is not None:
+            by_step.setdefault(point.step, []).append(point)
+    for tried in by_step.values():  # one checkpoint may serve for several points
+        for comparison in tried[0].runs:
+            _print_run_comparison(comparison, ", ".join(point.point for point in tried))
+    for point in result.points:
+        if point.step is None:
+            output.print_line(output.text("Could not reach ", "yellow"), f"{point.point}: {point.reason}.")
+        elif point.verdict is None:
+            output.print_line(f"Did not try {point.point}: {point.reason}.")
     for cause in result.causes:
         output.print_line(output.text("Likely cause: ", "bold"), cause)
     for note in result.notes:
         output.print_line(output.text("Note: ", "yellow"), note)
 
 
-def _print_run_comparison(comparison: "RunComparison") -> None:
+def _print_run_comparison(comparison: "RunComparison", point: str) -> None:
     steps = f"{output.plural('step', len(comparison.compared))} {', '.join(map(str, comparison.compared))}"
-    heading = f"Resumed from step {comparison.resumed_from}, and compared at {steps}."
+    heading = f"Resumed from step {comparison.resumed_from} ({point}), and compared at {steps}."
     if comparison.run != ".":
         heading = f"{comparison.run}: {heading}"
     output.print_line(heading)

@@ -27,6 +27,7 @@ from torchkeep.names import as_names
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import impose_bucket_order
+from torchkeep.state.unsaved import UnsavedWatch
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
 from torchkeep.tensors.snapshot import SnapshotBuffer
@@ -82,6 +83,7 @@ class Session:
         self._closed = self._is_forked_rank = False
         self._process, self._lock = os.getpid(), threading.RLock()
 
+        self._unsaved = UnsavedWatch(self._entries.now())
         if settings.observer is not None:
             settings.observer.opened(state)
         _warn_if_unwritable(store for store in self._locations.writable if store.local_path is not None)
@@ -191,7 +193,7 @@ class Session:
             numbers, is_among_the_best = communicator.ask_rank_0(
                 "reporting metrics", lambda: self._weigh(metrics, step)
             )
-        if vote.wants_to_save or is_among_the_best or self.policy.is_due_at_step(step):
+        if vote.wants_to_save or is_among_the_best or self.policy.is_due_at_step(step) or self._is_asked(step, epoch):
             self._save(step, epoch, numbers)
             return True
         if numbers:
@@ -214,6 +216,7 @@ class Session:
                 entries = self._entries.now()
                 self._check_may_save(step, entries)
                 captured = capture(entries, self._entries.gradients, self._entries.per_rank())
+                self._unsaved.warn_of_losses(entries, captured)
             self._has_begun = True
 
             # 2. Agree with the other ranks on the step, on any signals, and on who writes which tensor.
@@ -248,7 +251,7 @@ class Session:
         self._best.warn_of_absent_metrics(closing=False)
         if self._settings.observer is not None:
             self.wait()
-            self._settings.observer.saved(step)
+            self._settings.observer.saved(step, epoch, self._unsaved.warnings, communicator)
 
     @_one_call_at_a_time
     def best(self, metric: str, mode: str) -> Extreme | None:
@@ -270,6 +273,7 @@ class Session:
         """`leaving_by` is an exception that is on its way out, and that a failure here must not hide."""
         was_open, self._closed = not self._closed, True
         self._entries.gradients.close()
+        self._unsaved.close()
         try:
             if was_open:
                 if not self._has_begun:  # the directory may be another run's, so its log is left alone
@@ -334,6 +338,7 @@ class Session:
         best_checkpoints = self._locations.best_checkpoints(parent)
         self._best.continue_from(parent, [checkpoint.manifest for checkpoint in best_checkpoints])
         self.policy.count_from(step)
+        self._unsaved.start_afresh(self._entries.now())
         self._has_begun = True
         self._prepare_buffer()
 
@@ -379,6 +384,10 @@ class Session:
 
     def _is_told_to_stop(self) -> bool:
         return self._signals.stop_signal_among(set(self._signals.received)) is not None
+
+    def _is_asked(self, step: int, epoch: int | None) -> bool:
+        observer = self._settings.observer
+        return observer is not None and observer.wants_save(step, epoch, self._ranks.communicator)
 
     def _weigh(self, metrics: Mapping[str, Any], step: int) -> tuple[dict[str, float], bool]:
         """The metrics as numbers, and whether they call for a save."""

@@ -2,7 +2,7 @@
 
 import os
 import pkgutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torchkeep.catalog.identify import run_at
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.retention import Rule, as_rules
-from torchkeep.distributed.communicator import TIMEOUT
+from torchkeep.distributed.communicator import TIMEOUT, Communicator
 from torchkeep.errors import StorageError, UsageError
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
@@ -28,8 +28,11 @@ class Observer(Protocol):
 
     def opened(self, state: Mapping[str, Any]) -> None: ...
 
-    def saved(self, step: int) -> None:
-        """Called once the step is durable."""
+    def wants_save(self, step: int, epoch: int | None, communicator: Communicator) -> bool:
+        """Asked on every rank by a `maybe_save` that has no other reason to save. All must give the same answer."""
+
+    def saved(self, step: int, epoch: int | None, unsaved: Sequence[str], communicator: Communicator) -> None:
+        """Called on every rank once the step is durable. `unsaved` has the warnings so far of state that it lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
