@@ -26,7 +26,7 @@ from torchkeep.tree import Saved, nodes
 # These match the names of values that may differ although the resume is exact.
 _ZEROED_GRADIENTS = r"\.\(details\)\.zeroed$"
 """Whether a script zeroes its gradients in place is known only from its second step on."""
-_READ_AHEAD = r"\.(pass|own|persistent|previews|by_next|maybe_preview|epoch_set_by_user)\b"
+_READ_AHEAD = r"\.(pass|own|attributes|persistent|previews|by_next|maybe_preview|epoch_set_by_user)\b"
 """How far a loader has read ahead is a matter of timing. Its epoch and position count, and so does what it yields."""
 _HARMLESS_BY_CLASS = {
     own_class_name("ResumableLoader"): _READ_AHEAD,
