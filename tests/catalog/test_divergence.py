@@ -139,3 +139,11 @@ def test_a_thinned_copy_never_hides_a_whole_one(tmp_path, run, thinned_first):
     with tk.Checkpointer(archive, state) as ckpt:
         ckpt.resume(10)
         assert mark_of(state) == 10
+
+
+def test_a_further_run_that_was_started_separately_is_named(tmp_path, run):
+    save_steps(run, [1])
+    save_steps(tmp_path / "mirror", [11])
+    with collected_warnings() as warnings, pytest.raises(tk.StorageError, match="another run"):
+        save_steps(run, [], mirror=tmp_path / "mirror")
+    assert "The mirror holds step 11 in" in warnings[0]

@@ -9,6 +9,7 @@ Nothing here deletes through a link: what is behind one belongs to another direc
 
 import errno
 import logging
+import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from enum import Enum, auto
@@ -41,6 +42,21 @@ def begin(store: Store, folder: str) -> None:
         store.sync_folder(folder)  # or a power cut could leave the data without the mark
 
 
+def claim(store: Store, folder: str) -> bool:
+    """Reserve a folder's name that another process may want too, as when both copy one checkpoint. No lock is needed.
+
+    Each leaves a mark of its own and then looks. So at most one finds itself alone, and only that one may `begin`.
+    """
+    own_mark = f"{UNFINISHED}-{secrets.token_hex(4)}"
+    store.make_folder(folder)
+    store.touch(join(folder, own_mark))
+    is_alone = store.names(folder) == [own_mark]
+    if is_alone:
+        store.touch(join(folder, UNFINISHED))
+    store.delete(join(folder, own_mark))
+    return is_alone
+
+
 def commit(store: Store, folder: str, manifest: Manifest) -> None:
     """Turn a folder whose data files are durable into a checkpoint."""
     # The files' names must be durable too, before a manifest vouches for them.
@@ -48,10 +64,10 @@ def commit(store: Store, folder: str, manifest: Manifest) -> None:
     store.publish(join(folder, MANIFEST), manifest.to_bytes())
     try:  # older checkpoints are about to be deleted on the strength of this one, so it is read back
         check_sizes(store, folder, read_manifest(store, folder))
-    except DamagedError:
+    except (DamagedError, NotFoundError) as error:
         with suppress(TorchkeepError):
             store.delete(join(folder, MANIFEST))
-        raise
+        raise StorageError(f"{error} Something changed it during the save; is another job running?") from None
     if folder:
         unmark(store, folder)
 
@@ -83,7 +99,7 @@ def kind_of_leftover(store: Store, folder: str) -> Leftover:
     """Look into a step's folder that had no manifest when it was listed."""
     files = store.sizes(folder)
     # With a manifest, it has been committed since it was listed.
-    if files.keys() & {UNFINISHED, MANIFEST + UNPUBLISHED, MANIFEST}:
+    if any(name.startswith(UNFINISHED) or name in (MANIFEST + UNPUBLISHED, MANIFEST) for name in files):
         return Leftover.UNFINISHED
     ours = (name for name in sorted(files, key=files.__getitem__, reverse=True) if _is_ours(store, folder, name))
     largest = next(ours, None)
@@ -122,7 +138,9 @@ def clear_leftovers(store: Store, folder: str) -> None:
         if _is_ours(store, folder, name):
             store.delete(join(folder, name))
     if folder:
-        store.delete(join(folder, UNFINISHED))
+        for name in files:
+            if name.startswith(UNFINISHED):  # last, so that what is left is still known for a leftover
+                store.delete(join(folder, name))
         store.delete_folder(folder)
 
 

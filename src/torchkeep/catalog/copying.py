@@ -47,11 +47,11 @@ def copy_checkpoint(
                 writer.write(window)
                 advance(len(window))
 
-    jobs = []
-    for entry in manifest.entries.values():
-        for name, pieces in pieces_of(source.store, source.folder, entry).items():
-            jobs.append(partial(copy_file, name, pieces))
     try:
+        jobs = []
+        for entry in manifest.entries.values():
+            for name, pieces in pieces_of(source.store, source.folder, entry).items():
+                jobs.append(partial(copy_file, name, pieces))
         commit.begin(store, folder)
         run_all(jobs, _FILES_AT_ONCE)
         commit.commit(store, folder, manifest)
@@ -74,7 +74,8 @@ def copy_into_run(
     `listing` is the run's, and is updated. `copies` are those that it has of the same save.
     """
     folder = source.folder
-    if folder in listing.committed or folder in listing.unreadable or folder in listing.leftovers:
+    is_taken = folder in listing.committed or folder in listing.unreadable or folder in listing.leftovers
+    if is_taken or not commit.claim(run, folder):
         folder = new_folder_name(source.manifest.step, set(run.names()))
     copy = copy_checkpoint(source, run, folder, source.manifest, advance)
 

@@ -8,13 +8,12 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 from torchkeep.catalog import commit, lineage, metrics_log, pruning, retention
-from torchkeep.catalog.copying import clear_interrupted_copy, copy_into_run
+from torchkeep.catalog.copying import copy_into_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.retention import Rule
 from torchkeep.errors import (
     ConcurrentJobError,
     DamagedError,
-    NotFoundError,
     StorageError,
     TorchkeepError,
     UsageError,
@@ -37,6 +36,7 @@ class RunLocations:
         spare: Where they are saved when the directory cannot take them. The two are listed and pruned as one.
         mirror: Where `Mirror` uploads them. Here it is only read, by a resume.
         damaged: The paths of checkpoints that failed verification, which retention must neither count nor delete.
+        head_of_another_run: That of the mirror, if it holds another run than the directory, and so is left out.
     """
 
     def __init__(
@@ -54,6 +54,7 @@ class RunLocations:
                 f"spare= and mirror= must be other places than {directory.location()}, and than each other."
             )
         self.damaged: set[str] = set()
+        self.head_of_another_run: StoredCheckpoint | None = None
         self._listings = {store: Listing() for store in self.all}
         self._has_seen_another_job = False
         self._old_leftovers: dict[Store, set[str]] = {}
@@ -132,18 +133,15 @@ class RunLocations:
         for folder, checkpoint in listing.committed.items():  # reading them is worth the usual patience
             listing.committed[folder] = StoredCheckpoint(self.mirror, folder, checkpoint.manifest)
         if _are_different_runs(listing, self.listing):
-            listing = Listing()  # the mirror's own thread warns of it
+            self.head_of_another_run, listing = listing.head, Listing()
         self._listings[self.mirror] = listing
 
     def fetch(self, mirrored: StoredCheckpoint) -> StoredCheckpoint:
         """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original."""
         try:
-            self.directory.make_folder()
-            with self.directory.lock() as is_locked:
-                listing = self._listings[self.directory]
-                if is_locked:
-                    clear_interrupted_copy(mirrored, self.directory, listing)
-                return copy_into_run(mirrored, self.directory, listing, listing.by_save().get(mirrored.save_id, []))
+            # It takes no lock, which would stop a job that is saving here: this process may only be a reader.
+            listing = self._listings[self.directory]
+            return copy_into_run(mirrored, self.directory, listing, listing.by_save().get(mirrored.save_id, []))
         except StorageError as error:
             log.warning("%s So %s is not copied to it.", error, mirrored.path)
             return mirrored
@@ -170,9 +168,12 @@ class RunLocations:
                     self.damaged.add(str(checkpoint.path))
                     if checkpoint.exists():  # otherwise a live job has pruned it
                         warn(f"{error} It no longer counts among the best, and is left in place.")
-            metrics_log.copy(self.mirror, self.directory)
         except TorchkeepError as error:
             warn(f"{error} Not all that the mirror holds is in {self.directory.location()}.")
+        try:
+            metrics_log.copy(self.mirror, self.directory)
+        except TorchkeepError as error:  # nothing depends on the log, and another process may be copying it too
+            log.info("The mirror's log of metrics is not copied: %s", error)
 
     def best_checkpoints(self, end: Manifest | None) -> list[StoredCheckpoint]:
         """Of the sound checkpoints that `end` descends from, those that a new best has to beat."""
@@ -204,12 +205,7 @@ class RunLocations:
     def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         """Commit a folder from `adding`, unless another job has committed meanwhile."""
         self.refuse_other_jobs(manifest, must_list=store)
-        try:
-            commit.commit(store, folder, manifest)
-        except (DamagedError, NotFoundError) as error:
-            raise StorageError(
-                f"{error} Something deleted or changed it during the save; is another job running?"
-            ) from None
+        commit.commit(store, folder, manifest)
         checkpoint = self._listings[store].committed[folder] = StoredCheckpoint(store, folder, manifest)
         self._listings[store].leftovers.discard(folder)
         self._durable.add(checkpoint)

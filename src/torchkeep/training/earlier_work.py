@@ -31,6 +31,13 @@ def warn_of_other_lines(locations: RunLocations) -> None:
     if not tips:
         return
     head, others = tips[0], tips[1:]
+    stranger = locations.head_of_another_run
+    if stranger is not None and stranger.manifest.step > head.manifest.step:
+        warn(
+            f"The mirror holds {_described(stranger)}, which is further than {_described(head)} but was started "
+            "separately, so it counts as another run. The directory's goes on. To go on from the mirror's instead, "
+            f"move {locations.directory.location()} away."
+        )
     for own_head in locations.heads():
         if own_head.manifest.step > head.manifest.step and not others:
             others.append(own_head)

@@ -171,8 +171,9 @@ def _look(locations: RunLocations, source: Source | None, initial: PathLike | Ch
     listing = locations.listing_with_mirror
     runs = {checkpoint.manifest.run for checkpoint in listing.committed.values()}
     if len(runs) > 1 and not is_path(source):
+        places = {str(checkpoint.store.location()) for checkpoint in listing.committed.values()}
         warn(
-            f"{locations.directory.location()} holds checkpoints of more than one run, and the run that committed "
+            f"{listed(sorted(places))} holds checkpoints of more than one run, and the run that committed "
             "last is the one that goes on. Move the others away, or pass a checkpoint's path."
         )
     if source in (None, "last"):
