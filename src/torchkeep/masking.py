@@ -12,20 +12,22 @@ MASK = "***"
 
 _SERVICES = (
     "wandb|neptune|comet|mlflow|clearml|kaggle|openai|anthropic|gemini|aws|azure|hf|hub|huggingface|github|gitlab"
-    "|slack|discord|telegram|credentials?"
+    "|databricks|slack|discord|telegram|credentials?"
 )
 _SECRET_NAME = re.compile(
-    r"(^|_)(passwords?|passwd|passphrase|pwd|secrets?|credentials?|authorization|connection_string|webhooks?(_url)?"
+    r"(^|_)((pg)?passwords?|passwd|passphrase|pwd|secrets?|credentials?|authorization|connection_string|webhooks?(_url)?"
     r"|(db|smtp|mail|proxy|auth|user)_pass|(basic|http|proxy)_auth"
     rf"|(api|access|secret|private|account|auth|license|encryption|signing|{_SERVICES})_?keys?(_id)?"
-    rf"|(api|access|auth|bearer|session|refresh|sas|bot|{_SERVICES})_?tokens?)$|^token$"
+    rf"|(api|access|o?auth|read|write|vault|bearer|session|refresh|sas|bot|{_SERVICES})_?tokens?)"
+    r"(_(prod|production|dev|staging|test|\d+))?$|^token$"
 )
 _LONGEST_NAME = 100
 # Labels for the beginning, inside or end of a span, such as "B-PASSWORD".
 _SPAN_LABEL = re.compile(r"[BIESLU]-[\w.-]+")
 # The names under which a config keeps a model's words.
 _WORDS_NAME = re.compile(
-    r"(^|_)(labels?|classes|categories|entities|vocab|vocabulary|merges|stoi|itos|columns|modules|template|prompts?"
+    r"(^|_)(labels?|classes|categories|entities|vocab|vocabulary|merges|stoi|itos|columns|target_modules|prompts?"
+    r"|(chat|prompt|response|instruction|label|text)_templates?"
     r"|(label|class|tag|entity|column)_(names|list|map|mapping|types|weights)|(added|special)_tokens(_decoder|_map)?"
     r"|[a-z]+(2|_to_)(ids?|idx|index)|(ids?|idx|index)(2|_to_)[a-z]+)$"
 )
@@ -37,9 +39,10 @@ _SMALLEST_SECRET_NUMBER = 100
 _LARGEST_TOKEN_ID = 1_000_000
 _SHORTEST_TABLE = 10
 
-# A bearer token, the end of a webhook's URL, or a key that is known by how it begins.
+# A bearer token (and not a name such as "Bearer Bond"), the end of a webhook's URL,
+# or a key that is known by how it begins.
 _SECRET_TEXT = re.compile(
-    r"(?<=Bearer )\S+"
+    r"(?<=Bearer )(?![A-Z][a-z]+\b)\S+"
     r"|((?<=hooks\.slack\.com/)|(?<=/api/webhooks/)|(?<=\.webhook\.office\.com/)|(?<=api\.telegram\.org/bot))\S+"
     r"|(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{20,}|sk-(proj-|ant-(api\d+-)?)?\w{20,}[\w-]*|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35})"

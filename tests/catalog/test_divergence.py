@@ -91,7 +91,9 @@ def test_the_other_line_can_be_chosen_as_the_warning_says(cluster):
     cluster.job("a", [10])
     cluster.job_in_an_outage("a", [20])
     cluster.job("b", [1000])
-    assert cluster.job("a", [21], tk.find(cluster.root / "a").path) == (20, [])
+    step, (warning,) = cluster.job("a", [21], tk.find(cluster.root / "a").path)
+    assert step == 20
+    assert "abandons step 1000" in warning
     assert cluster.job("a") == cluster.job("c") == (21, [])
 
 
@@ -113,14 +115,32 @@ def test_a_spare_that_went_on_unseen_is_not_abandoned(tmp_path):
         assert save_steps(run, [], spare=spare) == 1000
 
 
-def test_a_rewind_that_the_first_release_wrote_still_holds(run):
-    save_steps(run, [10, 20, 30])
-    save_steps(run, [15], 10)
+def as_the_first_release_wrote_it(run):
     for path in run.glob("*/manifest.json"):
         fields = json.loads(path.read_bytes())
         del fields["checksum"], fields["left_behind"], fields["rewound"]
         body = f",{json.dumps(fields, indent=2)[1:]}\n"
         path.write_text(f'{{\n  "checksum": "{xxhash.xxh3_64_hexdigest(body.encode())}"{body}')
+
+
+def test_a_stale_disk_that_the_first_release_wrote_does_not_win_by_its_many_saves(cluster):
+    cluster.job("a", [10])
+    cluster.job_in_an_outage("a", range(11, 21))
+    as_the_first_release_wrote_it(cluster.root / "a")
+    cluster.job("b", [1000])
+    assert cluster.job("a")[0] == 1000
+
+
+def test_the_runs_own_directory_as_a_source_means_the_newest_anywhere(cluster):
+    cluster.job("a", [10])
+    cluster.job("b", [1000])
+    assert cluster.job("a", [], cluster.root / "a") == (1000, [])
+
+
+def test_a_rewind_that_the_first_release_wrote_still_holds(run):
+    save_steps(run, [10, 20, 30])
+    save_steps(run, [15], 10)
+    as_the_first_release_wrote_it(run)
     assert save_steps(run, [16]) == 15
     assert steps_in(run) == [10, 15, 16]
 

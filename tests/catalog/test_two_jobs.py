@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import torchkeep as tk
+from tests.processes import in_new_process
 from tests.runs import collected_warnings, mark, mark_of, marked, save_steps
+from torchkeep.storage.local import LocalStore
 from torchkeep.storage.remote import RemoteStore
 from torchkeep.training import writer
 
@@ -55,3 +57,18 @@ def test_one_job_is_stopped_and_the_others_checkpoint_is_sound(tmp_path, monkeyp
     assert "another job" in str(error).lower()
     with collected_warnings(), tk.Checkpointer(url, state) as ckpt:
         assert ckpt.resume().step == mark_of(state) == (held_step if held_step > other_step else 30)
+
+
+def test_sync_leaves_alone_a_copy_that_another_process_is_making(tmp_path, run, monkeypatch):
+    save_steps(run, [1])
+    copy, publish, copied_meanwhile = tmp_path / "copy", LocalStore.publish, []
+
+    def sync_elsewhere_first(store, path, data):
+        if not copied_meanwhile:
+            copied_meanwhile.extend(in_new_process(tk.sync, run, copy))
+        publish(store, path, data)
+
+    monkeypatch.setattr(LocalStore, "publish", sync_elsewhere_first)
+    copies = [*tk.sync(run, copy), *copied_meanwhile]
+    assert len({info.path for info in copies}) == 2
+    assert [tk.read(info)["notes"]["mark"] for info in copies] == [1, 1]

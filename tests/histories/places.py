@@ -235,10 +235,10 @@ def _announced(method):
 
 def _announced_create(create):
     @contextmanager
-    def call(store, path):
+    def call(store, path, size=None):
         location = os.path.join(store.local_path, path)
         _announce("create", location)
-        with create(store, path) as writer:
+        with create(store, path, size) as writer:
             yield writer
             _announce("write", location)
         if MANIFEST in path:
@@ -249,7 +249,7 @@ def _announced_create(create):
 
 def _lock_between_threads(descriptor, flags):
     """`lockf` never refuses a thread of the same process. `flock` does, and is otherwise the same here."""
-    disk = by_name[os.readlink(f"/proc/self/fd/{descriptor}").split("/")[-3]]
+    disk = by_name[os.readlink(f"/proc/self/fd/{descriptor}").rpartition("/run/")[0].rpartition("/")[2]]
     disk.before("lock", "")
     if disk.kind == "disk without locks":
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))

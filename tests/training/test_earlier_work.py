@@ -111,3 +111,30 @@ def test_changed_line_ends_are_named_as_the_cause(run):
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     with pytest.raises(tk.DamagedError, match="line ends"):
         save_steps(run, [])
+
+
+def test_the_newest_checkpoint_under_another_name_is_not_passed_over_in_silence(run):
+    save_steps(run, [10, 1000])
+    tk.find(run).path.rename(run / "final")
+    with pytest.warns(tk.TorchkeepWarning, match="final holds step 1000"):
+        assert save_steps(run, []) == 10
+    assert save_steps(run, [1001], run / "final") == 1000
+    assert save_steps(run, []) == 1001
+
+
+@pytest.mark.parametrize("moved_to", ["ckpts", "run/checkpoints"])
+def test_a_workspace_whose_run_has_been_moved_inside_it_is_named(run, moved_to):
+    for folder in ("configs", "logs"):
+        (run / folder).mkdir(parents=True)
+    save_steps(run / moved_to, [30])
+    with pytest.warns(tk.TorchkeepWarning, match="holds step 30"):
+        save_steps(run / "checkpoints", [])
+
+
+def test_save_does_not_write_over_a_checkpoint_that_lost_its_manifest(run):
+    tk.save(run, marked())
+    (run / "manifest.json").unlink()
+    before = files_in(run)
+    with pytest.raises(tk.UsageError, match="already exists"):
+        tk.save(run, marked())
+    assert files_in(run) == before

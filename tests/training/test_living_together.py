@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -79,25 +80,27 @@ def test_a_forked_child_does_not_wait_for_its_parents_write(run):
     assert steps_in(run) == [1]
 
 
-def _go_on_in_a_child(run):
+def _save_in_one_child_after_another(run):
     state = marked()
     with tk.Checkpointer(run, state) as ckpt:
+        mark(state, 1)
         ckpt.save(1)
-        ckpt.wait()
-        child = os.fork()
-        if child == 0:
-            mark(state, 2)
-            ckpt.save(2)
-            ckpt.close()
-            os._exit(0)
-        os.waitpid(child, 0)
-        ckpt.save(3)
+        while not ckpt.timings[0].durable or threading.active_count() > 1:
+            time.sleep(0.01)
+        for step in (2, 3):
+            child = os.fork()
+            if child == 0:
+                mark(state, step)
+                ckpt.save(step)
+                ckpt.close()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
 
 
-def test_a_forked_child_saves_soundly_and_counts_as_another_job(run):
-    with pytest.raises(tk.StorageError, match="Another job"):
-        in_new_process(_go_on_in_a_child, run)
-    assert tk.read(run)["weights"].eq(2).all()
+def test_forked_children_save_soundly_on_the_parents_line(run):
+    in_new_process(_save_in_one_child_after_another, run)
+    assert [tk.read(info)["weights"].unique().item() for info in tk.checkpoints(run)] == [1, 2, 3]
+    assert save_steps(run, []) == 3
 
 
 UNCLOSED = """
@@ -115,6 +118,15 @@ def test_a_failed_last_save_fails_the_process_unless_the_script_has_heard_of_it(
     done = subprocess.run([sys.executable, "-c", UNCLOSED + ending, run], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, "the end")
     assert "Saving step 1 failed" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("registered", ["before the import", "after the import"])
+def test_a_save_that_fails_in_an_atexit_handler_fails_the_process(run, registered):
+    script = UNCLOSED.replace("ckpt.save(1)\n", "")
+    register = "import atexit; atexit.register(lambda: (ckpt.save(1), ckpt.close()))\n"
+    script = register + script if registered == "before the import" else script + register
+    assert subprocess.run([sys.executable, "-c", script, run], capture_output=True).returncode == 1
 
 
 def _fail_to_save_and_return(run):

@@ -37,9 +37,8 @@ class Leftover(Enum):
 def begin(store: Store, folder: str) -> None:
     """Make the folder for a new checkpoint. "" is the store's root, for a checkpoint that is in no run."""
     store.make_folder(folder)
-    if folder:
-        store.touch(join(folder, UNFINISHED))
-        store.sync_folder(folder)  # or a power cut could leave the data without the mark
+    store.touch(join(folder, UNFINISHED))
+    store.sync_folder(folder)  # or a power cut could leave the data without the mark
 
 
 def claim(store: Store, folder: str) -> bool:
@@ -68,8 +67,7 @@ def commit(store: Store, folder: str, manifest: Manifest) -> None:
         with suppress(TorchkeepError):
             store.delete(join(folder, MANIFEST))
         raise StorageError(f"{error} Something changed it during the save; is another job running?") from None
-    if folder:
-        unmark(store, folder)
+    unmark(store, folder)
 
 
 def unmark(store: Store, folder: str) -> None:
@@ -84,7 +82,11 @@ def delete(store: Store, folder: str, manifest: Manifest) -> None:
         return
     with suppress(StorageError):  # a full disk must not prevent the deletion that would free it
         store.impatient().touch(join(folder, UNFINISHED))
-    store.delete(join(folder, MANIFEST))
+    try:
+        store.delete(join(folder, MANIFEST))
+    except StorageError:
+        unmark(store, folder)
+        raise
     try:
         store.sync_folder(folder)
     except StorageError as error:
@@ -137,10 +139,10 @@ def clear_leftovers(store: Store, folder: str) -> None:
     for name in files:
         if _is_ours(store, folder, name):
             store.delete(join(folder, name))
+    for name in files:
+        if name.startswith(UNFINISHED):  # last, so that what is left is still known for a leftover
+            store.delete(join(folder, name))
     if folder:
-        for name in files:
-            if name.startswith(UNFINISHED):  # last, so that what is left is still known for a leftover
-                store.delete(join(folder, name))
         store.delete_folder(folder)
 
 
@@ -151,13 +153,15 @@ def make_room(store: Store) -> None:
             f"{store.location()} already exists, and a checkpoint never changes. Choose a new path or delete that one; "
             "to keep only the latest of a series, use a Checkpointer with keep=[Last(1)]."
         )
-    store.make_folder()
     clear_leftovers(store, "")
+    begin(store, "")
 
 
 def _holds_only_leftovers(store: Store) -> bool:
     files = store.sizes()
-    return all(name in files and _is_ours(store, "", name) for name in store.names())
+    if not all(name in files and (name == UNFINISHED or _is_ours(store, "", name)) for name in store.names()):
+        return False
+    return kind_of_leftover(store, "") is not Leftover.LOST_ITS_MANIFEST
 
 
 def _is_ours(store: Store, folder: str, name: str) -> bool:

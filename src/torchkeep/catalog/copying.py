@@ -18,7 +18,7 @@ from torchkeep.catalog.listing import (
     scan,
     store_of,
 )
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
+from torchkeep.errors import ConcurrentJobError, DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.filenames import MANIFEST, UNFINISHED, new_folder_name, step_of_folder
 from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
@@ -53,8 +53,9 @@ def copy_checkpoint(
             for name, pieces in pieces_of(source.store, source.folder, entry).items():
                 jobs.append(partial(copy_file, name, pieces))
         commit.begin(store, folder)
-        run_all(jobs, _FILES_AT_ONCE)
-        commit.commit(store, folder, manifest)
+        with store.lock(join(folder, UNFINISHED)):  # shows `sync` that this copy is under way, and not interrupted
+            run_all(jobs, _FILES_AT_ONCE)
+            commit.commit(store, folder, manifest)
     except BaseException:
         with suppress(TorchkeepError):
             commit.clear_leftovers(store, folder)
@@ -90,12 +91,20 @@ def copy_into_run(
     return copy
 
 
-def clear_interrupted_copy(source: StoredCheckpoint, run: Store, listing: Listing) -> None:
-    """Free the room and the name that an earlier attempt to copy this checkpoint still takes up."""
-    if source.folder in listing.leftovers:
-        commit.clear_unfinished(run, [source.folder])
-        if not run.sizes(source.folder) and not run.is_link(source.folder):
-            listing.leftovers.discard(source.folder)
+def _clear_interrupted_copy(source: StoredCheckpoint, run: Store, listing: Listing) -> None:
+    """Free the room and the name that an earlier attempt to copy this checkpoint still takes up.
+
+    Without locks, that cannot be told from a copy that is under way, and so it stays.
+    """
+    folder = source.folder
+    if folder not in listing.leftovers or run.is_link(folder):
+        return
+    if commit.kind_of_leftover(run, folder) is commit.Leftover.UNFINISHED:
+        with suppress(ConcurrentJobError), run.lock(join(folder, UNFINISHED)) as is_locked:
+            if is_locked:
+                commit.clear_unfinished(run, [folder])
+    if not run.names(folder):
+        listing.leftovers.discard(folder)
 
 
 def refuse_other_run(ours: StoredCheckpoint | None, destination: Store, listing: Listing) -> None:
@@ -154,7 +163,7 @@ def _sync_run(run: Store, destination: Store, copied: list[CheckpointInfo], dama
     with progress.bar("Copying", sum(checkpoint.manifest.size for checkpoint in missing)) as advance:
         for checkpoint in missing:
             try:
-                clear_interrupted_copy(checkpoint, destination, there)
+                _clear_interrupted_copy(checkpoint, destination, there)
                 copies = copies_there.get(checkpoint.save_id, [])
                 copied.append(copy_into_run(checkpoint, destination, there, copies, advance).info())
             except (DamagedError, NotFoundError, StorageError) as error:

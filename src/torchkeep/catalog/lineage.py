@@ -71,10 +71,6 @@ class Lineage:
         """Make a checkpoint the parent. One whose save failed never becomes that."""
         self._parent = manifest
 
-    def change_writer(self) -> None:
-        """Call this in a forked process, whose commits must not pass for those of its parent."""
-        self._writer = secrets.token_hex(8)
-
 
 def known_commits(manifests: Iterable[Manifest]) -> dict[str, int]:
     """For each writer, the last commit that any of these manifests is or knows of."""
@@ -92,7 +88,8 @@ def knows_of(manifest: Manifest, other: Manifest) -> bool:
     if manifest.run != other.run:
         return False
     if manifest.left_behind is None:  # the first release did not record it, and went by the sequence alone
-        return (other.sequence, other.created) < (manifest.sequence, manifest.created)
+        is_earlier = (other.sequence, other.created) < (manifest.sequence, manifest.created)
+        return is_earlier and (other.left_behind is None or other.created < manifest.created)
     return other.sequence <= manifest.left_behind.get(other.writer, -1)
 
 

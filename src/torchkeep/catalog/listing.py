@@ -21,6 +21,8 @@ MOST_LOOKS = 50
 """How often a reader looks again at a run that keeps pruning what it is reading."""
 
 Result = TypeVar("Result")
+SaveId = tuple[str, int, int]
+"""Writer, sequence and step. Forked processes share a writer, and may use one sequence for different steps."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,12 @@ class StoredCheckpoint:
         return self.manifest.step, self.manifest.sequence, len(self.manifest.entries), self.manifest.revision
 
     @property
-    def save_id(self) -> tuple[str, int]:
+    def save_id(self) -> SaveId:
         """The same for all copies of what one save wrote, whole or thinned."""
-        return self.manifest.writer, self.manifest.sequence
+        return self.manifest.writer, self.manifest.sequence, self.manifest.step
 
     @property
-    def identity(self) -> tuple[tuple[str, int], int, int]:
+    def identity(self) -> tuple[SaveId, int, int]:
         """The same for a checkpoint and its exact copies."""
         return self.save_id, self.manifest.revision, len(self.manifest.entries)
 
@@ -176,9 +178,9 @@ class Listing:
         """The checkpoints that `end` descends from, itself included, oldest first."""
         return [checkpoint for checkpoint in self.by_age if end.descends_from(checkpoint.manifest)]
 
-    def by_save(self) -> dict[tuple[str, int], list[StoredCheckpoint]]:
+    def by_save(self) -> dict[SaveId, list[StoredCheckpoint]]:
         """The copies, whole or thinned, of each save."""
-        copies: dict[tuple[str, int], list[StoredCheckpoint]] = {}
+        copies: dict[SaveId, list[StoredCheckpoint]] = {}
         for checkpoint in self.committed.values():
             copies.setdefault(checkpoint.save_id, []).append(checkpoint)
         return copies

@@ -1,6 +1,5 @@
 """Writing one checkpoint: the data files of every rank, then the indexes, and last the manifest that commits them."""
 
-import errno
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -139,13 +138,9 @@ class RankContents:
     def _write_data(self, store: Store, folder: str) -> None:
         raw.synchronize(tensor.device for file in self.files for tensor in file.tensors.values())
         largest_first = sorted(self.files, key=lambda file: -file.layout.size)
-        try:
-            jobs = [job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))]
-            run_all(jobs, _THREADS)
-        except StorageError as error:
-            if error.errno == errno.ENOENT and not self._communicator.is_rank_0:  # rank 0 has made the folder
-                raise not_shared(store) from error
-            raise
+        if not self._communicator.is_rank_0:  # on a mounted bucket, rank 0's new folder may exist only on its machine
+            store.make_folder(folder)
+        run_all([job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))], _THREADS)
 
     def _report(self) -> dict[str, Any]:
         """Return what rank 0 has to know of this rank's files in order to write the indexes."""

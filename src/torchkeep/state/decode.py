@@ -99,24 +99,24 @@ def decode(value: Any, tensors: Mapping[str, LazyTensor], rank: int | None = Non
 
     JSON that torchkeep did not write raises one of Python's own errors.
     """
+    return _decode_node(value, tensors, rank, 1)
 
-    def decode_node(node: Any, depth: int) -> Any:
-        if type(node) not in (list, dict):
-            return node
-        if depth > _DEEPEST:
-            raise ValueError(f"it is nested over {_DEEPEST} deep")
-        if isinstance(node, list):
-            return [decode_node(item, depth + 1) for item in node]
-        tag = node.get("$")
-        if tag is None:
-            return {key: decode_node(item, depth + 1) for key, item in node.items()}
-        if tag == "tensor":
-            return _with_device_and_order(tensors[node["name"]], node)
-        if tag == "per_rank":
-            return decode_node(_value_of_rank(node["values"], rank), depth + 1)
-        return _tagged(tag, {key: decode_node(item, depth + 1) for key, item in node.items() if key != "$"})
 
-    return decode_node(value, 1)
+def _decode_node(node: Any, tensors: Mapping[str, LazyTensor], rank: int | None, depth: int) -> Any:
+    if type(node) not in (list, dict):
+        return node
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested over {_DEEPEST} deep")
+    if isinstance(node, list):
+        return [_decode_node(item, tensors, rank, depth + 1) for item in node]
+    tag = node.get("$")
+    if tag is None:
+        return {key: _decode_node(item, tensors, rank, depth + 1) for key, item in node.items()}
+    if tag == "tensor":
+        return _with_device_and_order(tensors[node["name"]], node)
+    if tag == "per_rank":
+        return _decode_node(_value_of_rank(node["values"], rank), tensors, rank, depth + 1)
+    return _tagged(tag, {key: _decode_node(item, tensors, rank, depth + 1) for key, item in node.items() if key != "$"})
 
 
 def _value_of_rank(values: list[Any], rank: int | None) -> Any:

@@ -166,6 +166,10 @@ class RestorePlan:
             if isinstance(error, TorchkeepError):
                 raise type(error)(message) from error
             raise MismatchError(message) from error
+        finally:
+            # The actions refer back to this plan, which would keep its files open until a garbage collection.
+            for actions in self._actions.values():
+                actions.clear()
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:

@@ -130,14 +130,14 @@ class LocalStore:
             os.rmdir(self._root / folder)
 
     @contextmanager
-    def lock(self) -> Iterator[bool]:
+    def lock(self, path: str = ".lock") -> Iterator[bool]:
         # This uses lockf, because the orphaned loader workers of a killed job would keep an flock.
         # Where the file system has no locks, the job goes on without one.
         descriptor, is_locked = None, False
         try:
             if sys.platform != "win32":
                 try:
-                    descriptor = os.open(self._root / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+                    descriptor = os.open(self._root / path, os.O_WRONLY | os.O_CREAT, 0o666)
                     fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     is_locked = True
                 except OSError as error:

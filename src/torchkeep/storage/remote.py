@@ -174,7 +174,7 @@ class RemoteStore:
             elif folder and not self.impatient().names(folder):
                 self._call_impatiently("delete", folder, self._delete_empty_folder_of_bucket)
 
-    def lock(self) -> AbstractContextManager[bool]:
+    def lock(self, path: str = ".lock") -> AbstractContextManager[bool]:
         return nullcontext(False)
 
     def probe(self) -> None:

@@ -108,8 +108,8 @@ class Store(Protocol):
     def delete_folder(self, folder: str) -> None:
         """Delete a folder, if it is empty."""
 
-    def lock(self) -> AbstractContextManager[bool]:
-        """Keep other processes' writers out, and say whether the storage can. A dead process holds no lock."""
+    def lock(self, path: str = ".lock") -> AbstractContextManager[bool]:
+        """Lock a file against other processes, and say whether the storage can. A dead process holds no lock."""
 
 
 def join(folder: str, name: str) -> str:

@@ -17,6 +17,7 @@ from contextlib import suppress
 
 _waits_at_exit: dict[threading.Thread, Callable[[], None]] = {}
 _exit_hook_has_run = False
+_has_checked_for_failures = False
 
 unreported_failures: set[object] = set()
 """Owners of background work that failed without the script hearing of it. With any, the process exits with 1."""
@@ -34,6 +35,14 @@ def start_daemon(thread: threading.Thread, wait: Callable[[], None]) -> None:
     _waits_at_exit[thread] = wait
     if _exit_hook_has_run:
         wait()
+        if _has_checked_for_failures:  # this is a save in an `atexit` handler that runs after ours
+            _exit_if_failed()
+
+
+def note_reported(owner: object) -> None:
+    """The script is about to hear of this failure. In an `atexit` handler that would not change the exit status."""
+    if not (_exit_hook_has_run and threading.current_thread() is threading.main_thread()):
+        unreported_failures.discard(owner)
 
 
 def _wait_for_threads() -> None:
@@ -52,6 +61,8 @@ def _wait_for_threads() -> None:
 @atexit.register
 def _exit_if_failed() -> None:
     """By now the interpreter has chosen its exit status, and only `os._exit` can change it."""
+    global _has_checked_for_failures
+    _has_checked_for_failures = True
     if unreported_failures:
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
@@ -67,7 +78,7 @@ try:
     # Unlike `atexit`, this also runs in the children of multiprocessing.
     threading._register_atexit(_wait_for_threads)  # type: ignore[attr-defined]
 except RuntimeError:  # the interpreter is already exiting
-    _exit_hook_has_run = True
+    _exit_hook_has_run = _has_checked_for_failures = True
 
 
 Job = Callable[[], object]

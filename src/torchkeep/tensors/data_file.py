@@ -144,7 +144,7 @@ class DataFile:
 
     def _stream(self, store: Store, path: str) -> None:
         """Write and hash the live tensors block by block, for a file that has no snapshot."""
-        with store.create(path) as writer, raw.untracked():
+        with store.create(path, self.layout.size) as writer, raw.untracked():
             writer.write(memoryview(self.layout.header))
             scratch = pages.allocate(BLOCK)
             for slot in self.layout.slots:
@@ -186,7 +186,7 @@ def blocks_of(tensor: torch.Tensor, scratch: memoryview) -> Iterator[memoryview]
 
 
 def _write_image(store: Store, path: str, image: memoryview) -> None:
-    with store.create(path) as writer:
+    with store.create(path, len(image)) as writer:
         writer.write(image)
 
 

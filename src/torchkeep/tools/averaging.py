@@ -18,6 +18,7 @@ from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed
 from torchkeep.tools.destinations import ConfigSource, plan_destination
+from torchkeep.tree import FlattenedRecord
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns, select
 
@@ -149,7 +150,7 @@ def _mean_weights(
     weights = {}
     mean_of: dict[tuple[LazyTensor, ...], LazyTensor] = {}  # names that are tied in every source stay tied
     for name, value in weight_sets[-1].items():
-        if isinstance(value, torch.Tensor):  # every dense tensor is lazy here
+        if isinstance(value, torch.Tensor | FlattenedRecord):  # every dense tensor is lazy here
             raise UsageError(f"Cannot average {name} of {last_label}, which is sparse or quantised. Skip it.")
         if not _is_averaged(value):
             weights[name] = value

@@ -9,12 +9,13 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from torchkeep.catalog import commit, lineage
-from torchkeep.catalog.identify import Kind, identify
-from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, search_at, store_of
+from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS, Kind, identify
+from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, scan, search_at, store_of
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.errors import StorageError, TorchkeepError, UnsupportedError, warn
 from torchkeep.foreign import run_position
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
+from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
@@ -63,15 +64,50 @@ def warn_of_lost_manifests(locations: RunLocations) -> None:
         outcome = f"goes on from step {reached}" if head else "starts afresh"
         warn(
             f"There is saved data but no {MANIFEST} in {listed(reversed(paths), 3)}, so this run {outcome}. "
-            "A copy or a clean-up may have left the manifests out: bring them back, and resume again. The files are "
-            "left in place, and load_weights takes the weights from them. If they are not needed, delete them."
+            "If a copy or a clean-up left the manifests out, bring them back and resume again, or take the weights "
+            "with load_weights. If a job of an earlier torchkeep was killed while writing there, delete the folder."
+        )
+
+
+def warn_of_renamed_checkpoints(locations: RunLocations) -> None:
+    """Warn if a folder with another name, such as "final", holds a checkpoint that goes on from the head."""
+    head, directory = locations.listing_with_mirror.head, locations.directory.impatient()
+    if head is None:
+        return
+    with suppress(StorageError):
+        others = [name for name in directory.names() if step_of_folder(name) is None and not name.startswith(".")]
+        for name in sorted(others)[:_MOST_FOLDERS_SEARCHED]:
+            try:
+                manifest = read_manifest(directory, name)
+            except TorchkeepError:  # it is a file, or any other folder
+                continue
+            if manifest.step > head.manifest.step and manifest.descends_from(head.manifest):
+                path = str(directory.location(name))
+                warn(
+                    f"{path} holds step {manifest.step} of this run, but not under a step folder's name, so the run "
+                    f"goes on from step {head.manifest.step}. To go on from it instead, call resume({path!r}) once."
+                )
+
+
+def warn_if_only_the_newest_here(locations: RunLocations, path: PathLike | CheckpointInfo) -> None:
+    """Resuming from a path rewinds the run. A script that passes the newest that its own disk has hardly means that."""
+    own_head, head = locations.listing.head, locations.listing_with_mirror.head
+    if (
+        own_head
+        and head
+        and head.manifest.step > own_head.manifest.step
+        and _names(path, own_head.store.at(own_head.folder))
+    ):
+        warn(
+            f"Resuming from {_described(own_head)} abandons {_described(head)}, which this directory does not have. "
+            "Unless that is meant, stop before the next save, and call resume() with no source."
         )
 
 
 def warn_of_work_nearby(locations: RunLocations, initial: PathLike | CheckpointInfo | None) -> None:
     """For a run that has no checkpoints: warn of any that lie in its places under other names, `initial` aside."""
     for place in locations.all:
-        for store, holds in _own_work_under(place.impatient()):
+        for store, holds in _own_work_under(_with_its_workspace(place.impatient())):
             if not _names(initial, store):
                 warn(
                     f"{place.location()} has no checkpoints of its own, so this run starts afresh, but "
@@ -106,6 +142,19 @@ def _why_first(head: StoredCheckpoint, other: StoredCheckpoint) -> str:
     return "it is trained furthest"
 
 
+def _with_its_workspace(place: Store) -> Store:
+    """The `Run`'s workspace, if this is its folder for checkpoints. A copy of a workspace lands beside that folder."""
+    path = place.local_path
+    if (
+        path is not None
+        and path.name == WORKSPACE_CHECKPOINTS
+        and (path.parent / "configs").is_dir()
+        and (path.parent / "logs").is_dir()
+    ):
+        return place.at("..")
+    return place
+
+
 def _own_work_under(root: Store) -> Iterator[tuple[Store, str]]:
     """The runs and checkpoints at or under `root`, nearest first, each with a few words on what it holds."""
     waiting = deque([(root, 0)])
@@ -131,7 +180,12 @@ def _what_it_holds(store: Store) -> str | None:
         return "a checkpoint of a newer torchkeep"
     if checkpoints and checkpoints[0].manifest.step > 0:
         return f"step {checkpoints[0].manifest.step}"
-    return "a damaged checkpoint" if unreadable else None
+    if unreadable:
+        return "a damaged checkpoint"
+    for folder in scan(store).leftovers:
+        if commit.kind_of_leftover(store, folder) is commit.Leftover.LOST_ITS_MANIFEST:
+            return f"saved data without its {MANIFEST}"
+    return None
 
 
 def _warn_of_other_tools(directory: Store) -> None:

@@ -4,12 +4,14 @@ Ranks may see different listings, so rank 0 does all the searching, and tells th
 """
 
 import itertools
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from torchkeep.catalog.identify import identify
+from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS, identify
 from torchkeep.catalog.listing import (
     Candidates,
     CheckpointInfo,
@@ -69,6 +71,17 @@ def choose(
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
     attempts = itertools.count()
     return looking_again(lambda: _choose(locations, source, initial, request, options, next(attempts) > 0))
+
+
+def names_own_run(source: Source | None, locations: RunLocations) -> bool:
+    """Whether a source is the run's own directory or workspace. That asks for the newest checkpoint, and no rewind."""
+    if not is_path(source) or isinstance(source, CheckpointInfo):
+        return False
+    directory = locations.directory.local_path
+    if directory is None:
+        return str(source).rstrip("/") == locations.directory.location()
+    path = Path(os.path.expanduser(source)).resolve()
+    return directory.resolve() in (path, path / WORKSPACE_CHECKPOINTS)
 
 
 def _choose(
@@ -179,6 +192,9 @@ def _look(locations: RunLocations, source: Source | None, initial: PathLike | Ch
     if source in (None, "last"):
         earlier_work.warn_of_other_lines(locations)
         earlier_work.warn_of_lost_manifests(locations)
+        earlier_work.warn_of_renamed_checkpoints(locations)
+    elif is_path(source):
+        earlier_work.warn_if_only_the_newest_here(locations, source)
     if source is None and not listing.has_checkpoints:
         earlier_work.warn_of_work_nearby(locations, initial)
     return listing.has_checkpoints

@@ -111,6 +111,9 @@ class Session:
         with communicator.together("resuming"):
             self.wait()
             self._writer.wait_for_other_sessions()
+            self._entries.note_set_up()
+            if resuming.names_own_run(source, self._locations):
+                source = "last"
             if not isinstance(parts, Mapping | None):
                 raise UsageError(f'parts= maps entries to the file\'s, as in {{"model": "ema"}}; got {parts!r:.80}.')
             request = Request(
@@ -314,10 +317,10 @@ class Session:
         self.close(None if is_a_clean_exit else error)
 
     def _take_over_after_fork(self) -> None:
-        """The parent's threads do not exist here, so nothing may wait for them. To the run, this is another job."""
+        """The parent's threads do not exist here, so nothing may wait for them."""
         self._process, self._lock = os.getpid(), threading.RLock()
+        self._take_write_result()
         self._writer = BackgroundWriter(self._locations, self._settings.timeout)
-        self._lineage.change_writer()
         self._signals.received.clear()
         if self._buffer is not None:  # a fork leaves its memory blank
             self._buffer = SnapshotBuffer()

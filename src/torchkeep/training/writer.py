@@ -150,7 +150,7 @@ class BackgroundWriter:
     def raise_failure(self) -> None:
         if self.failure is not None:
             failure, self.failure = self.failure, None
-            threads.unreported_failures.discard(self)
+            threads.note_reported(self)
             raise failure
 
     def close(self, leaving_by: BaseException | None, is_told_to_stop: Callable[[], bool]) -> None:
@@ -173,7 +173,7 @@ class BackgroundWriter:
         finally:
             if self._mirror is not None:
                 self._mirror.stop()
-            threads.unreported_failures.discard(self)
+            threads.note_reported(self)
         if failure and leaving_by is None:
             raise failure
 

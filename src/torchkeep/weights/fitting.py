@@ -150,7 +150,7 @@ class Fitting:
             )
         if strict:
             raise MismatchError(
-                f"{report.source} does not fit the model, which is unchanged.{details}\n"
+                f"{report.source} does not fit the model, whose weights are unchanged.{details}\n"
                 "Pass strict=False to load what fits, or leave names out with skip=[...]."
             )
 
