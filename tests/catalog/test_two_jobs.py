@@ -3,11 +3,13 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 
 import torchkeep as tk
 from tests.processes import in_new_process
 from tests.runs import collected_warnings, mark, mark_of, marked, save_steps
+from torchkeep.catalog import commit
 from torchkeep.storage.local import LocalStore
 from torchkeep.storage.remote import RemoteStore
 from torchkeep.training import writer
@@ -72,3 +74,15 @@ def test_sync_leaves_alone_a_copy_that_another_process_is_making(tmp_path, run, 
     copies = [*tk.sync(run, copy), *copied_meanwhile]
     assert len({info.path for info in copies}) == 2
     assert [tk.read(info)["notes"]["mark"] for info in copies] == [1, 1]
+
+
+@pytest.mark.parametrize(("seconds", "is_cleared"), [(900, False), (0, True)])
+def test_a_leftover_in_a_bucket_is_cleared_only_once_it_is_overtaken_and_old(
+    tmp_path, monkeypatch, seconds, is_cleared
+):
+    monkeypatch.setattr(commit, "SECONDS_UNTIL_ABANDONED", seconds)
+    url, files = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    marks = [f"{url}/step-{step:08d}-abcd/.unfinished" for step in (5, 50)]
+    files.pipe(dict.fromkeys(marks, b""))
+    save_steps(url, [10, 20])
+    assert [files.exists(mark) for mark in marks] == [not is_cleared, True]

@@ -10,8 +10,9 @@ Nothing here deletes through a link: what is behind one belongs to another direc
 import errno
 import logging
 import secrets
+import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
 
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
@@ -19,6 +20,9 @@ from torchkeep.manifest import filenames
 from torchkeep.manifest.filenames import MANIFEST, UNFINISHED
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.storage.store import UNPUBLISHED, Store, join, read_bytes
+
+SECONDS_UNTIL_ABANDONED = 15 * 60
+"""For how long a job must have seen a leftover, on a store without locks, before it clears it."""
 
 log = logging.getLogger("torchkeep")
 
@@ -122,13 +126,45 @@ def clear_unfinished(store: Store, folders: Iterable[str]) -> None:
             log.debug("Leftovers stay for now: %s", error)
 
 
-def overtaken(folders: Iterable[str], committed_step: int) -> set[str]:
-    """The leftovers that may be cleared without a lock, by a job that has committed this step.
+def being_written(store: Store, folder: str) -> AbstractContextManager[bool]:
+    """Hold this from `begin` to `commit`. Where there are locks, it shows others that the write was not interrupted."""
+    return store.lock(join(folder, UNFINISHED))
 
-    Any of them may be another job's write in flight. But a job that is writing an earlier step than ours is going to
-    be stopped, and its checkpoint could never be the newest.
+
+def clear_if_interrupted(store: Store, folder: str) -> bool:
+    """Clear a leftover if its lock shows that nobody is writing it. Returns whether a lock could tell."""
+    try:
+        if store.is_link(folder) or kind_of_leftover(store, folder) is not Leftover.UNFINISHED:
+            return True
+        with being_written(store, folder) as is_locked:
+            if is_locked:
+                clear_unfinished(store, [folder])
+            return is_locked
+    except TorchkeepError as error:  # such as the lock's being held
+        log.debug("Leftovers stay for now: %s", error)
+        return True
+
+
+class LeftoverSweeper:
+    """Clears a store's leftovers for a job that does not have the store to itself.
+
+    Any of them may be another job's write in flight, so each waits until this job has committed a later step: that
+    write could then never be the newest checkpoint. Without locks it must also have lain there for a long time.
     """
-    return {folder for folder in folders if (filenames.step_of_folder(folder) or 0) < committed_step}
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._first_seen: dict[str, float] = {}
+
+    def sweep(self, leftovers: Iterable[str], committed_step: int) -> None:
+        now = time.monotonic()
+        self._first_seen = {folder: self._first_seen.get(folder, now) for folder in sorted(leftovers)}
+        for folder, first_seen in self._first_seen.items():
+            if (filenames.step_of_folder(folder) or 0) >= committed_step:
+                continue
+            could_tell = self._store.local_path is not None and clear_if_interrupted(self._store, folder)
+            if not could_tell and now - first_seen >= SECONDS_UNTIL_ABANDONED:
+                clear_unfinished(self._store, [folder])
 
 
 def clear_leftovers(store: Store, folder: str) -> None:

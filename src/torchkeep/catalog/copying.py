@@ -18,7 +18,7 @@ from torchkeep.catalog.listing import (
     scan,
     store_of,
 )
-from torchkeep.errors import ConcurrentJobError, DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.filenames import MANIFEST, UNFINISHED, new_folder_name, step_of_folder
 from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
@@ -53,7 +53,7 @@ def copy_checkpoint(
             for name, pieces in pieces_of(source.store, source.folder, entry).items():
                 jobs.append(partial(copy_file, name, pieces))
         commit.begin(store, folder)
-        with store.lock(join(folder, UNFINISHED)):  # shows `sync` that this copy is under way, and not interrupted
+        with commit.being_written(store, folder):
             run_all(jobs, _FILES_AT_ONCE)
             commit.commit(store, folder, manifest)
     except BaseException:
@@ -97,14 +97,10 @@ def _clear_interrupted_copy(source: StoredCheckpoint, run: Store, listing: Listi
     Without locks, that cannot be told from a copy that is under way, and so it stays.
     """
     folder = source.folder
-    if folder not in listing.leftovers or run.is_link(folder):
-        return
-    if commit.kind_of_leftover(run, folder) is commit.Leftover.UNFINISHED:
-        with suppress(ConcurrentJobError), run.lock(join(folder, UNFINISHED)) as is_locked:
-            if is_locked:
-                commit.clear_unfinished(run, [folder])
-    if not run.names(folder):
-        listing.leftovers.discard(folder)
+    if folder in listing.leftovers:
+        commit.clear_if_interrupted(run, folder)
+        if not run.names(folder) and not run.is_link(folder):
+            listing.leftovers.discard(folder)
 
 
 def refuse_other_run(ours: StoredCheckpoint | None, destination: Store, listing: Listing) -> None:

@@ -58,6 +58,7 @@ class RunLocations:
         self._listings = {store: Listing() for store in self.all}
         self._has_seen_another_job = False
         self._old_leftovers: dict[Store, set[str]] = {}
+        self._sweepers = {store: commit.LeftoverSweeper(store) for store in self.writable}
         self._undeletable: set[str] = set()
         self._verified: set[StoredCheckpoint] = set()
         self._durable: set[StoredCheckpoint] = set()
@@ -197,7 +198,8 @@ class RunLocations:
             try:
                 commit.begin(store, folder)
                 listing.leftovers.add(folder)
-                yield folder
+                with commit.being_written(store, folder):
+                    yield folder
             except BaseException:
                 commit.clear_unfinished(store, [folder])
                 raise
@@ -237,7 +239,7 @@ class RunLocations:
     def prune(self, written_to: Store, newest: Manifest, protected: Sequence[StoredCheckpoint] = ()) -> list[str]:
         """Apply the rules and clear leftovers, once `newest` is committed. Returns warnings about what stays."""
         for store, folders in self._old_leftovers.items():
-            commit.clear_unfinished(store, commit.overtaken(folders, newest.step))
+            self._sweepers[store].sweep(folders, newest.step)
         self._verify_inherited_best(newest)
         line = self._without_damaged(self.listing.line_to(newest))
         self._durable &= set(line)

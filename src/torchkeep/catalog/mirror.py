@@ -57,6 +57,7 @@ class Mirror:
         self._trouble: Exception | None = None
         # Only the mirror's thread changes the rest.
         self._listing = Listing()
+        self._sweeper = commit.LeftoverSweeper(store)
         self._arrived: set[StoredCheckpoint] = set()
         """Its checkpoints that are known to be whole and durable."""
         self._sent_newest_last = False
@@ -258,7 +259,7 @@ class Mirror:
         decisions = pruning.plan(line, self._rules, protected=resumable[-1:], may_thin=False)
         failures = pruning.carry_out(decisions, {self._store: self._listing}, durable=set(self._arrived))
         if resumable:
-            commit.clear_unfinished(self._store, commit.overtaken(leftovers, resumable[-1].manifest.step))
+            self._sweeper.sweep(leftovers, resumable[-1].manifest.step)
         if failures:
             self._store.names()  # if this fails too, the store is out of reach, and all of it is tried again
         for decision, error in failures:
