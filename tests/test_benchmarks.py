@@ -28,7 +28,8 @@ def test_every_group_reports_its_samples_and_targets(tmp_path):
     tables = [table for name, group in results["groups"].items() if name != "scale" for table in group]
     assert sum(len(table["targets"]) for table in tables) >= 20
     for table in tables:
-        assert {len(row["samples"]) for row in table["rows"]} == {1}
+        times_each_of_twenty_saves = table in results["groups"]["unsaved"]
+        assert {len(row["samples"]) for row in table["rows"]} == ({1, 19, 20} if times_each_of_twenty_saves else {1})
         for entry in table["rows"] + table["targets"]:
             assert f"| {entry['name']} |" in done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["bench.json"]

@@ -1,6 +1,7 @@
 """A Lightning run that is broken off and resumed does just what an unbroken one does."""
 
 import signal
+import warnings
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from tests.processes import Died, in_new_process
 from tests.ranks import on_ranks
 from tests.runs import steps_in
 from tests.sameness import assert_same
+from torchkeep import InexactWarning
 from torchkeep.lightning import KeepCheckpoint
 
 pytestmark = pytest.mark.filterwarnings(fits.ADVICE)
@@ -54,6 +56,7 @@ def assert_ends_as(resumed, unbroken):
 
 
 def fit_with_workers(strategy, directory=None, every=None, killed_at=None):
+    warnings.filterwarnings("ignore", r".*model\.events", InexactWarning)  # the test's own record of each process
     callbacks = [KeepCheckpoint(directory, every=every)] if directory else []
     callbacks += [at_batch(killed_at, kill)] if killed_at else []
     options = {"strategy": STRATEGIES[strategy](), "devices": 2} if strategy else {}

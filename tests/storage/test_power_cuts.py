@@ -220,5 +220,7 @@ def test_without_any_one_sync_a_power_cut_breaks_a_promise(tmp_path):
     print("", *(f"without {place}: {dict(counts)}" for place, counts in harms.items()), sep="\n")
     # These make up for a sync that failed, so only the scenarios with errors and kills need them.
     repairs = ("mirror._missing", "pruning._sync_survivors")
-    assert [place for place, counts in harms.items() if set(counts) == {"none"} and not place.startswith(repairs)] == []
+    # A claim makes its folder just before `begin` does, and making a folder always syncs.
+    spared = (*repairs, "commit.claim > local.make_folder")
+    assert [place for place, counts in harms.items() if set(counts) == {"none"} and not place.startswith(spared)] == []
     assert len(harms) > 5

@@ -290,6 +290,8 @@ def _all_differences(comparisons: list[RunComparison]) -> list[Difference]:
 def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) -> list[str]:
     left_out = unbroken.left_out
     advice = _advice_by_kind(left_out)
+    # An object that was left out whole has its own advice, and its attributes need none.
+    unsaved = [text for text in unbroken.unsaved if not any(f"(of {name})" in text for name in left_out.values())]
     # A scheduler that was left out is the likeliest cause if the learning rate differs, and else the least likely.
     about_scheduler = [text for kind, text in advice.items() if kind == "scheduler"]
     about_others = [text for kind, text in advice.items() if kind != "scheduler"]
@@ -298,9 +300,9 @@ def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) ->
             about_scheduler = [
                 "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."
             ]
-        return unbroken.unsaved + about_scheduler + about_others
-    if advice or unbroken.unsaved:
-        return about_others + unbroken.unsaved + about_scheduler
+        return unsaved + about_scheduler + about_others
+    if advice or unsaved:
+        return about_others + unsaved + about_scheduler
     if any(difference.entry == "rng" for difference in differences):
         return [
             "The random generators differ, so the script seeds or draws from them after resume(), or repeats or "

@@ -23,6 +23,7 @@ from torchkeep.storage.store import Store
 # The directory may also hold a dataset, so the search for runs inside it is bounded.
 _DEEPEST_SEARCH = 3
 _MOST_FOLDERS_SEARCHED = 200
+_LOST_MANIFEST = f"saved data without its {MANIFEST}"
 
 
 def warn_of_other_lines(locations: RunLocations) -> None:
@@ -108,7 +109,8 @@ def warn_of_work_nearby(locations: RunLocations, initial: PathLike | CheckpointI
     """For a run that has no checkpoints: warn of any that lie in its places under other names, `initial` aside."""
     for place in locations.all:
         for store, holds in _own_work_under(_with_its_workspace(place.impatient())):
-            if not _names(initial, store):
+            has_its_own_warning = holds == _LOST_MANIFEST and store.location() == place.location()
+            if not _names(initial, store) and not has_its_own_warning:
                 warn(
                     f"{place.location()} has no checkpoints of its own, so this run starts afresh, but "
                     f"{store.location()} holds {holds}. If that is this run's, continue from it with "
@@ -184,7 +186,7 @@ def _what_it_holds(store: Store) -> str | None:
         return "a damaged checkpoint"
     for folder in scan(store).leftovers:
         if commit.kind_of_leftover(store, folder) is commit.Leftover.LOST_ITS_MANIFEST:
-            return f"saved data without its {MANIFEST}"
+            return _LOST_MANIFEST
     return None
 
 
