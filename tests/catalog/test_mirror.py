@@ -378,3 +378,21 @@ def test_a_checkpoint_of_more_files_than_stay_open_is_not_pruned_during_its_uplo
         ckpt.save(3)
     assert kept == [1, 2]
     assert 1 not in steps_in(run)
+
+
+def test_a_checkpoint_that_another_job_prunes_before_its_upload_is_made_up_for(run, mirror):
+    go, state = threading.Event(), marked()
+
+    def hold(action, path):
+        if action == "touch":
+            assert go.wait(PATIENCE)
+
+    with tk.Checkpointer(run, state, mirror=Far(mirror, hold), timeout=PATIENCE) as first:
+        try:
+            save(first, state, 1)
+            with tk.Checkpointer(run, state, keep=[tk.Last(1)]) as second:
+                second.resume()
+                save(second, state, 2)
+        finally:
+            go.set()
+    assert resumed(mirror) == 2

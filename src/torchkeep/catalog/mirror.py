@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log, pruning
 from torchkeep.catalog.copying import copy_into_run, refuse_other_run
-from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
+from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.retention import Best, Every, Rule
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
 from torchkeep.storage import threads
@@ -179,9 +179,10 @@ class Mirror:
         """Upload checkpoints that the mirror lacks, until it is time to plan again. Returns whether it lacked none."""
         leftovers_seen_before = self._listing.leftovers
         self._listing = scan(self._store, self._listing)
-        head = max(goal.line, key=lambda checkpoint: checkpoint.manifest.sequence)
+        line = self._line_here(goal)
+        head = _newest(line)
         refuse_other_run(head, self._store, self._listing)
-        missing = self._missing(goal.line, head)
+        missing = self._missing(line, head)
         if self._must_prune:
             self._prune(head, leftovers_seen_before & self._listing.leftovers)
         if not missing:
@@ -268,6 +269,18 @@ class Mirror:
                 self._warn(pruning.describe_failure(decision, error))
         self._must_prune = False
 
+    def _line_here(self, goal: _Goal) -> list[StoredCheckpoint]:
+        """If another job has gone on from the newest checkpoint and pruned it, that job's work stands in for it."""
+        newest = _newest(goal.line)
+        if str(newest.path) not in self._damaged:
+            return goal.line
+        now = joined([scan(store) for store in dict.fromkeys([goal.directory, newest.store])])
+        return goal.line + [
+            checkpoint
+            for checkpoint in now.line
+            if checkpoint.save_id != newest.save_id and checkpoint.manifest.descends_from(newest.manifest)
+        ]
+
     def _line_there(self, head: StoredCheckpoint) -> list[StoredCheckpoint]:
         line = self._listing.line_to(head.manifest)
         return [checkpoint for checkpoint in line if str(checkpoint.path) not in self._damaged]
@@ -276,6 +289,10 @@ class Mirror:
         self._bytes_sent += count
         if self._stopped:
             raise StorageError("The upload was given up.")
+
+
+def _newest(line: list[StoredCheckpoint]) -> StoredCheckpoint:
+    return max(line, key=lambda checkpoint: checkpoint.manifest.sequence)
 
 
 def _is_sound(checkpoint: StoredCheckpoint) -> bool:
