@@ -1,6 +1,7 @@
 """Pipelines built at random from real libraries resume with the batches of the unwrapped loader."""
 
 import random
+import threading
 from functools import partial
 
 import pytest
@@ -82,6 +83,28 @@ def test_random_streams_resume_exactly(tmp_path, number):
     choice = random.Random(-number)
     options = choice.choice([{}, {"set_epoch": set_stream_epoch}]) | {"replay": choice.random() < 0.1}
     assert_resumes(tmp_path, partial(random_stream, number), [choice.random() for _ in range(4)], **options)
+
+
+def test_what_training_draws_while_a_source_is_read_on_a_thread_is_no_alarm():
+    def wait_for_training(row):
+        is_reading.set()
+        assert has_drawn.wait(30)
+        return row
+
+    def make():
+        first = datasets.Dataset.from_dict({"a": range(9)}).to_iterable_dataset()
+        second = first.map(wait_for_training, features=first.features)
+        return tk.resumable(DataLoader(datasets.interleave_datasets([first, second])))
+
+    is_reading, has_drawn = threading.Event(), threading.Event()
+    loader, again = make(), make()
+    next(loader.forever())
+    assert is_reading.wait(30)
+    noise()
+    has_drawn.set()
+    next(loader.forever())
+    again.load_state_dict(loader.state_dict())
+    assert plain(next(again.forever())) == plain(next(loader.forever()))
 
 
 def stateful(*args, **options):
@@ -185,6 +208,12 @@ def random_batched_map():
     return DataLoader(stream.map(lambda batch: {"a": torch.rand(len(batch["a"]))}, batched=True, batch_size=9), 2)
 
 
+def random_map_before_interleave():
+    first = datasets.Dataset.from_dict({"a": range(20)}).to_iterable_dataset()
+    second = first.map(lambda row: {"a": random.randrange(9)}, features=first.features)
+    return DataLoader(datasets.interleave_datasets([first, second]), 2)
+
+
 @pytest.mark.filterwarnings("ignore:.*are replayed")
 @pytest.mark.parametrize(
     ("make", "named"),
@@ -192,6 +221,7 @@ def random_batched_map():
         (lambda: DataLoader(Unseeded(), 2), "Unseeded gave other batches"),
         (lambda: DataLoader(range(100), 2, sampler=KeepsIterator()), "KeepsIterator.indices"),
         (random_batched_map, "draws random numbers"),
+        (random_map_before_interleave, "draws random numbers"),
     ],
 )
 def test_what_cannot_be_exact_is_named(make, named):

@@ -9,7 +9,9 @@ something is behind a `_CountedStage`.
 import copy
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -84,6 +86,7 @@ class SeekableStream:
         self._copy: Any = None  # It is set once the pass has given a sample.
         self._start: Mapping[str, Any] = {"stages": None, "counted": True, "draws_ahead": False}
         self._draws_ahead = False
+        self._unwatched_turns = 0  # It is odd while code runs that may draw freely: training, or a plain `map`.
 
     def state_dict(self) -> dict[str, Any]:
         if self._copy is None:
@@ -101,10 +104,13 @@ class SeekableStream:
 
     def __iter__(self) -> Iterator[Any]:
         self._draws_ahead = self._start["draws_ahead"]
+        self._unwatched_turns = 0
         stream = self._copy_of_stream()
         for sample in stream:
             self._copy = stream
+            self._unwatched_turns += 1
             yield sample
+            self._unwatched_turns += 1
 
     def _copy_of_stream(self) -> Any:
         stream: Any = object.__new__(type(self._stream))
@@ -128,8 +134,12 @@ class SeekableStream:
         stage = copy.copy(stage)
         is_counted = self._start["counted"] and not _keeps_whole_state(stage)
         is_read_ahead = is_read_ahead or _kind(stage) in _MIXERS or getattr(stage, "batched", False)
-        if _kind(stage) in _MAPS and is_read_ahead:
-            stage.function = self._watched_function(stage.function)
+        # A filter that is copied for another epoch or a worker makes its `function` anew from `mask_function`.
+        for name in vars(stage).keys() & {"function", "mask_function"}:
+            if is_read_ahead:
+                setattr(stage, name, self._watched_function(getattr(stage, name)))
+            else:
+                setattr(stage, name, partial(self._call_unwatched, getattr(stage, name)))
         if _kind(stage) == "ExamplesIterable":
             stage.generate_examples_fn = self._watched_generator(stage.generate_examples_fn)
         if hasattr(stage, "ex_iterable"):
@@ -140,28 +150,42 @@ class SeekableStream:
             return _CountedStage(stage)
         return stage
 
+    def _call_unwatched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._unwatched_turns += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._unwatched_turns += 1
+
     def _watched_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the function, changed to note whether its first call draws from a global generator."""
-        was_called = False
+        """Return the function, changed to note whether it draws from a global generator.
+
+        Interleaves and shuffles read their sources on threads, while training draws from the same generators. So a
+        call during which they move proves nothing if other code ran meanwhile, and the next call is watched too.
+        """
+        # If a prefetcher reads the stream on a thread of its own, training runs all the time.
+        is_decided = threading.current_thread() is not threading.main_thread()
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal was_called
-            if was_called:
+            nonlocal is_decided
+            if is_decided:
                 return function(*args, **kwargs)
-            was_called = True
+            turns = self._unwatched_turns
             before = host_state()
             result = function(*args, **kwargs)
-            if host_state() != before:
-                self._draws_ahead = True
+            if host_state() == before:
+                is_decided = True
+            elif turns % 2 == 0 and turns == self._unwatched_turns:
+                is_decided = self._draws_ahead = True
             return result
 
         return watched
 
     def _watched_generator(self, generate: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
+        take = self._watched_function(next)
+
         def watched(**kwargs: Any) -> Iterator[Any]:
-            examples = iter(generate(**kwargs))
-            yield from self._watched_function(list)(islice(examples, 1))
-            yield from examples
+            return iter(partial(take, iter(generate(**kwargs)), None), None)
 
         return watched
 
