@@ -178,7 +178,7 @@ def _keys_in(encoded: Any) -> Iterator[str]:
 def _is_harmless(change: Change) -> bool:
     """Tell whether the new value is a cache or a result, which the next step does not need to find there."""
     owner, name = change.owner.value, change.name
-    if change.owner.link_to(name).name is None:
+    if change.owner.link_name(name) is None:
         return False
     if _ONLY_FOR_MESSAGES.search(name) or _belongs_to_a_held_optimizer(change.value, owner):
         return True
@@ -210,7 +210,7 @@ def _loss_in(change: Change, stored: _Stored) -> Loss | None:
     for link, holder in zip(route, objects, strict=True):
         if link.name is not None and stored.has_attribute(link.holder, link.name):
             return None
-        if link.holder.link is not None and not link.holder.is_saved and stored.has_value(holder):
+        if link.holder.holder is not None and not link.holder.is_saved and stored.has_value(holder):
             return None
 
     broken_at = _first_link_not_saved(route, objects, stored)

@@ -6,6 +6,7 @@ only a sample is marked, so that a look stays cheap.
 
 import enum
 import itertools
+import marshal
 import operator
 import random
 from collections import deque
@@ -14,7 +15,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from numbers import Number
 from pathlib import PurePath
-from types import MemberDescriptorType
+from types import FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +101,40 @@ def marked_parts(value: Any, saved_ids: Container[int]) -> Iterator[tuple[Keys, 
             if len(part) > 2 * _ITEMS_AT_EACH_END:
                 yield keys, part, len(part)
             waiting += [((*keys, key), item) for key, item in reversed(_items_at_the_ends(part))]
+
+
+def is_plain_data(value: Any, depth: int = 0) -> bool:
+    """Tell whether the value is made of nothing but plain values and short built-in containers."""
+    if type(value) in PLAIN:
+        return True
+    if type(value) not in (dict, list, tuple, set, frozenset) or depth == _DEEPEST:
+        return False
+    if _is_short_and_plain(value):
+        return True
+    if len(value) > 2 * _ITEMS_AT_EACH_END:
+        return False
+    items = list(value)
+    if type(value) is dict:
+        items += value.values()
+    return all(is_plain_data(item, depth + 1) for item in items)
+
+
+def packed(values: list[Any]) -> bytes | None:
+    """Return plain data as bytes, which are far quicker to compare than marks, or `None` if it is not plain."""
+    try:
+        return marshal.dumps(values, 2)  # later versions also record which values are one object
+    except ValueError:
+        return None
+
+
+def is_inert(value: object) -> bool:
+    """Tell whether only the value's replacement could show in its mark, and holding it keeps no more memory alive."""
+    value_class: Any = type(value)
+    if issubclass(value_class, (*_IMMUTABLE, FunctionType, type, torch.dtype, torch.device)):
+        return True
+    if issubclass(value_class, (*_CONTAINERS, torch.nn.Module, torch.Tensor, np.ndarray)):
+        return False
+    return is_watched(value_class) and not GeneratorHandler().handles(value)
 
 
 def is_same(old: Any, new: Any) -> bool:

@@ -1,9 +1,14 @@
-"""Finding the objects that a state reaches, and the attributes of theirs that have changed since they were marked."""
+"""Finding the objects that a state reaches, and the attributes of theirs that have changed since they were marked.
+
+A model may have tens of thousands of layers, and nearly all of them never change. So a layer costs one small record
+and one comparison, and its path is worked out only for a message.
+"""
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,15 +18,22 @@ from torchkeep import torch_private
 from torchkeep.state import live
 from torchkeep.state.selections import Attributes, Subset
 from torchkeep.state.unsaved_libraries import harmless_names, is_watched
-from torchkeep.state.unsaved_marks import PLAIN, Keys, ObjectMark, attributes_of, is_same, marked_parts
+from torchkeep.state.unsaved_marks import (
+    PLAIN,
+    Keys,
+    ObjectMark,
+    attributes_of,
+    is_inert,
+    is_plain_data,
+    is_same,
+    marked_parts,
+    packed,
+)
 from torchkeep.state.wrappers import innermost, local_optimizer, unwrap
 
 _MOST_ATTRIBUTES_DEEP = 6
 _MOST_HELD_OBJECTS = 2000
 """A script's own objects may lead to its whole heap, so only so many are watched beside the layers of its models."""
-
-_MODULES_STATE = frozenset({"_parameters", "_buffers"})
-_OPTIMIZERS_STATE = frozenset({"state", "param_groups"})
 
 
 class Place(NamedTuple):
@@ -54,9 +66,9 @@ class Change:
 
     def route(self) -> list[Link]:
         """Return the links from an entry's object down to the attribute."""
-        links = [self.owner.link_to(self.name)]
-        while links[0].holder.link is not None:
-            links.insert(0, links[0].holder.link)
+        links = [Link(self.owner, self.owner.link_name(self.name))]
+        while (held := links[0].holder).holder is not None:
+            links.insert(0, Link(held.holder, held.via))
         return links
 
 
@@ -64,32 +76,36 @@ class WatchedObject:
     """The marks of one object's attributes.
 
     Args:
-        link: How it was reached, or `None` if the state lists it.
+        holder: What it was reached from, or `None` if the state lists it.
+        via: The name of the link from the holder.
+        way: Its place or, for a layer, only its name in its parent.
         is_saved: Whether its `state_dict` is known to be stored, so that what is always in that need not be watched.
     """
 
-    def __init__(self, value: object, place: Place, link: Link | None, is_saved: bool) -> None:
-        self.place, self.link, self.is_saved = place, link, is_saved
+    def __init__(
+        self, value: object, holder: "WatchedObject | None", via: str | None, way: Place | str, is_saved: bool
+    ) -> None:
+        self.holder, self.via, self._way, self.is_saved = holder, via, way, is_saved
         self.depth: int = 0
-        if link is not None:
-            self.depth = link.holder.depth + (link.name is not None)
+        if holder is not None:
+            self.depth = holder.depth + (via is not None)
         self._held: object = None
         self._weakly_held: weakref.ref[nn.Module] | None = None
-        self._in_its_state_dict: frozenset[str] = frozenset()
         if isinstance(value, nn.Module):
             self._weakly_held = weakref.ref(value)  # a layer that the script drops must give its memory back
-            self._in_its_state_dict = _MODULES_STATE
         else:
             self._held = value
-        if isinstance(value, Optimizer):
-            self._in_its_state_dict = _OPTIMIZERS_STATE
         value_class: type = type(value)
-        self._ignored = harmless_names(value_class) - self._in_its_state_dict
-        if is_saved:
-            self._ignored |= self._in_its_state_dict
-        self._attribute_count = 0
+        self._ignored = _ignored_names(value_class, is_saved)
         self._marks: dict[str, Any] = {}
         """For each attribute, its value if that is plain, or else a dict with the mark of each part."""
+
+        # These sort the attributes by the quickest way to see that they are as marked.
+        self._attribute_count = 0
+        self._plain_names: tuple[str, ...] = ()
+        self._packed: bytes | None = None
+        self._inert: dict[str, object] = {}
+        self._other_names: tuple[str, ...] = ()
 
     @property
     def value(self) -> Any:
@@ -97,18 +113,28 @@ class WatchedObject:
             return self._weakly_held()
         return self._held
 
-    def link_to(self, name: str) -> Link:
-        if name in self._in_its_state_dict:
-            return Link(self, None)
-        return Link(self, name)
+    @property
+    def place(self) -> Place:
+        if isinstance(self._way, Place):
+            return self._way
+        assert self.holder is not None
+        entry, path, code = self.holder.place
+        return Place(entry, f"{path}.{self._way}", _code_for_layer(code, self.holder.value, self._way))
+
+    def link_name(self, name: str) -> str | None:
+        if name in _always_in_state_dict(type(self.value)):
+            return None
+        return name
 
     def ignore(self, name: str) -> None:
         self._ignored |= {name}
         self._marks.pop(name, None)
+        self._attribute_count = -1  # so that the next look sorts the attributes anew
 
-    def mark(self, saved_ids: Mapping[int, object]) -> Iterator[tuple[str, Keys, object]]:
-        """Mark each attribute, and yield the objects in them, which have attributes of their own to watch."""
-        for name, value in self._attributes().items():
+    def mark(self, saved_ids: Mapping[int, object]) -> list[tuple[str, Keys, object]]:
+        """Mark each attribute, and return the objects in them, which have attributes of their own to watch."""
+        attributes, held = self._attributes(), []
+        for name, value in attributes.items():
             if type(value) in PLAIN:
                 self._marks[name] = value
                 continue
@@ -116,45 +142,67 @@ class WatchedObject:
             for keys, part, mark in marked_parts(value, saved_ids):
                 self._marks[name][keys] = mark
                 if isinstance(mark, ObjectMark):
-                    yield name, keys, part
+                    held.append((name, keys, part))
+        self._sort(attributes, saved_ids)
+        return held
 
-    def changes(self, saved_ids: Mapping[int, object]) -> Iterator[Change]:
-        """Yield the attributes that differ from their marks, and mark them anew."""
-        attributes, marks = self._attributes(), self._marks
-        if not marks.keys() <= attributes.keys() and self.value is not None:
-            attributes = dict.fromkeys(marks) | attributes  # a deleted attribute is like one that is `None`
+    def changes(self, saved_ids: Mapping[int, object]) -> Iterable[Change]:
+        """Return the attributes that differ from their marks, and mark them anew."""
+        value = self.value
+        if value is None:
+            return ()
+        attributes = attributes_of(value)
+        if not self._is_same_at_a_glance(attributes):
+            # A deleted attribute is like one that is `None`.
+            attributes = dict.fromkeys(self._marks) | self._attributes()
+            self._sort(attributes, saved_ids)
+            return self._compare(attributes, saved_ids)
+        if self._other_names:
+            return self._compare({name: attributes.get(name) for name in self._other_names}, saved_ids)
+        return ()
+
+    def _is_same_at_a_glance(self, attributes: dict[str, Any]) -> bool:
+        """Tell whether the plain data and the inert values are as they were. That is all that most layers have."""
+        if len(attributes) != self._attribute_count:
+            return False
+        for name, value in self._inert.items():
+            if attributes.get(name) is not value:
+                return False
+        return packed(list(map(attributes.get, self._plain_names))) == self._packed
+
+    def _sort(self, attributes: dict[str, Any], saved_ids: Mapping[int, object]) -> None:
+        plain, self._inert, self._other_names = {}, {}, ()
         for name, value in attributes.items():
-            if value is marks.get(name):
+            if type(value) in PLAIN or is_plain_data(value):
+                plain[name] = value
+            elif is_inert(value) or id(value) in saved_ids:
+                self._inert[name] = value
+            else:
+                self._other_names += (name,)
+        self._plain_names, self._packed = tuple(plain), packed(list(plain.values()))
+
+    def _compare(self, attributes: dict[str, Any], saved_ids: Mapping[int, object]) -> list[Change]:
+        changes = []
+        for name, value in attributes.items():
+            if value is self._marks.get(name):
                 continue
             old = self._marks_of_parts(name)
             parts = list(marked_parts(value, saved_ids))
             new = {keys: mark for keys, _, mark in parts}
             differing = [part for keys, part, mark in parts if keys not in old or not is_same(old[keys], mark)]
-            marks[name] = new
+            self._marks[name] = new
             if type(value) in PLAIN:
-                marks[name] = value
+                self._marks[name] = value
             if differing or not old.keys() <= new.keys():
-                yield Change(self, name, value, differing)
-
-    def is_plainly_unchanged(self) -> bool:
-        """Tell whether it has the very same plain values and objects. This is all that most layers cost a save."""
-        attributes = attributes_of(self.value)
-        if len(attributes) != self._attribute_count:
-            return False
-        for name, mark in self._marks.items():
-            value = attributes.get(name)
-            if value is mark:
-                continue
-            if type(mark) is not dict or type(mark.get(())) is not ObjectMark or mark[()].identity != id(value):
-                return False
-        return True
+                changes.append(Change(self, name, value, differing))
+        return changes
 
     def _attributes(self) -> dict[str, Any]:
         """Return the attributes that are watched, and note how many there are in all."""
         # A copy is gone through, since another thread may add an attribute meanwhile.
-        attributes = attributes_of(self.value).copy()
+        attributes, ignored = attributes_of(self.value).copy(), self._ignored
         self._attribute_count = len(attributes)
-        return {name: value for name, value in attributes.items() if name not in self._ignored}
+        return {name: attributes[name] for name in attributes if name not in ignored}
 
     def _marks_of_parts(self, name: str) -> dict[Keys, Any]:
         if name in self._marks:
@@ -166,6 +214,21 @@ class WatchedObject:
         if mark is None or type(mark) not in PLAIN:
             return {}
         return {(): mark}
+
+
+def _always_in_state_dict(value_class: type) -> frozenset[str]:
+    if issubclass(value_class, nn.Module):
+        return frozenset({"_parameters", "_buffers"})
+    if issubclass(value_class, Optimizer):
+        return frozenset({"state", "param_groups"})
+    return frozenset()
+
+
+@lru_cache(maxsize=256)
+def _ignored_names(value_class: type, is_saved: bool) -> frozenset[str]:
+    if is_saved:
+        return harmless_names(value_class) | _always_in_state_dict(value_class)
+    return harmless_names(value_class) - _always_in_state_dict(value_class)
 
 
 class ReachedObjects:
@@ -189,8 +252,7 @@ class ReachedObjects:
 
     def changes(self) -> Iterator[Change]:
         for watched in self._watched.values():
-            if not watched.is_plainly_unchanged():
-                yield from watched.changes(self.saved)
+            yield from watched.changes(self.saved)
 
     def _add_listed(self, value: Any, place: Place) -> None:
         if live.kind_of(value) in (None, "generator"):
@@ -213,25 +275,25 @@ class ReachedObjects:
                 self.saved[id(each)] = each
             each_class: type = type(each)
             if is_watched(each_class, is_entry=True):
-                self._add(each, place, None, is_saved)
+                self._add(each, None, None, place, is_saved)
 
-    def _add(self, value: object, place: Place, link: Link | None, is_saved: bool) -> None:
+    def _add(
+        self, value: object, holder: WatchedObject | None, via: str | None, way: Place | str, is_saved: bool
+    ) -> None:
         """Add an object. A model's layers are added with it, so that each is known by its place in the model."""
-        if isinstance(value, nn.Module):
-            inner = unwrap(value)
-            if inner is not value:
-                inner_name = next(name for name, module in value.named_modules() if module is inner)
-                value, place = inner, place._replace(code=f"{place.code}.{inner_name}")
+        if isinstance(value, nn.Module) and (inner := unwrap(value)) is not value:
+            place = WatchedObject(value, holder, via, way, is_saved).place
+            inner_name = next(name for name, module in value.named_modules() if module is inner)
+            value, way = inner, place._replace(code=f"{place.code}.{inner_name}")
         value_class: type = type(value)
         if id(value) in self._watched or not is_watched(value_class, is_entry=True):
             return
-        self._watched[id(value)] = watched = WatchedObject(value, place, link, is_saved)
+        self._watched[id(value)] = watched = WatchedObject(value, holder, via, way, is_saved)
         self._unmarked.append(watched)
         if isinstance(value, nn.Module):
             for name, layer in torch_private.own_children(value).items():
                 if layer is not None:
-                    layer_place = Place(place.entry, f"{place.path}.{name}", _code_for_layer(place.code, value, name))
-                    self._add(layer, layer_place, Link(watched, None), is_saved)
+                    self._add(layer, watched, None, name, is_saved)
 
     def _mark(self, watched: WatchedObject) -> None:
         for name, keys, held in watched.mark(self.saved):
@@ -239,14 +301,14 @@ class ReachedObjects:
                 continue
             if id(held) not in self._watched:
                 self._held_count += 1
+                entry, path, code = watched.place
                 way = f".{name}" + "".join(f"[{key!r}]" for key in keys)
-                place = Place(watched.place.entry, watched.place.path + way, watched.place.code + way)
-                self._add(held, place, watched.link_to(name), is_saved=False)
+                self._add(held, watched, watched.link_name(name), Place(entry, path + way, code + way), is_saved=False)
 
 
-def _code_for_layer(code: str, parent: nn.Module, name: str) -> str:
+def _code_for_layer(code: str, parent: nn.Module | None, name: str) -> str:
     if name.isidentifier():
         return f"{code}.{name}"
-    if isinstance(parent, nn.Sequential | nn.ModuleList):
+    if isinstance(parent, nn.Sequential | nn.ModuleList) and name in torch_private.own_children(parent):
         return f"{code}[{list(torch_private.own_children(parent)).index(name)}]"
     return f'{code}.get_submodule("{name}")'

@@ -83,7 +83,8 @@ class Session:
         self._closed = self._is_forked_rank = False
         self._process, self._lock = os.getpid(), threading.RLock()
 
-        self._unsaved = UnsavedWatch(self._entries.now())
+        with _garbage_collection_paused():
+            self._unsaved = UnsavedWatch(self._entries.now())
         if settings.observer is not None:
             settings.observer.opened(state)
         _warn_if_unwritable(store for store in self._locations.writable if store.local_path is not None)
@@ -341,7 +342,8 @@ class Session:
         best_checkpoints = self._locations.best_checkpoints(parent)
         self._best.continue_from(parent, [checkpoint.manifest for checkpoint in best_checkpoints])
         self.policy.count_from(step)
-        self._unsaved.start_afresh(self._entries.now())
+        with _garbage_collection_paused():
+            self._unsaved.start_afresh(self._entries.now())
         self._has_begun = True
         self._prepare_buffer()
 
