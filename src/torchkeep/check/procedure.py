@@ -13,8 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from torchkeep.catalog.listing import StoredCheckpoint
-from torchkeep.check import points
-from torchkeep.check.points import EpochPlace
+from torchkeep.check.probe import WANTED, EpochPlace, choose_points, why_not_reached
 from torchkeep.check.script_runs import PLACEHOLDER, CheckpointsByRun, ScriptRun, StartingPoint, run_script
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.errors import UsageError
@@ -70,7 +69,7 @@ class PointResult:
     """What came of one point to resume from. The fields are those of the command's JSON."""
 
     point: str
-    """One of the names in `points`, such as "an epoch's end"."""
+    """One of the names in `probe`, such as "an epoch's end"."""
     step: int | None = None
     """That of the checkpoint there, or `None` if the point could not be reached."""
     verdict: str | None = None
@@ -108,7 +107,7 @@ def check(command: Sequence[str], saves: int | None) -> CheckResult:
         run = _leading_run(first, unbroken)
         first_step = first[run][-1].manifest.step
         places = _places_to_resume_from(unbroken, run, first_step)
-        chosen = points.choose(places)
+        chosen = choose_points(places)
 
         results: dict[int, CheckResult] = {}
         deciding_step = first_step
@@ -156,8 +155,8 @@ def _point_results(
             reached.append(PointResult(point, step, results[step].verdict, runs=results[step].runs))
         else:
             reached.append(PointResult(point, step, reason="an earlier point had failed"))
-    missed = [point for point in points.WANTED if point not in chosen]
-    return reached + [PointResult(point, reason=points.why_not_reached(point, places)) for point in missed]
+    missed = [point for point in WANTED if point not in chosen]
+    return reached + [PointResult(point, reason=why_not_reached(point, places)) for point in missed]
 
 
 def _leading_run(first: CheckpointsByRun, unbroken: ScriptRun) -> str:

@@ -12,8 +12,7 @@ from pathlib import Path
 from torchkeep import progress
 from torchkeep.catalog.copying import runs_under
 from torchkeep.catalog.listing import StoredCheckpoint, scan
-from torchkeep.check.points import EpochPlace
-from torchkeep.check.probe import Orders
+from torchkeep.check.probe import EpochPlace, Orders
 from torchkeep.errors import UsageError
 from torchkeep.manifest.filenames import step_of_folder
 from torchkeep.storage.locate import store_at

@@ -15,9 +15,10 @@ from torch import nn
 from torchkeep import torch_private
 from torchkeep.errors import DamagedError
 from torchkeep.record import Record
-from torchkeep.state import flattened, instances, plain_objects
+from torchkeep.state import flattened, instances
 from torchkeep.state.handlers import BY_KIND, handler_for
 from torchkeep.state.handlers.module_weights import WeightsPlanner
+from torchkeep.state.handlers.objects import check_set_up, plan_object, resolve
 from torchkeep.state.handlers.protocol import StateNames
 from torchkeep.state.live import ParameterNames, holds_state, items_of, kind_of, walk
 from torchkeep.state.plan import ABSENT, PHASES, RestorePlan
@@ -158,11 +159,11 @@ class ValuePlanner:
         if saved_type is Flattened:
             return self._subclass(saved, live, path, in_place, beside)
         if saved_type is Reference:
-            return plain_objects.resolve(saved, live, path, self.plan)
+            return resolve(saved, live, path, self.plan)
         if saved_type is Record:
             return self._record(saved, path)
         if saved_type is Live:
-            plain_objects.check_set_up(saved, live, path, self.plan)
+            check_set_up(saved, live, path, self.plan)
             return _live_or_absent(live)
         return saved
 
@@ -363,7 +364,7 @@ class ValuePlanner:
     def _instance(self, saved: Instance, live: Any, path: str, in_place: bool, beside: torch.Tensor | None) -> Any:
         try:
             if saved.kind == instances.PLAIN:
-                return plain_objects.plan_object(saved, live, path, self, in_place, beside)
+                return plan_object(saved, live, path, self, in_place, beside)
             return instances.build(saved, self.value(saved.contents, live, path, in_place=in_place), live)
         except instances.Unbuildable as problem:
             if not self._only_reading:

@@ -133,7 +133,12 @@ class WatchedObject:
 
     def mark(self, saved_ids: Mapping[int, object]) -> list[tuple[str, Keys, object]]:
         """Mark each attribute, and return the objects in them, which have attributes of their own to watch."""
-        attributes, held = self._attributes(), []
+        attributes = self._attributes()
+        values = list(attributes.values())
+        if PLAIN.issuperset(map(type, values)):
+            self._marks, self._plain_names, self._packed = attributes, tuple(attributes), packed(values)
+            return []
+        held = []
         for name, value in attributes.items():
             if type(value) in PLAIN:
                 self._marks[name] = value

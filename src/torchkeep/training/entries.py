@@ -12,10 +12,9 @@ from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.names import listed
 from torchkeep.state import live
 from torchkeep.state.gradients import GradientWatch
-from torchkeep.state.held_optimizers import with_own_state
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import module_of
-from torchkeep.state.wrappers import optimized_parameters
+from torchkeep.state.wrappers import optimized_parameters, with_own_state
 from torchkeep.tensors import shards
 
 

@@ -1,6 +1,14 @@
-"""The handler of modules. It stores names without wrappers, and restores as `load_state_dict` would."""
+"""The handler of modules. It stores names without wrappers, and restores as `load_state_dict` would.
+
+`state.baseline` finds what training has changed outside the `state_dict`. That goes into the module's details:
+
+    requires_grad   the flag of each parameter whose flag has changed
+    buffers         the value of each non-persistent buffer that has changed
+    replaced        the buffers that are to be put in as new tensors, since the ones that were built do not fit
+"""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,14 +16,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchkeep import torch_private
+from torchkeep.errors import warn_inexact
 from torchkeep.state import gradients
+from torchkeep.state.baseline import ModuleBaseline, has_values
 from torchkeep.state.handlers import torchmetrics_private
-from torchkeep.state.handlers.module_changes import ChangesPlanner, changes_of
 from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
 from torchkeep.state.plan import Phase
 from torchkeep.state.selections import Subset, module_of, named_state
 from torchkeep.state.stored_names import class_name
+from torchkeep.state.wrappers import BufferSlot, ModuleContents
+from torchkeep.tensors import raw
+from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Saved, detail
 
 
@@ -100,3 +112,101 @@ def _ddp_of(value: nn.Module | Subset) -> DistributedDataParallel | None:
     if isinstance(value, Subset):
         value = value.wrapped
     return gradients.ddp_with_bucket_order(value)
+
+
+def changes_of(contents: ModuleContents, baseline: ModuleBaseline) -> dict[str, Any]:
+    """Return the details to store. They are empty for a module in which nothing of the kind has changed."""
+    baseline.note_changes(contents)
+    flags = {}
+    for name in sorted(baseline.changed_flags & contents.parameters.keys()):
+        flags[name] = contents.parameters[name].requires_grad
+    buffers: dict[str, torch.Tensor | None] = {}
+    for name in sorted(baseline.changed_buffers & contents.buffers.keys()):
+        buffer = contents.buffers[name].get()
+        if buffer is None:
+            buffers[name] = None
+        elif has_values(buffer):
+            buffers[name] = buffer.detach()
+    details = {"requires_grad": flags, "buffers": buffers, "replaced": sorted(baseline.replaced_buffers)}
+    return {key: value for key, value in details.items() if value}
+
+
+class ChangesPlanner:
+    """Plans to bring back the changes that a checkpoint lists, and to undo those that this job has made since."""
+
+    def __init__(self, saved: Saved, module: nn.Module, path: str, context: PlanContext) -> None:
+        self._context = context
+        self._path = path
+        self._contents = context.names.contents_of(module)
+        self._flags = detail(saved, "requires_grad", dict)
+        self._buffers = detail(saved, "buffers", dict)
+        self._saved_replaced = set(map(str, detail(saved, "replaced", list)))
+        self._baseline = context.plan.baseline.of(module, self._contents)
+        if self._baseline.is_settled:
+            self._baseline.note_changes(self._contents)
+        self.replaced = self._saved_replaced | self._baseline.replaced_buffers
+        """The buffers whose live shape says nothing about what fits."""
+
+    def run(self) -> None:
+        for name in self._buffers:
+            self._plan_buffer(str(name))
+        self._context.plan.then("module", self._path, self._restore)
+
+    def _plan_buffer(self, name: str) -> None:
+        plan, path = self._context.plan, f"{self._path}.{name}"
+        slot = self._contents.buffers.get(name) or self._unregistered(name)
+        if slot is None or slot.is_persistent:  # the script no longer has such a buffer
+            return
+        saved, live = self._buffers.get(name), slot.get()
+        if name not in self._saved_replaced and isinstance(saved, LazyTensor) and raw.can_fill(live):
+            if saved.shape != live.shape:
+                plan.report.mismatched[path] = f"file {saved.shape}, model {tuple(live.shape)}"
+                return
+            plan.fill(saved, live, path)
+            plan.report.loaded.append(path)
+            return
+        # The tensor that was built is not overwritten, as the module may keep it under another name too.
+        value = self._context.value(saved, live, path, in_place=False)
+        plan.load_by("module", path, partial(slot.set, value))
+
+    def _unregistered(self, name: str) -> BufferSlot | None:
+        """Return the place of a buffer that the module registers only when it first needs it."""
+        prefix, dot, own_name = name.rpartition(".")
+        owner = self._contents.modules.get(prefix + dot)
+        if owner is None or hasattr(owner, own_name) or name not in self._saved_replaced:
+            return None
+        return BufferSlot(owner, own_name, is_persistent=False)
+
+    def _restore(self) -> None:
+        baseline, contents = self._baseline, self._contents
+        first_flags = {name: baseline.flags[name] for name in baseline.changed_flags & baseline.flags.keys()}
+        for name, flag in (first_flags | self._flags).items():
+            if name in contents.parameters:
+                contents.parameters[name].requires_grad = flag
+        for name in sorted((baseline.changed_buffers & contents.buffers.keys()) - self._buffers.keys()):
+            if baseline.is_settled:
+                self._put_back_first_value(name)
+        baseline.changed_flags.update(self._flags)
+        baseline.changed_buffers.update(self._buffers)
+        baseline.replaced_buffers.update(self._saved_replaced)
+        baseline.is_settled = True
+
+    def _put_back_first_value(self, name: str) -> None:
+        """Undo a change that this job made after the checkpoint, in which the buffer was still as it was built."""
+        slot, first = self._contents.buffers[name], self._baseline.first_values.get(name)
+        live: Any = slot.get()
+        if first is None:
+            delattr(slot.owner, slot.name)
+        elif first.tensor is None:
+            slot.set(None)
+        elif first.copy is None:
+            warn_inexact(
+                f"{self._path}.{name} has changed since {self._context.plan.report.source} was saved, which does not "
+                "hold it, and it stays as it is. Build the model again before resuming."
+            )
+        elif first.tensor() is live and raw.can_fill(live, first.copy.shape):
+            live.copy_(first.copy)
+        elif isinstance(live, torch.Tensor):
+            slot.set(first.copy.to(live.device, copy=True))
+        else:
+            slot.set(first.copy.clone())

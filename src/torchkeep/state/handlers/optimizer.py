@@ -18,11 +18,18 @@ from torchkeep.state import flattened, positional
 from torchkeep.state.following import Following
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
-from torchkeep.state.held_optimizers import optimizers_in, references_kept, with_own_state
 from torchkeep.state.plan import GroupSources, Phase
 from torchkeep.state.positional import NamedParameter
 from torchkeep.state.stored_names import class_name
-from torchkeep.state.wrappers import held_elsewhere, innermost, local_optimizer, optimized_parameters
+from torchkeep.state.wrappers import (
+    held_elsewhere,
+    innermost,
+    local_optimizer,
+    optimized_parameters,
+    optimizers_in,
+    references_kept,
+    with_own_state,
+)
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Saved, detail, nodes
