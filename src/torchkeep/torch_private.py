@@ -1,7 +1,7 @@
 """Every use of torch's private parts. It is tested with torch 2.6 to 2.14."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,18 @@ def own_buffers(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
 
 def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
     return module._modules
+
+
+def parameters_and_buffers(root: nn.Module) -> list[torch.Tensor]:
+    """Return those of a whole model, several times faster than its own methods, which also work out their names."""
+    modules, seen = [root], {root}
+    for module in modules:  # the list grows on the way
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    tables = [table for module in modules for table in (module._parameters, module._buffers)]
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def attributes_of_module(module: nn.Module) -> dict[str, Any]:
@@ -64,12 +76,15 @@ def overrides_saving(module_class: type) -> bool:
     return _overrides(module_class, ("state_dict", "_save_to_state_dict", "get_extra_state"))
 
 
-def loads_in_its_own_way(module: nn.Module) -> bool:
-    """Tell whether loading this one module is anything more than a copy into each of its tensors."""
-    if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks or module._state_dict_hooks:
-        return True
+def have_load_code(modules: Iterable[nn.Module]) -> bool:
+    """Tell whether loading any of these modules, without its children, is more than a copy into each of its tensors."""
+    classes = set()
+    for module in modules:
+        if module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks or module._state_dict_hooks:
+            return True
+        classes.add(type(module))
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict", "set_extra_state")
-    return _overrides(type(module), methods)
+    return any(_overrides(module_class, methods) for module_class in classes)
 
 
 def _overrides(module_class: type, methods: tuple[str, ...]) -> bool:

@@ -260,7 +260,7 @@ class Encoder:
 
     def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
         """Store a tensor's values, and return the reference to them. A `weight` is a parameter of a model."""
-        if type(tensor) is not torch.Tensor and type(tensor) is not nn.Parameter:
+        if type(tensor) not in shards.PLAIN_CLASSES:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
             if shards.is_sharded(tensor):
@@ -275,9 +275,10 @@ class Encoder:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return self._special_tensor(tensor, path)
         key = self._tie_key(tensor)
-        if key not in self._stored:
-            self._stored[key] = self._store(tensor, path, weight)
-        return self._stored[key]
+        reference = self._stored.get(key)
+        if reference is None:
+            reference = self._stored[key] = self._store(tensor, path, weight)
+        return reference
 
     def _tie_key(self, tensor: torch.Tensor) -> Hashable:
         """Return a key that is equal for tied tensors."""

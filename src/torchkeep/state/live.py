@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError, UsageError
 from torchkeep.state import instances
 from torchkeep.state.following import Following
@@ -151,7 +152,7 @@ def _stored_tensors(value: object) -> list[torch.Tensor]:
         parameters = ModuleContents(value.module).parameters
         return [parameter for name, parameter in parameters.items() if name in value.names]
     if isinstance(value, nn.Module):
-        return [*value.parameters(), *value.buffers()]
+        return torch_private.parameters_and_buffers(value)
     if isinstance(value, torch.Tensor):
         return [value]
     return []

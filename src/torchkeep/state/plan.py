@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
-from torch import nn
 
 from torchkeep.errors import MismatchError, TorchkeepError
 from torchkeep.names import listed
@@ -174,7 +173,7 @@ class RestorePlan:
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
     """Return a key that is equal for tied tensors. One that has no plain memory is tied only to itself."""
-    is_plain_class = type(tensor) is torch.Tensor or type(tensor) is nn.Parameter
+    is_plain_class = type(tensor) in shards.PLAIN_CLASSES
     if (is_plain_class and tensor.layout is torch.strided and not tensor.is_nested) or raw.can_fill(tensor):
         return raw.identity(tensor)
     return id(tensor)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from math import prod
 
@@ -68,11 +68,24 @@ class ChunkedTensor(LazyTensor):
             self._files[file].open()
         return super().empty(device)
 
-    def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        itemsize = self.dtype.itemsize
+    def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
         memory = None
         if into is not None and into.dtype == self.dtype and raw.is_plain_memory(into):
             memory = raw.bytes_of(into)
+        size = self.nbytes
+        is_one_block = len(self._chunks) == 1 and 0 < size <= self._block
+        if not is_one_block or box.shape != self.shape:
+            return self._reads_of_blocks(box, into, memory)
+        # Most tensors are small and wanted whole. Working out which blocks they need would take longer than the read.
+        chunk = self._chunks[0]
+        reader = self._files[chunk.file].open()
+        if memory is not None:
+            return [(size, partial(self._read, reader, chunk, 0, memory))]
+        return [(size, partial(self._read_and_copy, reader, chunk, 0, size, box, into))]
+
+    def _reads_of_blocks(self, box: Box, into: torch.Tensor | None, memory: memoryview | None) -> Iterator[Read]:
+        """`memory` is that of `into`, if blocks can be read straight into it."""
+        itemsize = self.dtype.itemsize
         for chunk in self._chunks:
             stored = Box(chunk.offset, chunk.shape)
             shared = stored.overlap(box)

@@ -1,7 +1,6 @@
 """Tensors that are still in a file, and filling other tensors from them once all is verified."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from math import prod
 
@@ -19,8 +18,11 @@ _SMALL_READ = 32 << 10
 _thread_buffers = threading.local()
 
 
-class LazyTensor(ABC):
-    """A tensor that has not been read yet. One object stands for all the names of a tied tensor."""
+class LazyTensor:
+    """A tensor that has not been read yet. One object stands for all the names of a tied tensor.
+
+    It is no `ABC`, since that would slow `isinstance`, which a load calls several times for each tensor.
+    """
 
     dtype: torch.dtype
     shape: Shape
@@ -33,9 +35,9 @@ class LazyTensor(ABC):
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    @abstractmethod
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
         """Return the steps that verify this part of the tensor, and copy it to `into` if that is given."""
+        raise NotImplementedError
 
     def stored_hashes(self) -> Hashable | None:
         """Return a value that only tensors with the same bytes have in common, if that is known without reading."""

@@ -37,15 +37,17 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 def can_fill(tensor: object, shape: tuple[int, ...] | None = None) -> TypeGuard[torch.Tensor]:
     """Return whether this is an ordinary dense tensor, of this shape, that a copy can overwrite. It may be sharded."""
-    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.Tensor) and shards.is_sharded(tensor):
-        return shape in (None, tensor.shape) and can_fill(shards.local(tensor))
+    if not isinstance(tensor, torch.Tensor):
+        return False
+    if type(tensor) not in shards.PLAIN_CLASSES:
+        if shards.is_sharded(tensor):
+            return shape in (None, tensor.shape) and can_fill(shards.local(tensor))
+        if not is_ordinary(tensor) or torch.nn.parameter.is_lazy(tensor):
+            return False
     return (
-        isinstance(tensor, torch.Tensor)
-        and is_ordinary(tensor)
-        and not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout is torch.strided
+        tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_inference())
-        and shape in (None, tensor.shape)
+        and (shape is None or shape == tensor.shape)
         and (tensor.is_contiguous() or not overlaps_itself(tensor))
     )
 

@@ -11,6 +11,9 @@ from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError
 from torchkeep.tensors.boxes import Box
 
+PLAIN_CLASSES = frozenset({torch.Tensor, nn.Parameter})
+"""Nearly every tensor is of one of these. Testing for them first spares the slower questions about subclasses."""
+
 # Working out a shard's box is slow, so it is done once for each way of sharding.
 _boxes: dict[object, Box] = {}
 
@@ -32,7 +35,7 @@ def may_exist() -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """Return the part of the tensor that this rank holds, as a plain tensor."""
-    if type(tensor) is not torch.Tensor and is_sharded(tensor):  # the first test is only for speed
+    if type(tensor) not in PLAIN_CLASSES and is_sharded(tensor):
         return torch_private.local_shard(tensor)
     return tensor
 

@@ -52,7 +52,6 @@ class WeightsPlanner:
         is_wanted: Callable[[str], bool],
         reshaped: Collection[str] = (),
     ) -> None:
-        shards.reshard(module)
         self._context = context
         self._module = module
         self._contents = context.names.contents_of(module)
@@ -65,7 +64,7 @@ class WeightsPlanner:
         state_dict = module.state_dict()
         self._live = {self._clean_name(name): value for name, value in state_dict.items()}
         self._live_versions = torch_private.versions_of(state_dict) or {}
-        self._has_load_code = any(map(torch_private.loads_in_its_own_way, module.modules()))
+        self._has_load_code = torch_private.have_load_code(module.modules())
 
     def run(self, saved_versions: Mapping[str, Any] | None, other_buffers: Collection[str] = ()) -> None:
         """Add the load to the plan.
@@ -197,11 +196,13 @@ class WeightsPlanner:
         if isinstance(saved, Flattened):
             return flattened.why_misfit(saved, self._own_tensor(name), self._prefix + name, self._context)
         live = shards.local(self._live[name])
+        if type(live) in shards.PLAIN_CLASSES:
+            return None
         is_plain = isinstance(saved, LazyTensor) or raw.can_fill(saved)
         if not is_plain or not subclasses.can_flatten(live):
             return None
         owners = [module for prefix, module in self._contents.modules.items() if name.startswith(prefix)]
-        if any(map(torch_private.loads_in_its_own_way, owners)) or subclasses.takes_plain_values(live):
+        if torch_private.have_load_code(owners) or subclasses.takes_plain_values(live):
             return None
         return f"file plain tensor, model {type(live).__name__}; load the model first, and then quantise it"
 
