@@ -82,9 +82,13 @@ class KeptOpen:
 
     def descriptor(self) -> _Descriptor:
         """Open the file again if it had to be closed. One that is gone or changed raises `FileNotFoundError`."""
-        with suppress(KeyError):
+        try:
             _kept_open.move_to_end(self._number)
             return _kept_open[self._number]
+        except KeyError:
+            return self._open_again()
+
+    def _open_again(self) -> _Descriptor:
         descriptor = _open_to_read(self._path)
         if _version_of(os.fstat(descriptor.number)) != self._version:
             raise FileNotFoundError

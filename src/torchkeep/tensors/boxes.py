@@ -1,6 +1,7 @@
 """Describes rectangular parts of tensors, such as a shard or a stored chunk."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ class Box(NamedTuple):
     shape: Shape
 
     @staticmethod
+    @lru_cache(maxsize=1024)  # a load asks twice for each tensor, and a model has few shapes
     def whole(shape: Shape) -> "Box":
         return Box((0,) * len(shape), tuple(shape))
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from json.encoder import encode_basestring_ascii
 from math import prod
 from typing import NamedTuple
 
@@ -88,7 +89,7 @@ def _groups_that_fit_a_header(specs: Sequence[Spec]) -> Iterator[list[Spec]]:
     used = 0
     for spec in specs:
         # An estimate of the text that describes the tensor.
-        cost = len(json.dumps(spec.name)) + 12 * len(spec.shape) + 90
+        cost = len(encode_basestring_ascii(spec.name)) + 12 * len(spec.shape) + 90
         if group and used + cost > _HEADER_BUDGET:
             yield group
             group, used = [], 0

@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torchkeep import torch_private
 from torchkeep.storage import pages, threads
 from torchkeep.storage.threads import Job, run_all
 from torchkeep.tensors import raw
+from torchkeep.tensors.boxes import Shape
 from torchkeep.tensors.data_file import DataFile, FileLayout
 from torchkeep.tensors.memory_budget import memory_for_buffer
 
@@ -142,7 +143,7 @@ class SnapshotBuffer:
 
 
 def _views_of_slots(layout: FileLayout, image: memoryview) -> list[torch.Tensor]:
-    # Slicing one tensor for each dtype is cheaper than making a tensor from bytes for each slot.
+    # Viewing one tensor for each dtype is cheaper than making a tensor from bytes for each slot.
     image_as: dict[torch.dtype, torch.Tensor] = {}
     views = []
     for spec, start, _ in layout.slots:
@@ -150,9 +151,13 @@ def _views_of_slots(layout: FileLayout, image: memoryview) -> list[torch.Tensor]
         if dtype not in image_as:
             whole_elements = image[: len(image) - len(image) % dtype.itemsize]
             image_as[dtype] = raw.tensor_of(whole_elements, dtype)
-        first = start // dtype.itemsize
-        views.append(image_as[dtype][first : first + prod(shape)].view(shape))
+        views.append(image_as[dtype].as_strided(shape, _row_major_strides(shape), start // dtype.itemsize))
     return views
+
+
+@lru_cache(maxsize=1024)
+def _row_major_strides(shape: Shape) -> Shape:
+    return tuple(prod(shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 
 def _copy_to_host(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], *, pinned: bool) -> None:
