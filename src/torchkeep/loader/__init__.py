@@ -16,15 +16,13 @@ Each pass has a `Role`, and a `Driver` that says whether a `LOOP` or single call
 
 The files, from the outside in:
 
-- `resumable` is the public face. `compatibility` checks a saved state against the loader that is to take it, and
-  `dividing` shares out the rest of an epoch among other ranks.
-- `guesses` infers the role and the driver of a pass from what the user's code does, with the help of `call_sites` and
-  `epoch_setter`. Nothing else guesses.
+- `resumable` is the public face. `compatibility` checks a saved state against the loader that is to take it.
+- `guesses` infers the role and the driver of a pass from what the user's code does. Nothing else guesses at the loop.
 - `epochs` is the model above. It is told each role and driver, and works without `guesses`.
 - `pass_reader` reads the batches of one pass, and `wrapper_feed` brings a wrapper back to where it was.
-- `pipeline` finds the `DataLoader` and its parts, and `iterator_sources` keeps the workers that outlast a pass.
+- `pipeline` finds the `DataLoader` and its parts, and keeps the workers that outlast a pass.
 - `loader_iterator` replaces the `DataLoader`'s own iterator, and `worker_pool` reads the samples for it.
-- `sampler_recording` brings a sampler back to a saved point, and `replaying` has what goes with reading again.
+- `sampling` makes the rest of a sampler's order again, and `replaying` has what goes with reading batches again.
 - `part_states` and `changed_attributes` save what the batches depend on.
 - `datasets_private` and `torchdata_private` hold what is known about those two libraries.
 """

@@ -6,10 +6,9 @@ from typing import Any
 from torchkeep.errors import MismatchError, UnsupportedError, warn_inexact
 from torchkeep.loader.changed_attributes import only_counters
 from torchkeep.loader.datasets_private import has_shuffle_buffer, is_hub_stream
-from torchkeep.loader.dividing import RestOfEpoch
 from torchkeep.loader.loader_iterator import DatasetKind
 from torchkeep.loader.pipeline import Pipeline
-from torchkeep.loader.sampler_recording import cut_recording, plain_recording
+from torchkeep.loader.sampling import RestOfEpoch, cut_recording, plain_recording
 
 FIRST_VERSION = 1
 NEWEST_VERSION = 2

@@ -6,14 +6,21 @@ Each guess here is one function or method, whose docstring names the evidence th
 the script is stored with the place in the data.
 """
 
+import dis
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torchkeep.errors import warn_inexact
-from torchkeep.loader.call_sites import CallSite, is_compared, is_in_loop
-from torchkeep.loader.epoch_setter import EpochSetter
 from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
+
+CallSite = tuple[CodeType, int]
+"""A piece of code, and the offset of an instruction in it."""
+
+# `yield from` is YIELD_FROM in Python 3.10 and SEND later. Without computed gotos, 3.10 fuses an instruction with the
+# FOR_ITER that follows it, and the frame still shows the first.
+_LOOP_INSTRUCTIONS = {"FOR_ITER", "GET_ITER", "SEND", "YIELD_FROM"}
 
 
 class WatchedPass(NamedTuple):
@@ -30,7 +37,7 @@ class LoopWatcher:
 
     def __init__(self, epochs: Epochs) -> None:
         self.epochs = epochs
-        self._epoch_setter = EpochSetter(epochs.pipeline.sampling_parts())
+        self._epoch_setter = _EpochSetter(epochs.pipeline.sampling_parts())
         self._previews = 0  # Those that this process made before it began to train.
         self._saved_previews = 0  # The same number for the run whose state was loaded.
         self._epoch_was_read = False
@@ -77,7 +84,7 @@ class LoopWatcher:
         The guess is that only a loop which compares `loader.epoch` with something can. One over a `range` cannot.
         """
         went_back = old.taken > 0 and old.driver is Driver.LOOP and self.epochs.completed() < old.epoch
-        if not went_back or any(map(is_compared, self._epoch_read_at)):
+        if not went_back or any(map(_is_compared, self._epoch_read_at)):
             return None
         warn_inexact(
             f"The loader went back from epoch {old.epoch} to epoch {self.epochs.completed()} inside a loop over it. "
@@ -340,7 +347,7 @@ class _WatchedIterator(Iterator[Any]):
             if not active.taken:
                 # A loop will come back for more, so a second pass is a look at the data. An iterator that is merely
                 # held was itself the look.
-                active.driver = Driver.LOOP if is_in_loop(sys._getframe().f_back) else Driver.NEXT
+                active.driver = Driver.LOOP if _is_in_loop(sys._getframe().f_back) else Driver.NEXT
             try:
                 return self._take(active)
             except StopIteration:
@@ -368,3 +375,81 @@ class _WatchedIterator(Iterator[Any]):
     def __del__(self) -> None:
         if not sys.is_finalizing():
             self._watcher.leave(self._watched)
+
+
+class _EpochSetter:
+    """Calls `set_epoch` on the samplers and wrappers that have it, unless the user's loop does."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        self._parts = {path: part for path, part in parts.items() if callable(getattr(part, "set_epoch", None))}
+        self._noted: dict[str, dict[str, Any]] = {}
+        self.set_by_user: set[str] = set()
+        self.note_attributes()
+
+    def note_attributes(self) -> None:
+        """Remember the parts' attributes, so that no change up to this point is taken for the user's."""
+        self._noted = {path: _comparable_attributes(part) for path, part in self._parts.items()}
+
+    def reset(self, set_by_user: Iterable[str]) -> None:
+        self.set_by_user = set(set_by_user)
+        self.note_attributes()
+
+    def set_epoch(self, epoch: int) -> None:
+        self.set_by_user.update(path for path in self._parts if self._user_has_set_epoch(path))
+        for path, part in self._parts.items():
+            if epoch != 0 and not self._would_undo_users_call(path):
+                part.set_epoch(epoch)
+        self.note_attributes()
+
+    def offsets(self, epoch: int, dataset: Any) -> list[tuple[Any, int]]:
+        """Return each part whose epoch the loop sets, with the amount by which that is ahead of the loader's."""
+        parts = [self._parts[path] for path in sorted(self.set_by_user) if path in self._parts]
+        if hasattr(dataset, "set_epoch") and hasattr(dataset, "epoch") and dataset.epoch:
+            parts.append(dataset)
+        return [(part, getattr(part, "epoch", epoch) - epoch) for part in parts]
+
+    def _user_has_set_epoch(self, path: str) -> bool:
+        """Guess that the loop calls this part's `set_epoch`, by its attributes having changed between two passes."""
+        return _comparable_attributes(self._parts[path]) != self._noted[path]
+
+    def _would_undo_users_call(self, path: str) -> bool:
+        """Return whether the user sets this part's epoch, or that of a part inside it, to which it passes the call."""
+        return any(other == path or other.startswith(f"{path}.") for other in self.set_by_user)
+
+
+def _comparable_attributes(part: Any) -> dict[str, Any]:
+    """Return the attributes in which a call to `set_epoch` would show: `epoch` if there is one, and otherwise all."""
+    attributes = getattr(part, "__dict__", {})
+    if type(attributes.get("epoch")) is int:
+        return {"epoch": attributes["epoch"]}
+    comparable = {}
+    for name, value in attributes.items():
+        if isinstance(value, int | str):
+            comparable[name] = value
+        else:
+            comparable[name] = id(value)
+    return comparable
+
+
+def site_of(frame: FrameType) -> CallSite:
+    return frame.f_code, frame.f_lasti
+
+
+def _is_in_loop(frame: FrameType | None) -> bool:
+    """Return whether the frame is running a `for` or a `yield from`, be it through `enumerate` or `zip`."""
+    if frame is None:
+        return False
+    code, offset = frame.f_code.co_code, frame.f_lasti
+    # A long loop's instruction has a prefix, at which Python 3.10 leaves the frame.
+    while code[offset] == dis.EXTENDED_ARG:
+        offset += 2
+    return dis.opname[code[offset]] in _LOOP_INSTRUCTIONS
+
+
+def _is_compared(site: CallSite) -> bool:
+    """Return whether the value read at this site goes into a comparison, as in `while loader.epoch < args.epochs`."""
+    code, offset = site
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset and not instruction.opname.startswith(("LOAD_", "EXTENDED_ARG", "BINARY_")):
+            return instruction.opname == "COMPARE_OP"
+    return False

@@ -11,10 +11,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchkeep.loader.datasets_private import can_seek, has_whole_state, is_hub_stream
-from torchkeep.loader.dividing import RestOfEpoch, describe_order, division_of
 from torchkeep.loader.part_states import PartStates, has_state, walk_parts
 from torchkeep.loader.replaying import replay_bar
-from torchkeep.loader.sampler_recording import SamplerRecording
+from torchkeep.loader.sampling import RestOfEpoch, SamplerRecording, describe_order, division_of
 from torchkeep.loader.worker_pool import NO_WORKER, StreamBatches, TaskResult, WorkerPool
 
 _FAILED_TASK = TaskResult(NO_WORKER, has_batch=False)
@@ -165,6 +164,12 @@ class LoaderIterator:
                 return self._batches_read_again.popleft()
             return self._deliver()
 
+    def take(self) -> Any:
+        """Return the next batch, for a caller that holds none back from training."""
+        batch = next(self)
+        self.consume()
+        return batch
+
     def consume(self) -> bool:
         """Record that training has taken the oldest batch delivered. Return False if there is none."""
         while self._unconsumed:
@@ -273,8 +278,7 @@ class LoaderIterator:
         self._pool.start(self._task_items())
         with suppress(StopIteration), replay_bar(count) as advance:
             for _ in range(count):
-                batch = next(self)
-                self.consume()
+                batch = self.take()
                 if on_dropped is not None:
                     on_dropped(batch)
                 advance()

@@ -8,12 +8,11 @@ from typing import Any
 from torchkeep.errors import warn, warn_inexact
 from torchkeep.loader.changed_attributes import Changes
 from torchkeep.loader.datasets_private import has_whole_state, repeats_random_numbers
-from torchkeep.loader.iterator_sources import IteratorOverride, IteratorSource
 from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator
 from torchkeep.loader.part_states import Snapshot
-from torchkeep.loader.pipeline import Pipeline
+from torchkeep.loader.pipeline import IteratorOverride, IteratorSource, Pipeline
 from torchkeep.loader.replaying import announce_replay, batch_fingerprint
-from torchkeep.loader.sampler_recording import SamplerRecording, plain_recording
+from torchkeep.loader.sampling import SamplerRecording, plain_recording
 from torchkeep.loader.wrapper_feed import WrapperFeed
 
 _CHECKED_BATCHES = 4

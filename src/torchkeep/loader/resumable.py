@@ -8,10 +8,9 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import Dataset
 
 from torchkeep.errors import UsageError
-from torchkeep.loader.call_sites import site_of
 from torchkeep.loader.compatibility import adapt_state, check_state, warn_of_unsaved
 from torchkeep.loader.epochs import Epochs
-from torchkeep.loader.guesses import LoopWatcher
+from torchkeep.loader.guesses import LoopWatcher, site_of
 from torchkeep.loader.pipeline import Pipeline, find_data_loader, holds_data_loader
 
 Batch = TypeVar("Batch")
