@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import torchkeep as tk
-from tests.processes import in_new_process
 
 EPOCHS = 3
 
@@ -140,19 +139,26 @@ def run(make, loop=epoch_loop, directory=None, *, source=None, saves=None, stop=
             loop(loader, training)
         except Stopped:
             return None
+        finally:
+            training.after_event = None  # A cycle would leave the workers to the garbage collector, which is slow.
     said = [str(each.message) for each in caught if issubclass(each.category, tk.TorchkeepWarning)]
     return training.result() | ({"warnings": said} if said else {})
 
 
-def assert_exact(directory, make, loop=epoch_loop, *, plain_loop=None, at=None, warns=None):
-    """Resuming at each event gives the unbroken run's result, and so does the unwrapped loader."""
-    unbroken = in_new_process(run, make, loop, directory, saves=at)
-    assert in_new_process(run, make, plain_loop or loop) == unbroken
-    # The events of the first two epochs, and the very last, show all there is. Each rewind abandons later ones.
-    count = len(unbroken["events"])
+def in_this_process(function, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def assert_exact(directory, make, loop=epoch_loop, *, at, plain_loop=None, warns=None, call=in_this_process):
+    """Resuming at each event in `at` gives the unbroken run's result, and so does the unwrapped loader.
+
+    Each run builds its own objects and starts from other seeds, so few tests need `call=in_new_process`.
+    """
+    unbroken = call(run, make, loop, directory, saves=at)
+    assert call(run, make, plain_loop or loop) == unbroken
     warned = False
-    for event in sorted(at or {*range(1, count * 2 // 3 + 1), count}, reverse=True):
-        resumed = in_new_process(run, make, loop, directory, source=event, warns=warns, seed=event)
+    for event in sorted(at, reverse=True):  # Each rewind abandons the later ones.
+        resumed = call(run, make, loop, directory, source=event, warns=warns, seed=event)
         warned |= bool(resumed.pop("warnings", None))
         assert resumed == unbroken, f"resumed at event {event}"
     assert warned == (warns is not None)

@@ -7,12 +7,11 @@ import pytest
 from torch.utils.data import Sampler
 
 from tests.loader.loaders import StreamWithState, epoch_loop, indices, over, run, sampled, shuffled
-from tests.processes import in_new_process
 
 
 def resume_with(directory, before, after, *, stop, warns):
-    in_new_process(run, before, epoch_loop, directory, stop=stop)
-    result = in_new_process(run, after, epoch_loop, directory, warns=warns, seed=1)
+    run(before, epoch_loop, directory, stop=stop)
+    result = run(after, epoch_loop, directory, warns=warns, seed=1)
     assert len(result["warnings"]) == 1
     assert "not exact" in result["warnings"][0]
     assert sum(isinstance(event, str) for event in result["events"]) == 3
@@ -46,8 +45,8 @@ def test_a_change_between_epochs_is_reported_too(tmp_path):
 
 
 def test_a_stream_with_other_workers_starts_its_epoch_again(tmp_path):
-    in_new_process(run, partial(over, StreamWithState, num_workers=2), epoch_loop, tmp_path, stop=2)
-    result = in_new_process(run, partial(over, StreamWithState), epoch_loop, tmp_path, warns="about 4 samples")
+    run(partial(over, StreamWithState, num_workers=2), epoch_loop, tmp_path, stop=2)
+    result = run(partial(over, StreamWithState), epoch_loop, tmp_path, warns="about 4 samples")
     assert len(result["warnings"]) == 1
     assert indices(result)[2:8] == [[0, 1], [2, 3], [4, 5], [6, 7], [8], [0, 1]]
 

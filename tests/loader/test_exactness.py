@@ -32,6 +32,10 @@ each_kind_of_workers = pytest.mark.parametrize("workers", WORKERS.values(), ids=
 with_and_without_workers = pytest.mark.parametrize("num_workers", [0, 2])
 
 
+def test_nothing_but_the_checkpoint_is_carried_over(tmp_path):
+    assert_exact(tmp_path, partial(shuffled, **WORKERS["persistent workers"]), at=[5, 7], call=in_new_process)
+
+
 @each_kind_of_workers
 def test_a_shuffled_augmented_loader_resumes_at_any_batch_and_between_epochs(tmp_path, workers):
     result = assert_exact(tmp_path, partial(shuffled, 19, **workers), at=[1, 7, 8, 11, 24])
@@ -198,8 +202,11 @@ def test_other_ways_to_build_a_loader_resume_exactly(tmp_path, make):
 
 @pytest.mark.slow
 def test_spawned_workers_resume_exactly(tmp_path):
-    make = partial(shuffled, num_workers=1, persistent_workers=True, multiprocessing_context="spawn")
-    assert_exact(tmp_path, make, at=[8])
+    forked = partial(shuffled, num_workers=1, persistent_workers=True)
+    # A spawn takes seconds, so one run both takes over a state and hands one on.
+    run(forked, epoch_loop, tmp_path, stop=2)
+    run(partial(forked, multiprocessing_context="spawn"), epoch_loop, tmp_path, stop=8, seed=1)
+    assert run(forked, epoch_loop, tmp_path, seed=2) == run(forked)
 
 
 class Shifted(Augmented):
@@ -240,8 +247,8 @@ def test_an_iterable_dataset_is_batched_as_the_loader_says(tmp_path, options):
 def test_a_run_can_be_resumed_many_times_in_one_epoch(tmp_path, workers):
     make = partial(sampled, LazyDraws, **workers)
     for stop in (1, 2, 8, 9):
-        assert in_new_process(run, make, epoch_loop, tmp_path, stop=stop, seed=stop - 1) is None
-    assert in_new_process(run, make, epoch_loop, tmp_path, seed=99) == in_new_process(run, make)
+        assert run(make, epoch_loop, tmp_path, stop=stop, seed=stop - 1) is None
+    assert run(make, epoch_loop, tmp_path, seed=99) == run(make)
 
 
 def save_at_once(loader, training):
@@ -251,9 +258,9 @@ def save_at_once(loader, training):
 @pytest.mark.parametrize(("workers", "stop"), [(WORKERS["workers"], 3), (WORKERS["persistent workers"], 5)])
 def test_saving_again_before_the_first_batch_keeps_the_place(tmp_path, workers, stop):
     make = partial(shuffled, **workers)
-    in_new_process(run, make, epoch_loop, tmp_path, stop=stop)
-    in_new_process(run, make, save_at_once, tmp_path, seed=1)
-    assert in_new_process(run, make, epoch_loop, tmp_path, source=stop + 1, seed=2) == in_new_process(run, make)
+    run(make, epoch_loop, tmp_path, stop=stop)
+    run(make, save_at_once, tmp_path, seed=1)
+    assert run(make, epoch_loop, tmp_path, source=stop + 1, seed=2) == run(make)
 
 
 class Traced(Augmented):
@@ -262,8 +269,7 @@ class Traced(Augmented):
         self.trace = trace
 
     def __getitem__(self, index):
-        with open(self.trace, "a") as file:
-            print(index, file=file)
+        self.trace(index)
         return torch.tensor([index, 0.0])
 
 
@@ -279,11 +285,9 @@ def skim(loader, training):
             return
 
 
-@pytest.mark.slow
 def test_no_earlier_sample_is_read_again(tmp_path):
-    before, after = tmp_path / "before", tmp_path / "after"
-    in_new_process(run, partial(traced, before), skim, tmp_path / "run", stop=1)
-    result = in_new_process(run, partial(traced, after), skim, tmp_path / "run")
-    read = after.read_text().split()
-    assert [[int(index)] for index in read[:3]] == indices(result)[1:]
-    assert not set(read) & set(before.read_text().split()[:9_000])
+    before, after = [], []
+    run(partial(traced, before.append), skim, tmp_path, stop=1)
+    result = run(partial(traced, after.append), skim, tmp_path)
+    assert [[index] for index in after[:3]] == indices(result)[1:]
+    assert not set(after) & set(before[:9_000])

@@ -150,7 +150,7 @@ def exiting(directory, stop):
 
 
 def test_a_save_while_an_exception_leaves_the_loop_keeps_the_place(tmp_path):
-    parts = [in_new_process(exiting, tmp_path, stop) for stop in (0, 2, 3, None)]
+    parts = [exiting(tmp_path, stop) for stop in (0, 2, 3, None)]
     assert parts == [[(0, 0)], [(0, 1), (0, 2)], [(0, 3)], [(0, 4)]]
 
 
@@ -192,8 +192,8 @@ def test_a_save_between_a_kept_preview_and_training_skips_no_batch(tmp_path):
 
 
 def test_a_preview_that_only_the_resumed_script_makes_changes_nothing(tmp_path):
-    in_new_process(run, shuffled, epoch_loop, tmp_path, stop=2)
-    assert in_new_process(run, shuffled, preview_with_next, tmp_path) == in_new_process(run, shuffled)
+    run(shuffled, epoch_loop, tmp_path, stop=2)
+    assert run(shuffled, preview_with_next, tmp_path) == run(shuffled)
 
 
 def previews_inside(loader, training):
@@ -302,7 +302,7 @@ def test_batches_that_a_wrapper_read_ahead_are_not_counted(tmp_path, wrapper, wo
 @pytest.mark.slow
 def test_a_loader_prepared_by_accelerate_resumes_exactly(tmp_path):
     pytest.importorskip("accelerate")
-    assert_exact(tmp_path, partial(wrapped, prepare), at=[3, 4])
+    assert_exact(tmp_path, partial(wrapped, prepare), at=[3, 4], call=in_new_process)
 
 
 def test_a_wrapper_that_reads_from_a_thread_resumes_exactly(tmp_path):

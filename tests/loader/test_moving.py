@@ -79,12 +79,12 @@ def test_skipped_batches_are_not_loaded_and_the_next_save_remembers(num_workers)
         return tk.resumable(DataLoader(Recorded(12, bad=range(2, 9)), None, num_workers=num_workers))
 
     loader, again = make(), make()
-    batches = loader.forever()
+    batches = iter(loader)
     assert [next(batches), next(batches)] == [0, 1]
     loader.skip(7)
     assert loader.position == 9
     again.load_state_dict(loader.state_dict())
-    assert list(again) == list(islice(batches, 3)) == [9, 10, 11]
+    assert list(again) == list(batches) == [9, 10, 11]
     assert not set(loader.dataset.read) & set(range(2, 9))
 
 
