@@ -209,6 +209,11 @@ def attributes_for_iterator(make_iterator: Callable[[], Iterator[Any]]) -> dict[
     return {"_get_iterator": make_iterator, "persistent_workers": False}
 
 
+def batches_given(iterator: Iterator[Any]) -> int | None:
+    """Return how many batches an iterator of a `DataLoader` has given, or None for any other iterator."""
+    return getattr(iterator, "_num_yielded", None)
+
+
 def set_worker_dataset(dataset: Any) -> None:
     """Make `get_worker_info().dataset` return `dataset` in this worker, for which torch has no public way."""
     object.__setattr__(get_worker_info(), "dataset", dataset)

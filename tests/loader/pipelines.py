@@ -123,7 +123,7 @@ def seed(number):
     random.seed(number), np.random.seed(number), torch.manual_seed(number)
 
 
-def events(loader, set_epoch):
+def events(loader, set_epoch=lambda loader, epoch: None):
     """Each batch of three epochs with what training draws after it, and the end of each epoch."""
     for epoch in range(getattr(loader, "epoch", 0), EPOCHS):
         set_epoch(loader, epoch)

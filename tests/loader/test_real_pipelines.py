@@ -174,20 +174,43 @@ def test_so_does_it_with_workers_and_set_epoch(tmp_path):
     assert_resumes(tmp_path, make, [0.3, 0.5, 0.8], set_epoch=set_epoch, wrap_reference=True)
 
 
-def test_a_stateful_loader_as_an_entry_leaves_the_generators_alone(tmp_path):
-    def train(directory, stop=None):
-        seed(0)
-        loader, log = stateful(range(12), 2, shuffle=True), []
-        with tk.Checkpointer(directory, {"data": loader, "log": log}) as checkpointer:
-            checkpointer.resume()
-            for batch in loader:
-                log.append([plain(batch), noise()])
-                if len(log) == stop:
-                    return checkpointer.save(stop)
-        return log
+def train_with_entry(directory, loader, stop=None):
+    seed(0)
+    log = []
+    with tk.Checkpointer(directory, {"data": loader, "log": log}) as checkpointer:
+        checkpointer.resume()
+        for batch in loader:
+            log.append([plain(batch), noise()])
+            if len(log) == stop:
+                return checkpointer.save(stop)
+    return log
 
-    train(tmp_path / "resumed", 2)
-    assert train(tmp_path / "resumed") == train(tmp_path / "unbroken")
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_stateful_loader_as_an_entry_resumes_exactly(tmp_path, num_workers):
+    def make():
+        seed(0)
+        return stateful(range(12), 2, shuffle=True, num_workers=num_workers)
+
+    train_with_entry(tmp_path / "resumed", make(), stop=2)
+    assert train_with_entry(tmp_path / "resumed", make()) == train_with_entry(tmp_path / "unbroken", make())
+
+
+def test_it_is_named_if_its_workers_draw(tmp_path):
+    train_with_entry(tmp_path, stateful(Augmented(), 2, num_workers=1), stop=2)
+    with pytest.warns(tk.InexactWarning, match="'data' does not save the random state of its workers") as caught:
+        assert len(train_with_entry(tmp_path, stateful(Augmented(), 2, num_workers=1))) == 5
+    assert [each.category for each in caught].count(tk.InexactWarning) == 1
+
+
+def test_a_stream_shuffled_without_a_seed_repeats_its_epoch_and_says_so():
+    stream = datasets.Dataset.from_dict({"a": range(40)}).to_iterable_dataset(2)
+    loader, again = (tk.resumable(DataLoader(stream.shuffle(buffer_size=8), 4)) for _ in range(2))
+    loader.skip(2)
+    next(loader.forever())
+    with pytest.warns(tk.InexactWarning, match="`seed`.*about 12 samples are repeated"):
+        again.load_state_dict(loader.state_dict())
+    assert sorted(index for batch in again for index in batch["a"].tolist()) == list(range(40))
 
 
 class Unseeded(IterableDataset):

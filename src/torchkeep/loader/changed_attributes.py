@@ -5,10 +5,13 @@ set as it likes. A change is not always state, though: `self.is_open = True` mus
 it speaks of. So a part that may hold a cache gives up only its counters and the order of its lists.
 """
 
+import inspect
+import itertools
 import json
+import operator
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from torch.utils.data import Dataset, IterableDataset
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.datasets_private import is_hub_stream
 from torchkeep.loader.part_states import GENERATOR_TYPES
+from torchkeep.torch_private import batches_given
 
 Changes = dict[str, dict[str, Any]]
 """By the path of a part and the name of an attribute: a scalar, {"json": bytes} or {"order": bytes}."""
@@ -25,6 +29,7 @@ Changes = dict[str, dict[str, Any]]
 _COUNTER_NAME = re.compile("epoch|pass|iter|count|calls|round|cycle|seed")
 _SETTINGS = {"batch_size", "drop_last", "num_workers", "prefetch_factor", "persistent_workers", "rank", "num_replicas"}
 _DATASET_NAMES = {"dataset", "data_source"}
+_ITERATOR_PACKAGES = {"builtins", "itertools", "torch", "torchdata", "torchkeep"}  # Others may have plain attributes.
 _SCALARS = {int, float, bool, str, type(None)}
 _MOST_VALUES = 20_000_000  # In one attribute of a sampler.
 _MOST_VALUES_OF_DATASET = 200_000  # More than this is the data itself.
@@ -58,16 +63,19 @@ class ChangedAttributes:
         """
         counters = {}
         for path, watch in self._watches.items():
-            if of_wrappers and _is_wrapper(path):
+            if of_wrappers and is_wrapper(path):
                 counters[path] = watch.changed_integers()
             elif not of_wrappers and not watch.is_iterated:
                 counters[path] = only_counters({path: watch.changed_integers()})[path]
         return {path: changed for path, changed in counters.items() if changed}
 
-    def undo_changes(self, *, but: Mapping[str, Mapping[str, Any]]) -> None:
-        """Make the attributes as they were at first, apart from those that `but` names."""
+    def undo_changes(self, *, but: Mapping[str, Mapping[str, Any]], saved_generators: Container[str]) -> None:
+        """Make the attributes as they were at first, apart from those that `but` names and the saved generators."""
         for path, watch in self._watches.items():
             watch.undo_changes(but=but.get(path, {}))
+            for name in watch.new_generators():
+                if f"{path}.{name}" not in saved_generators:
+                    watch.forget(name)
 
     def update(self, changes: Mapping[str, Mapping[str, Any]]) -> None:
         """Set the attributes that `changes` names."""
@@ -75,14 +83,62 @@ class ChangedAttributes:
             for name, saved in changes.get(path, {}).items():
                 watch.set(name, saved)
 
-    def kept_iterators(self) -> dict[str, Any]:
-        """Return each of Python's own iterators that is in an attribute, by a name for it. None can be saved."""
+    def iterators(self) -> dict[str, Iterator[Any]]:
+        """Return each iterator that is in an attribute and cannot be saved, by a name for it."""
         return {
             f"{type(watch.part).__name__}.{name}": value
             for watch in self._watches.values()
-            for name, value in vars(watch.part).items()
-            if watch.is_iterated and isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+            for name, value in list(vars(watch.part).items())
+            if watch.is_iterated and _is_unsaved_iterator(name, value)
         }
+
+
+class KeptIterators:
+    """Finds the iterators that a part keeps from one pass to the next. The place of those cannot be restored."""
+
+    def __init__(self, attributes: ChangedAttributes) -> None:
+        self._attributes = attributes
+        self._at_start: dict[str, Iterator[Any]] = {}
+        self._kept: set[str] = set()
+        self._renewed: set[str] = set()
+        self._unfinished: set[str] = set()
+
+    def names(self) -> list[str]:
+        return sorted(self._kept | self._unfinished)
+
+    def pass_began(self) -> None:
+        self._at_start = self._attributes.iterators()
+
+    def first_batch_given(self) -> None:
+        """By now a part that makes an iterator for each pass has done so."""
+        now, before = self._attributes.iterators(), self._at_start
+        self._kept |= {name for name in before if now.get(name) is before[name]}
+        self._renewed |= before.keys() - self._kept
+        self._at_start, self._unfinished = {}, set()
+
+    def pass_ran_out(self) -> None:
+        """Until a second pass shows what becomes of it, an iterator that has items left is taken to be kept."""
+        iterators = self._attributes.iterators()
+        self._unfinished = {name for name in iterators.keys() - self._renewed if _has_items_left(iterators[name])}
+
+
+def _is_unsaved_iterator(name: str, value: Any) -> bool:
+    if not isinstance(value, Iterator) or type(value).__module__.partition(".")[0] not in _ITERATOR_PACKAGES:
+        return False
+    # torch keeps persistent workers in "_iterator", and the state of our `EndlessIterator` is saved.
+    is_torchs_own = name == "_iterator" and type(value).__module__.startswith(("torch.", "torchdata."))
+    return not is_torchs_own and type(value).__name__ != "EndlessIterator"
+
+
+def _has_items_left(iterator: Iterator[Any]) -> bool:
+    if inspect.isgenerator(iterator):
+        return inspect.getgeneratorstate(iterator) != inspect.GEN_CLOSED
+    given = batches_given(iterator)
+    if given is not None:
+        return given < operator.length_hint(iterator, given)
+    if hasattr(iterator, "__length_hint__"):
+        return iterator.__length_hint__() > 0
+    return isinstance(iterator, itertools.cycle)
 
 
 def only_counters(changes: Mapping[str, Mapping[str, Any]]) -> Changes:
@@ -100,13 +156,14 @@ class _PartWatch:
         self.part = part
         is_indexed = isinstance(part, Dataset) and not isinstance(part, IterableDataset)
         iterates = isinstance(part, IterableDataset) or hasattr(part, "run") or hasattr(part, "__iter__")
-        self.is_iterated = _is_wrapper(path) or (iterates and not is_indexed)
+        self.is_iterated = is_wrapper(path) or (iterates and not is_indexed)
         """Whether its attributes follow from those that it had when the pass began."""
         self._most_values = _MOST_VALUES
         if not self.is_iterated:
             self._most_values = 1
         elif isinstance(part, IterableDataset):
             self._most_values = _MOST_VALUES_OF_DATASET
+        self._first_generators = self._generator_names()
         attributes = self._attributes()
         if counters_only:
             attributes = {name: value for name, value in attributes.items() if type(value) is int}
@@ -135,8 +192,13 @@ class _PartWatch:
         return {name: _stored(outline) for name, outline in values.items()} | orders
 
     def changed_integers(self) -> dict[str, int]:
-        integers = {name: value for name, value in self._attributes().items() if type(value) is int}
-        return {name: value for name, value in integers.items() if value != self._first_outlines.get(name)}
+        if is_hub_stream(self.part):
+            return {name: value for name, value in self._attributes().items() if value != self._first_outlines[name]}
+        return {
+            name: value
+            for name, value in list(vars(self.part).items())
+            if type(value) is int and name not in _SETTINGS and value != self._first_outlines.get(name)
+        }
 
     def undo_changes(self, *, but: Mapping[str, Any]) -> None:
         for name, change in self.changes().items():
@@ -148,6 +210,15 @@ class _PartWatch:
                 self._reorder(name, np.arange(len(self._first_items[name])))
             elif not isinstance(self._first_outlines[name], _Opaque):
                 self.set(name, _stored(self._first_outlines[name]))
+
+    def new_generators(self) -> list[str]:
+        return [name for name in self._generator_names() if name not in self._first_generators]
+
+    def forget(self, name: str) -> None:
+        """Take away a generator that the part has made, so that it makes it again."""
+        del vars(self.part)[name]
+        if name in self._first_outlines:
+            vars(self.part)[name] = None
 
     def set(self, name: str, saved: Any) -> None:
         if is_hub_stream(self.part):
@@ -175,6 +246,9 @@ class _PartWatch:
         was_collection = isinstance(self._first_outlines.get(name), list | dict)
         return _is_counter(name, outline) or (self.is_iterated and was_collection)
 
+    def _generator_names(self) -> list[str]:
+        return [name for name, value in vars(self.part).items() if isinstance(value, GENERATOR_TYPES)]
+
     def _attributes(self) -> dict[str, Any]:
         if is_hub_stream(self.part):
             return {"epoch": self.part.epoch}
@@ -201,7 +275,7 @@ class _NotPlainError(Exception):
     """The value is too large, or holds more than numbers and text."""
 
 
-def _is_wrapper(path: str) -> bool:
+def is_wrapper(path: str) -> bool:
     return path.startswith(("wrapper", "loader")) and "." not in path
 
 

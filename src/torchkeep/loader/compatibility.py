@@ -23,6 +23,7 @@ _SHAPE_WORDS = {
     "workers": "the number of workers",
     "persistent": "`persistent_workers`",
     "ranks": "the number of shares of the data",
+    "seed": "the checksum of the stream's seeds, which is new in each run unless `shuffle` is given a `seed`,",
 }
 
 
@@ -59,7 +60,8 @@ def warn_of_unsaved(state: Mapping[str, Any], pipeline: Pipeline) -> None:
     for name in state.get("unsaved", ()):
         warn_inexact(
             f"{name} is an iterator that lasts from one epoch to the next and cannot be saved, so the resume is not "
-            "exact and may repeat or miss samples. Make it in `__iter__`, or give the object a `state_dict`."
+            "exact and may repeat or miss samples. Give a sampler or dataset a `state_dict`. In place of a wrapper, "
+            "take the batches from `resumable(loader).forever()`."
         )
 
 
@@ -135,7 +137,7 @@ def _adapt_pass(state: dict[str, Any], old: Mapping[str, Any], changed: list[str
         if old["batch_size"]:
             seen = f"{state['position'] * old['batch_size'] * (old.get('ranks') or 1)} samples"
         state.update({"pass": None, "position": 0, "own": {}})
-        return f"A stream cannot be divided again, so the epoch starts anew and about {seen} are repeated. "
+        return f"The stream has another order now, so the epoch starts anew and about {seen} are repeated. "
 
     position = state["position"] = _adapt_position(state["position"], old, new)
     saved_pass = state["pass"]
@@ -180,7 +182,7 @@ def _has_other_stream_order(old: Mapping[str, Any], new: Mapping[str, Any], chan
         return False
     # Workers take turns by the batch, so reading several of them again depends on the batch size.
     takes_turns = new["kind"] == DatasetKind.STREAM.value and new["workers"] > 1
-    return "ranks" in changed or "workers" in changed or ("batch_size" in changed and takes_turns)
+    return bool({"ranks", "workers", "seed"}.intersection(changed)) or ("batch_size" in changed and takes_turns)
 
 
 def _adapt_position(position: int, old: Mapping[str, Any], new: Mapping[str, Any]) -> int:

@@ -10,6 +10,7 @@ import copy
 import inspect
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -66,6 +67,15 @@ def can_seek(stream: Any) -> bool:
 def node_count(stream: Any) -> int:
     """Return the number of nodes that `split_dataset_by_node` was given, or 1 if it was not called."""
     return getattr(stream._distributed, "world_size", 1)
+
+
+def seeds_of(streams: list[Any]) -> int | None:
+    """Return a checksum of the seeds of the streams' shuffles and random interleaves, or None if they have none."""
+    stages = [stage for stream in streams for stage in _stages(stream._ex_iterable)]
+    states = [stage.generator.bit_generator.state for stage in stages if hasattr(stage, "generator")]
+    if not states:
+        return None
+    return zlib.crc32(repr(states).encode())
 
 
 def forget_loaded_state(stream: Any) -> None:

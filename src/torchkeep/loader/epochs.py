@@ -207,15 +207,16 @@ class Epochs:
         current = self.current()
         pipeline = self.pipeline
         if current is None and self.pending_state is not None:
-            state = {**self.pending_state, "skip": self.to_skip}
-            return state | {"version": version_of(state, pipeline)}
-        state = {
+            pending = {**self.pending_state, "skip": self.to_skip}
+            return pending | {"version": version_of(pending, pipeline)}
+        pipeline.part_states.find_generators()
+        state: dict[str, Any] = {
             "epoch": self.completed(),
             "position": 0,
             "skip": self.to_skip,
             "shape": pipeline.shape(),
             "own": pipeline.part_states.own(),
-            "unsaved": list(pipeline.unsaved),
+            "unsaved": pipeline.kept_iterators.names(),
             "pass": None,
         }
         if current is None:
@@ -224,9 +225,11 @@ class Epochs:
         else:
             # A resume goes through the pass again from its start, at least for the sampler.
             state["attributes"] = current.reader.attributes_at_start
-            state["persistent"] = current.reader.inner_workers_at_start
+            state["persistent"] = current.reader.workers_at_start
             state["position"] = current.position
             state["pass"] = current.reader.state(current.position)
+            # A part must not find these when it goes through the pass again.
+            state["pass"]["made"] = {path: state["own"].pop(path) for path in current.reader.generators_made()}
         return state | {"version": version_of(state, pipeline)}
 
     def load(self, state: Mapping[str, Any]) -> None:

@@ -18,6 +18,9 @@ from torchkeep.loader.worker_pool import NO_WORKER, StreamBatches, TaskResult, W
 
 _FAILED_TASK = TaskResult(NO_WORKER, has_batch=False)
 
+MOST_REDONE = 4
+"""How many batches that training has taken a resumed wrapper gives again. The first warms it up, the rest check it."""
+
 
 class DatasetKind(Enum):
     """How a resume gets to a place in the dataset. The values are stored in checkpoints."""
@@ -74,7 +77,9 @@ class LoaderIterator:
         self._lock = threading.RLock()  # A wrapper may read from a thread.
         self._initial_worker_states: list[Any] = []
         self._consumed_count = 0
-        self._last_consumed: dict[int, TaskResult] = {}  # By worker.
+        self._recent: deque[TaskResult] = deque()  # Consumed, but `state` can still go back to before them.
+        self._most_recent = MOST_REDONE if has_wrapper else 0
+        self._last_consumed: dict[int, TaskResult] = {}  # By worker, of those before the recent ones.
         self._unconsumed: deque[TaskResult] = deque()
         self._batches_read_again: deque[Any] = deque()  # What a wrapper held at the save, waiting for the new wrapper.
         self._ended_workers: set[int] = set()
@@ -127,6 +132,7 @@ class LoaderIterator:
         self._initial_worker_states = list(saved["workers"])
         if self._kind is DatasetKind.STREAM and pool.size > 0:
             self._read_and_drop(position, on_dropped)
+            self._keep_recent(0)
             return
 
         self._consumed_count = saved["consumed"]
@@ -152,6 +158,14 @@ class LoaderIterator:
     def is_exhausted(self) -> bool:
         return self._ended and not self._batches_read_again
 
+    def has_given_all(self) -> bool:
+        """Return whether no batch is left, which may be known before a call has found the end."""
+        if self.is_exhausted():
+            return True
+        with suppress(TypeError):  # It has no length.
+            return self._consumed_count + len(self._unconsumed) >= len(self._loader)
+        return False
+
     def __len__(self) -> int:
         return len(self._loader)
 
@@ -175,10 +189,17 @@ class LoaderIterator:
         while self._unconsumed:
             result = self._unconsumed.popleft()
             self._consumed_count += 1
-            self._last_consumed[result.worker] = result
+            self._recent.append(result)
             if result.has_batch:
+                self._keep_recent(self._most_recent)
                 return True
+            if not result.stream_ended:
+                self._keep_recent(0)  # It failed or was passed over, and must not be read again.
         return False
+
+    def recent_count(self) -> int:
+        """Return the number of batches by which `state` can go back."""
+        return sum(result.has_batch for result in self._recent)
 
     def held_count(self) -> int:
         """Return the number of batches that have been read and that training has not taken."""
@@ -202,12 +223,12 @@ class LoaderIterator:
     def consume_passed_over(self) -> None:
         """Record that training is past the batches that were left out, once it is past those held before them."""
         while self._unconsumed and not self._unconsumed[0].has_batch:
-            result = self._unconsumed.popleft()
+            self._recent.append(self._unconsumed.popleft())
             self._consumed_count += 1
-            self._last_consumed[result.worker] = result
+            self._keep_recent(0)
 
-    def state(self) -> dict[str, Any]:
-        """Return the place after the last batch consumed.
+    def state(self, *, before_recent: bool = False) -> dict[str, Any]:
+        """Return the place after the last batch consumed, or else as if the recent ones were still held.
 
         "ahead" has an entry for each batch that a wrapper holds, "tape" is the state of the `SamplerRecording`, and
         "main" is the state of a stream that is read in this process. "progress" says which samples all ranks together
@@ -215,16 +236,21 @@ class LoaderIterator:
         """
         with self._lock:
             pool = self._pool
-            held = [result for result in self._unconsumed if result.has_batch]
+            results, consumed, last_consumed = list(self._unconsumed), self._consumed_count, self._last_consumed
+            if before_recent:
+                results, consumed = [*self._recent, *results], consumed - len(self._recent)
+            else:
+                last_consumed = last_consumed | {result.worker: result for result in self._recent}
+            held = [result for result in results if result.has_batch]
             state: dict[str, Any] = {
                 "kind": self._kind.value,
-                "consumed": self._consumed_count,
+                "consumed": consumed,
                 "ahead": [None] * len(held),
                 "ended": self._ended,
                 "tape": None,
                 "main": None,
                 "seed": None,
-                "workers": [self._worker_state(worker) for worker in range(pool.size)],
+                "workers": [self._worker_state(worker, last_consumed) for worker in range(pool.size)],
             }
             if self._recording is not None:
                 state["tape"] = self._recording.state()
@@ -239,6 +265,11 @@ class LoaderIterator:
             elif self._recording is None:
                 state["main"] = pool.reader.state()
             return state
+
+    def _keep_recent(self, batches: int) -> None:
+        while self._recent and (not batches or self.recent_count() > batches):
+            result = self._recent.popleft()
+            self._last_consumed[result.worker] = result
 
     def _task_items(self) -> Iterator[Any]:
         if self._recording is None:
@@ -310,10 +341,10 @@ class LoaderIterator:
         self._ended = True
         raise StopIteration
 
-    def _worker_state(self, worker: int) -> Any:
+    def _worker_state(self, worker: int, last_consumed: Mapping[int, TaskResult]) -> Any:
         # A stream without state is read again from the start of the epoch, so that is the state that it needs.
-        if worker in self._last_consumed and self._kind is not DatasetKind.STREAM:
-            return self._last_consumed[worker].state()
+        if worker in last_consumed and self._kind is not DatasetKind.STREAM:
+            return last_consumed[worker].state()
         if worker < len(self._initial_worker_states):
             return self._initial_worker_states[worker]
         return None

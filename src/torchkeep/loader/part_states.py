@@ -4,10 +4,12 @@ A part is a sampler, a dataset, a transform or a `collate_fn`. Its path, such as
 """
 
 import copy
+import ctypes
 import pickle
 import random
+import struct
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from torchkeep.loader.datasets_private import is_hub_stream
-from torchkeep.state.randomness import from_bytes, host_state, pack_arrays, set_host_state, to_bytes, unpack_arrays
+from torchkeep.state.randomness import from_bytes, pack_arrays, set_host_state, to_bytes, unpack_arrays
 
 Snapshot = dict[str, Any]
 """States by name: "python", "numpy", "torch", and paths such as "order.sampler.generator"."""
@@ -24,6 +26,45 @@ _GLOBAL_GENERATORS = ("python", "numpy", "torch")
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _INNER_PART_NAMES = ("sampler", "batch_sampler", "samplers", "dataset", "datasets", "transform", "transforms")
 _COUNTER_NAMES = ("epoch", "iteration")
+_BIT_GENERATORS = {
+    kind.__name__: kind
+    for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+}
+
+_PYTHON_GENERATOR: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_PYTHON_MEMORY = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
+    id(_PYTHON_GENERATOR) + object.__basicsize__
+)
+"""The fields of the C object behind the functions of `random`, which are its words and its position."""
+_MT19937_BYTES = 625 * 4  # NumPy's words and position.
+
+_last_read: dict[str, tuple[Any, Any]] = {}
+"""For a global generator: a mark that changes whenever it moves, and its state when it had that mark."""
+
+
+def global_states() -> Snapshot:
+    """Return what `host_state` does, quickly enough to be called with every batch.
+
+    Python and NumPy hand out a state word by word, which takes 50 times as long as a copy of the generator's memory.
+    So that memory serves as a mark, and they are asked only when it has changed.
+    """
+    python_mark = (_PYTHON_MEMORY.raw, _PYTHON_GENERATOR.gauss_next)
+    python = _read_if_moved("python", python_mark, _PYTHON_GENERATOR)
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    numpy_mark: object = object()
+    if type(bits) is np.random.MT19937:
+        numpy_mark = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    numpy = _read_if_moved("numpy", numpy_mark, np.random)
+    if numpy["has_gauss"]:
+        _last_read.pop("numpy", None)  # The spare normal number is kept elsewhere, and drawing it moves nothing.
+    return {"python": python, "numpy": numpy, "torch": to_bytes(torch.get_rng_state())}
+
+
+def _read_if_moved(name: str, mark: Any, generator: Any) -> Any:
+    last = _last_read.get(name)
+    if last is None or last[0] != mark:
+        last = _last_read[name] = (mark, _generator_state(generator))
+    return last[1]
 
 
 def walk_parts(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -88,20 +129,34 @@ class PartStates:
     def __init__(
         self, roots: Mapping[str, Any], holders: Mapping[str, Any] | None = None, *, replays: bool = False
     ) -> None:
+        _last_read.clear()  # A resume may have brought back a spare normal number.
+        self._parts = dict(holders or {})
         self._stateful_parts: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
         self._counters: dict[str, tuple[Any, str]] = {}  # The part, and the name of its attribute.
-        if holders is not None:
-            for path, holder in holders.items():
-                self._find_attributes(path, holder)
         for path, part in walk_parts(roots):
+            self._parts[path] = part
             if is_trusted(part, replays=replays):
                 self._stateful_parts[path] = part
-            self._find_attributes(path, part)
+        for path, part in self._parts.items():
+            for name in _COUNTER_NAMES:
+                if type(getattr(part, "__dict__", {}).get(name)) is int:
+                    self._counters[f"{path}.{name}"] = (part, name)
+        self.find_generators()
+
+    def find_generators(self) -> dict[str, Any]:
+        """Look for the generators again, since a part may make one when it is first used. Return them by path."""
+        self._generators = {
+            f"{path}.{name}": value
+            for path, part in self._parts.items()
+            for name, value in list(getattr(part, "__dict__", {}).items())
+            if _is_generator(value)
+        }
+        return self._generators
 
     def generators(self) -> Snapshot:
         """Return the states of the generators alone, global ones included. These states compare with `==`."""
-        return host_state() | self.own_generators()
+        return global_states() | self.own_generators()
 
     def own(self) -> Snapshot:
         """Return every state but those of the global generators."""
@@ -111,15 +166,15 @@ class PartStates:
     def counters(self) -> Snapshot:
         return {path: getattr(part, name) for path, (part, name) in self._counters.items()}
 
-    def own_generators(self) -> Snapshot:
-        return {path: _generator_state(generator) for path, generator in self._generators.items()}
+    def own_generators(self, is_wanted: Callable[[str], bool] = bool) -> Snapshot:
+        return {path: _generator_state(each) for path, each in self._generators.items() if is_wanted(path)}
 
     def snapshot(self) -> Snapshot:
         """Return every state."""
-        return host_state() | self.own()
+        return global_states() | self.own()
 
     def restore(self, snapshot: Mapping[str, Any], *, only_changed: bool = False) -> None:
-        """Set whatever `snapshot` names.
+        """Set whatever `snapshot` names, and make the generators that the parts have not made yet.
 
         Some objects keep a loaded state for their next `__iter__`. `only_changed` spares those that are already right.
         """
@@ -132,19 +187,33 @@ class PartStates:
         for path, (part, name) in self._counters.items():
             if path in snapshot:
                 setattr(part, name, snapshot[path])
+        for path in snapshot.keys() - self._generators.keys():
+            self._add_generator(path, snapshot[path])
         for path, generator in self._generators.items():
             if path in snapshot:
                 _set_generator_state(generator, snapshot[path])
-        global_states = {name: snapshot[name] for name in _GLOBAL_GENERATORS if name in snapshot}
-        if global_states:
-            set_host_state(host_state() | global_states)
+        saved_globals = {name: snapshot[name] for name in _GLOBAL_GENERATORS if name in snapshot}
+        if saved_globals:
+            set_host_state(global_states() | saved_globals)
+            _last_read.clear()
 
-    def _find_attributes(self, path: str, part: Any) -> None:
-        for name, value in getattr(part, "__dict__", {}).items():
-            if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
-                self._generators[f"{path}.{name}"] = value
-            elif name in _COUNTER_NAMES and type(value) is int:
-                self._counters[f"{path}.{name}"] = (part, name)
+    def _add_generator(self, path: str, state: Any) -> None:
+        part_path, _, name = path.rpartition(".")
+        part = self._parts.get(part_path)
+        # torch's own classes make none later. If one of them lacks its generator, the script has taken that away.
+        if part is None or type(part).__module__.startswith("torch.") or path in self._parts:
+            return
+        generator = _new_generator(state)
+        if generator is None:
+            return
+        if getattr(part, name, None) is None:
+            vars(part)[name] = generator
+        if isinstance(vars(part).get(name), type(generator)):
+            self._generators = {**self._generators, path: vars(part)[name]}
+
+
+def _is_generator(value: Any) -> bool:
+    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -159,10 +228,26 @@ def _generator_state(generator: Any) -> Any:
         return to_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return pack_arrays(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, np.random.RandomState) or generator is np.random:
         return pack_arrays(generator.get_state(legacy=False))
     version, words, gauss = generator.getstate()
-    return {"version": version, "words": np.array(words, dtype="<u4").tobytes(), "gauss": gauss}
+    return {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss}
+
+
+def _new_generator(state: Any) -> Any:
+    """Return a generator of the kind that has such a state, or None if it is not a generator's."""
+    if isinstance(state, bytes) and len(state) == len(torch.get_rng_state()):
+        return torch.Generator()
+    if not isinstance(state, Mapping):
+        return None
+    if state.keys() == {"version", "words", "gauss"}:
+        return random.Random(0)
+    if state.get("bit_generator") not in _BIT_GENERATORS:
+        return None
+    bits = _BIT_GENERATORS[state["bit_generator"]](0)
+    if "has_gauss" in state:
+        return np.random.RandomState(bits)
+    return np.random.Generator(bits)
 
 
 def _set_generator_state(generator: Any, state: Any) -> None:

@@ -8,21 +8,20 @@ from typing import Any
 from torchkeep.errors import warn, warn_inexact
 from torchkeep.loader.changed_attributes import Changes
 from torchkeep.loader.datasets_private import has_whole_state, repeats_random_numbers
-from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator
+from torchkeep.loader.loader_iterator import MOST_REDONE, DatasetKind, LoaderIterator
 from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pipeline import IteratorOverride, IteratorSource, Pipeline
 from torchkeep.loader.replaying import announce_replay, batch_fingerprint
 from torchkeep.loader.sampling import SamplerRecording, plain_recording
 from torchkeep.loader.wrapper_feed import WrapperFeed
 
-_CHECKED_BATCHES = 4
-
 
 class PassReader:
     """Reads the batches of one pass, and can say where it is.
 
     A `DataLoader` is read by a `LoaderIterator`, directly or through the user's wrapper, and its state is stored under
-    "feed". Any other iterable is read by a `SamplerRecording`, and its state is stored under "replay".
+    "feed". Any other iterable is read by a `SamplerRecording`, and its state is stored under "replay". So is
+    a pass that is resumed after its wrapper has fallen out of step with the `DataLoader`.
     """
 
     def __init__(self, pipeline: Pipeline, *, nested: bool) -> None:
@@ -34,17 +33,17 @@ class PassReader:
         self._override: IteratorOverride | None = None
         self._feed: WrapperFeed | None = None
         self._start: Snapshot = {}  # With a wrapper, the states from which the pass could be replayed.
-        self._may_be_replayed = pipeline.kind in (DatasetKind.STREAM, DatasetKind.UNKNOWN)
-        self._fingerprints: deque[int] = deque(maxlen=_CHECKED_BATCHES)
+        self._checks_batches = pipeline.has_wrapper or pipeline.kind in (DatasetKind.STREAM, DatasetKind.UNKNOWN)
+        self._fingerprints: deque[int] = deque(maxlen=MOST_REDONE - 1)
+        self._generators_at_start: dict[str, Any] = {}
+        self._awaits_first_batch = not nested
         self.attributes_at_start: Changes = {}
-        self.inner_workers_at_start: Mapping[str, Any] | None = None
+        self.workers_at_start: Mapping[str, Any] | None = None
 
     def begin(self, *, will_skip: int = 0) -> None:
         """Start at the beginning of an epoch."""
         pipeline = self._pipeline
-        if not self._nested:
-            pipeline.note_new_pass()
-            self._note_start()
+        self._note_start()
         if pipeline.data_loader is None:
             self._read_by_recording().open()
         elif pipeline.has_wrapper:
@@ -58,10 +57,13 @@ class PassReader:
         """Start where the loader's `state` was. Getting there disturbs the parts, so they are then put back."""
         pipeline, saved = self._pipeline, state["pass"]
         pipeline.attributes.update(state.get("attributes", {}))  # The loop may have shuffled a list once more.
-        pipeline.note_new_pass()
         self._note_start()
+        redo = saved.get("redo")
+        position = state["position"]
+        if redo is not None:
+            saved, position = {**saved, **redo}, position - redo["count"]
         try:
-            self._seek(saved, state["position"], will_skip)
+            self._seek(saved, position, will_skip)
         finally:
             pipeline.attributes.update(saved.get("counters", {}))
             own = state["own"]
@@ -69,37 +71,31 @@ class PassReader:
                 # The wrapper is about to start from the top, so its counters must be those of the start.
                 own = own | {path: value for path, value in self._start.items() if path.startswith("wrapper")}
             pipeline.part_states.restore({**own, **generators}, only_changed=True)
-        self._warn_if_batches_differ(saved.get("batches"))
-        if not pipeline.has_wrapper or self._loader_iterator is None:
-            return
-
-        self._feed = WrapperFeed(pipeline, self._open_loader_iterator)
-        self._feed.resume(saved, self._start)
-        if not self._loader_iterator.is_exhausted():
-            self._open_wrapper()
-            return
-        # The wrapper may count its passes as they end, so it runs. But many assume a first batch, and then fail.
-        with suppress(Exception):
-            self._open_wrapper()
-            next(self._batches)
-            next(self._batches)  # The first may have been a placeholder for the batch that it expected to hold.
-        self._remove_override()
-        self._feed.wrapper_returned()
-        self._batches = self._loader_iterator
+            pipeline.part_states.find_generators()
+            pipeline.part_states.restore(saved.get("made", {}))
+        if pipeline.has_wrapper and self._loader_iterator is not None:
+            self._resume_wrapper(saved, self._loader_iterator)
+        else:
+            self._warn_if_replay_differs(saved.get("batches"))
 
     def next_batch(self) -> Any:
         try:
-            batch = next(self._batches)
-        finally:
-            # A wrapper that is a generator asks for the loader's iterator only with its first batch.
-            if self._override is not None:
-                self._remove_override()
-            if self._feed is not None:
-                self._feed.wrapper_returned()
-        if self._loader_iterator is not None and not self._loader_iterator.consume():
-            # The wrapper's batches are not the loader's, so the loader's place says nothing.
-            self._loader_iterator = None
-        if self._may_be_replayed:
+            batch = self._read()
+        except StopIteration:
+            if not self._nested:
+                self._pipeline.kept_iterators.pass_ran_out()
+            raise
+        if self._awaits_first_batch:
+            self._awaits_first_batch = False
+            self._pipeline.kept_iterators.first_batch_given()
+            self._pipeline.part_states.find_generators()
+        if self._feed is not None:
+            self._feed.count_batch()
+            if not self._feed.is_in_step:
+                self._loader_iterator = None  # Its place no longer says where training is.
+        elif self._loader_iterator is not None:
+            self._loader_iterator.consume()
+        if self._checks_batches:
             self._note_batch(batch)
         return batch
 
@@ -121,28 +117,77 @@ class PassReader:
 
     def state(self, position: int) -> dict[str, Any]:
         state: dict[str, Any] = {"counters": self._pipeline.attributes.counters(of_wrappers=False)}
-        if self._may_be_replayed:
+        if self._checks_batches:
             state["batches"] = list(self._fingerprints)
         if self._recording is not None:
             return state | {"replay": self._recording.state()}
         if self._loader_iterator is None:
-            return state | {"replay": plain_recording(self._start, position)}
+            before_latest = [] if self._feed is None else self._feed.generators_before_latest()
+            return state | {"replay": plain_recording(self._start, position, before_latest)}
+        state |= {"feed": self._loader_iterator.state(), "start": self._start}
         if self._feed is not None:
-            state |= self._feed.state(self._loader_iterator.held_count())
-        return state | {"feed": self._loader_iterator.state(), "start": self._start}
+            state |= self._feed.state(state["feed"]) | {"redo": self._feed.state_to_redo(position)}
+        return state
+
+    def generators_made(self) -> list[str]:
+        """Return the paths of the generators that the parts have made during this pass."""
+        generators = self._pipeline.part_states.find_generators()
+        return [path for path, each in generators.items() if self._generators_at_start.get(path) is not each]
 
     def close(self) -> None:
         """Let go of the iterators, which stops workers that are not persistent."""
         self._remove_override()
+        if self._feed is not None:
+            self._feed.is_in_step = False  # The wrapper may keep it, and then nobody counts its batches.
         self._batches = iter(())
         self._loader_iterator = None
         self._recording = None
         self._feed = None
 
     def _note_start(self) -> None:
-        self.attributes_at_start = self._pipeline.attributes.changes()
-        if self._pipeline.data_loader is None:
-            self.inner_workers_at_start = self._pipeline.lasting_workers_state()
+        pipeline = self._pipeline
+        self._generators_at_start = pipeline.part_states.find_generators()
+        if self._nested:
+            return
+        pipeline.note_new_pass()
+        self.attributes_at_start = pipeline.attributes.changes()
+        if pipeline.data_loader is None or pipeline.has_wrapper:
+            self.workers_at_start = pipeline.lasting_workers_state()
+
+    def _read(self) -> Any:
+        if self._feed is None:
+            return next(self._batches)
+        self._feed.wrapper_is_called()
+        try:
+            return next(self._batches)
+        finally:
+            # A wrapper that is a generator asks for the loader's iterator only with its first batch.
+            self._remove_override()
+            self._feed.wrapper_returned()
+
+    def _resume_wrapper(self, saved: Mapping[str, Any], iterator: LoaderIterator) -> None:
+        feed = self._feed = WrapperFeed(self._pipeline, self._open_loader_iterator)
+        feed.resume(saved, self._start)
+        self._fingerprints.clear()  # They are of the loader's batches, not the wrapper's.
+        if saved.get("redo") is not None:
+            gave_all = feed.redo(saved, self._open_wrapper, self.next_batch)
+            if not gave_all or self._batches_differ(saved["batches"]):
+                warn_inexact(
+                    f"{self._pipeline.full_name()} did not give its last saved batches again, so the resume is not "
+                    "exact and this epoch may repeat or miss samples. If it drops, mixes or counts batches, use "
+                    "`resumable(loader, replay=True)` from the start of a run. Otherwise give its randomness a seed."
+                )
+        elif not iterator.is_exhausted():
+            self._open_wrapper()
+        else:
+            # The wrapper may count its passes as they end, so it runs. But many assume a first batch, and then fail.
+            with suppress(Exception):
+                self._open_wrapper()
+                next(self._batches)
+                next(self._batches)  # The first may have been a placeholder for the batch that it expected to hold.
+            self._remove_override()
+            feed.wrapper_returned()
+            self._batches = iterator
 
     def _note_batch(self, batch: Any) -> None:
         self._fingerprints.append(batch_fingerprint(batch))
@@ -178,8 +223,8 @@ class PassReader:
         if self._pipeline.replay:
             reason, advice = f"The loader over {name} has `replay=True`", "Leave that out to resume sooner."
         elif whole:
-            reason = f"The place of the loader over {name} cannot be set directly"
-            advice = "A single, unchanged DataLoader resumes at once."
+            reason = f"The place in {self._pipeline.full_name()} cannot be set directly"
+            advice = "A single DataLoader resumes at once, also inside a wrapper that gives one batch for each."
         else:
             reason = f"The iterable dataset {name} has no `state_dict` that holds all of its state"
             advice = "Give it one, or shuffle a Hugging Face stream before `map` and `filter`, to resume sooner."
@@ -199,22 +244,27 @@ class PassReader:
                 f"first {position} batches are replayed: read again and dropped, without being decoded or mapped."
             )
 
-    def _warn_if_batches_differ(self, saved: list[int] | None) -> None:
+    def _batches_differ(self, saved: list[int]) -> bool:
+        return any(now != then for now, then in zip(reversed(self._fingerprints), reversed(saved), strict=False))
+
+    def _warn_if_replay_differs(self, saved: list[int] | None) -> None:
         """Compare the last batches of a replay with those that training had."""
-        if not saved or not self._fingerprints:
+        if not saved or not self._batches_differ(saved):
             return
-        # A wrapper may change the batches, and only the loader inside it was replayed.
-        was_comparable = self._recording is not None or not self._pipeline.has_wrapper
-        if was_comparable and list(self._fingerprints)[-len(saved) :] != list(saved):
-            warn_inexact(
-                f"The replay of {self._pipeline.name()} gave other batches than the saved run had, so the resume is "
-                "not exact and this epoch may repeat or miss samples. Give every shuffle in it a seed."
-            )
+        advice = "Give every shuffle in it a seed."
+        if self._pipeline.has_wrapper:
+            advice = "Use `resumable(loader, replay=True)` from the start of a run."
+        warn_inexact(
+            f"The replay of {self._pipeline.full_name()} gave other batches than the saved run had, so the resume is "
+            f"not exact and this epoch may repeat or miss samples. {advice}"
+        )
 
     def _read_by_recording(self) -> SamplerRecording:
         pipeline = self._pipeline
         iterable = pipeline.iterable
         sources = [inner for inner in pipeline.inner_loaders.values() if isinstance(inner, IteratorSource)]
+        if pipeline.has_wrapper and pipeline.iterators is not None:
+            sources.append(pipeline.iterators)
         if sources:
             iterable = _ThroughOurIterators(iterable, sources)
         self._recording = SamplerRecording(iterable, pipeline.part_states, yields_indices=False)

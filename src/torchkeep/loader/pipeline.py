@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, RandomSampler, SequentialSampler
 
-from torchkeep.loader.changed_attributes import ChangedAttributes
-from torchkeep.loader.datasets_private import is_hub_stream, node_count
+from torchkeep.loader.changed_attributes import ChangedAttributes, KeptIterators
+from torchkeep.loader.datasets_private import is_hub_stream, node_count, seeds_of
 from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, dataset_kind, outermost_sampler
 from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
 from torchkeep.loader.sampling import Division, division_of
@@ -47,10 +47,8 @@ class Pipeline:
             self._take_over_inner_loaders()
         self.attributes = ChangedAttributes()
         self.find_parts()
-        self._iterators_at_last_pass = self.attributes.kept_iterators()
+        self.kept_iterators = KeptIterators(self.attributes)
         self._has_had_pass = False  # Until then, whatever changes an attribute is the script's configuration.
-        self.unsaved: list[str] = []
-        """The names of attributes that carry state from pass to pass and cannot be saved."""
 
     def find_parts(self) -> None:
         """Look for the parts that have state, which the user may have replaced since the last pass."""
@@ -69,11 +67,8 @@ class Pipeline:
         self.attributes.watch({path: part for path, part in (holders | watched).items() if hasattr(part, "__dict__")})
 
     def note_new_pass(self) -> None:
-        """Look for iterators in attributes that the parts do not make anew for each pass."""
         self._has_had_pass = True
-        iterators = self.attributes.kept_iterators()
-        self.unsaved = [name for name, kept in iterators.items() if self._iterators_at_last_pass.get(name) is kept]
-        self._iterators_at_last_pass = iterators
+        self.kept_iterators.pass_began()
 
     def dataset(self) -> Any:
         return getattr(self._innermost(), "dataset", None)
@@ -84,6 +79,12 @@ class Pipeline:
         if dataset is None:
             return type(self.iterable).__name__
         return type(dataset).__name__
+
+    def full_name(self) -> str:
+        """Return what a message calls the data together with its wrapper."""
+        if not self.has_wrapper:
+            return self.name()
+        return f"{type(self.iterable).__name__} over {self.name()}"
 
     def seeks_in_hub_stream(self) -> bool:
         return self.kind is DatasetKind.STREAM_WITH_STATE and is_hub_stream(self.dataset())
@@ -111,6 +112,7 @@ class Pipeline:
             "workers": None,
             "persistent": None,
             "ranks": self._share_count(),
+            "seed": seeds_of([part for _, part in walk_parts({"dataset": self.dataset()}) if is_hub_stream(part)]),
         }
         loader = self.data_loader
         if loader is None:
@@ -144,7 +146,8 @@ class Pipeline:
             inner.load(workers.get("inner", {}).get(path))
         self.find_parts()
         if "attributes" in state and self._has_had_pass:  # The first release saved none.
-            self.attributes.undo_changes(but=state["attributes"])
+            self.attributes.undo_changes(but=state["attributes"], saved_generators=state["own"])
+            self.part_states.find_generators()
         self.attributes.update(state.get("attributes", {}))
         self.part_states.restore(state["own"])
 

@@ -1,5 +1,6 @@
 """What goes with a replay, which reads an epoch again up to the saved position: a notice, a bar and a check."""
 
+import dataclasses
 import sys
 import threading
 import zlib
@@ -53,14 +54,18 @@ def _sample_of(value: Any, depth: int) -> bytes:
         # Reading from a device would make training wait for it.
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided or value.is_nested:
             return b""
-        step = value.numel() // _MOST_NUMBERS + 1
-        return repr(value.detach().reshape(-1)[::step].tolist()).encode()
+        try:
+            value = value.numpy(force=True)
+        except TypeError:  # NumPy lacks this type.
+            return repr(value.detach().reshape(-1)[:: value.numel() // _MOST_NUMBERS + 1].tolist()).encode()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.flat[:: value.size // _MOST_NUMBERS + 1].tobytes()
     if isinstance(value, str | bytes):
         return repr(value[:_MOST_NUMBERS]).encode()
     if isinstance(value, int | float):
         return repr(value).encode()
+    if dataclasses.is_dataclass(value):
+        value = getattr(value, "__dict__", None)
     if isinstance(value, Mapping):
         # Names such as "__url__" say where a sample came from, which may be another place after a restart.
         value = [value[name] for name in sorted(value, key=str) if not str(name).startswith(("__url", "__local"))]

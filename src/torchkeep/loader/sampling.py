@@ -9,7 +9,7 @@ that order, and a few values say how to make the order again.
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -175,9 +175,11 @@ class SamplerRecording:
         )
 
 
-def plain_recording(start: Snapshot, count: int) -> dict[str, Any]:
-    """Return the state of a recording that knows only where the iteration began and how far it went."""
-    return {"start": start, "notes": [], "complete": False, "count": count, "ended": False, "check": None}
+def plain_recording(start: Snapshot, count: int, before_latest: Sequence[Snapshot] = ()) -> dict[str, Any]:
+    """Return the state of a recording that knows only the states at its start, and before its latest items."""
+    first = count - len(before_latest)
+    notes = [{"item": item, "generators": states} for item, states in enumerate(before_latest, first)]
+    return {"start": start, "notes": notes, "complete": False, "count": count, "ended": False, "check": None}
 
 
 def cut_recording(saved: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -192,7 +194,7 @@ def _name_of(sampler: Any) -> str:
 
 
 def _draws_only_for_first_item(sampler: Any) -> bool:
-    """Return whether this is one of the usual samplers, which are spared the 0.2 ms that watching an item costs."""
+    """Return whether this is one of the usual samplers, which are spared the cost of watching each item."""
     if type(sampler) is BatchSampler:
         sampler = sampler.sampler
     if type(sampler) is RandomSampler:

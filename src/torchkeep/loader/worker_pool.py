@@ -40,20 +40,20 @@ class TaskResult:
     """What came of a task, apart from the batch. It is not a container, so that `pin_memory` leaves it alone."""
 
     def __init__(
-        self, worker: int, *, has_batch: bool, stream_ended: bool = False, pickled_state: bytes | None = None
+        self, worker: int, *, has_batch: bool, stream_ended: bool = False, state: dict[str, Any] | bytes | None = None
     ) -> None:
         self.worker = worker
         self.has_batch = has_batch
         self.stream_ended = stream_ended
-        self._pickled_state = pickled_state
+        self._state = state
         self.attributes: Changes | None = None
         """What a persistent worker's stream has changed, with the first and the last task of a pass."""
 
     def state(self) -> dict[str, Any] | None:
-        if self._pickled_state is None:
-            return None
+        if not isinstance(self._state, bytes):
+            return self._state
         # These bytes came from our own worker a moment ago; they are never stored.
-        return pickle.loads(self._pickled_state)
+        return pickle.loads(self._state)
 
 
 class BatchReader(Dataset[tuple[Any, TaskResult]]):
@@ -110,7 +110,9 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
         return self._part_states
 
     def state(self) -> dict[str, Any]:
-        state = {"sources": self.part_states().snapshot(), "stream": self._stream}
+        part_states = self.part_states()
+        part_states.find_generators()
+        state = {"sources": part_states.snapshot(), "stream": self._stream}
         if self._attributes is not None:
             state["counters"] = self._attributes.counters(of_wrappers=False)
         return state
@@ -142,9 +144,9 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
             return None, TaskResult(NO_WORKER, has_batch=False)
         if self.items_are_batches:
             return task.item, TaskResult(0, has_batch=True)
-        pickled_state = None
+        state: dict[str, Any] | bytes | None = None
         if self.reports_state_before_read:
-            pickled_state = pickle.dumps(self.state())
+            state = self.state()
 
         begins_stream = False
         if isinstance(self._dataset, IterableDataset):
@@ -161,9 +163,9 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
         if worker_info is not None:
             worker = worker_info.id
             # Pickled at once, because the queue sends it later, from a thread, when the dataset has moved on.
-            pickled_state = pickle.dumps(self.state())
+            state = pickle.dumps(self.state())
         stream_ended = self._stream == "ended"
-        result = TaskResult(worker, has_batch=has_batch, stream_ended=stream_ended, pickled_state=pickled_state)
+        result = TaskResult(worker, has_batch=has_batch, stream_ended=stream_ended, state=state)
         if self._attributes is not None and self._is_persistent and self._replays and (begins_stream or stream_ended):
             result.attributes = self._attributes.changes()
         return batch, result

@@ -1,8 +1,11 @@
 """Bring a wrapper, such as a prefetcher, back to where it was, although its `__iter__` has to start from the top.
 
-A resumed wrapper does two things again that the unbroken run did earlier: whatever comes before it asks for the
+A resumed wrapper does some things again that the unbroken run did earlier: whatever comes before it asks for the
 loader's iterator, and its work on the batches that it held. For both, the generators are lent the states that they had
 back then, and get their own states back as soon as the wrapper has caught up.
+
+It also redoes the last batches that training took. That brings back what it remembers of the batch before, and shows
+whether it can be resumed at all: one that shuffles or drops batches does not give the same ones again.
 """
 
 import threading
@@ -11,24 +14,31 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torchkeep.loader.changed_attributes import Changes
-from torchkeep.loader.loader_iterator import LoaderIterator
-from torchkeep.loader.part_states import Snapshot
+import torch
+
+from torchkeep.loader.changed_attributes import Changes, is_wrapper
+from torchkeep.loader.loader_iterator import MOST_REDONE, LoaderIterator
+from torchkeep.loader.part_states import Snapshot, global_states
 from torchkeep.loader.pipeline import Pipeline
-from torchkeep.state.randomness import GlobalGenerators
+from torchkeep.state.randomness import GlobalGenerators, to_bytes
 
 
 class WrapperFeed(Iterator[Any]):
-    """What a wrapper gets from `iter(loader)`. It notes what the wrapper draws for each batch that it is given."""
+    """What a wrapper gets from `iter(loader)`. It notes the generators' states for each batch that it gives."""
 
     def __init__(self, pipeline: Pipeline, open_iterator: Callable[[], LoaderIterator]) -> None:
         self._pipeline = pipeline
         self._open_iterator = open_iterator
         self._iterator: LoaderIterator | None = None
         self._thread = threading.current_thread()  # What another thread draws cannot be repeated in any case.
-        self._notes: deque[Snapshot | None] = deque()  # For each batch given: the generators, if it drew from them.
-        self._at_delivery: Snapshot | None = None
-        self._holds_batches = True  # Until that is known.
+        self._notes: deque[Snapshot | None] = deque()  # The generators just after each of the latest batches.
+        self._accelerator = _accelerator_in_use()
+        self._lookahead: int | None = None  # The number of batches that the wrapper read for its first.
+        self._is_read_by_thread = False
+        self.is_in_step = True
+        """Whether the wrapper gives one batch for each that it reads, apart from a fixed number that it holds."""
+        self._call: dict[str, Any] = {}  # The generators and the wrapper's counters when it was asked for a batch.
+        self._calls: deque[dict[str, Any]] = deque(maxlen=2 * MOST_REDONE)  # The same for its latest batches.
         self._start: Snapshot = {}
         self._saved_notes: deque[Snapshot | None] = deque()
         self._saved_counters: Changes | None = None
@@ -39,7 +49,7 @@ class WrapperFeed(Iterator[Any]):
         held = len(saved["feed"]["ahead"])
         self._saved_notes = deque(saved.get("drawn", [None] * held)[:held])
         self._saved_counters = saved.get("wrapper_counters")
-        generators = self._pipeline.part_states.generators()
+        generators = self._generators()
         self._start = {name: state for name, state in start.items() if name in generators}
 
     def iterate_wrapper(self) -> Iterator[Any]:
@@ -48,11 +58,28 @@ class WrapperFeed(Iterator[Any]):
         try:
             batches = iter(self._pipeline.iterable)
         finally:
-            self._finish_note()
             self._give_back()
         if self._iterator is None and self._start:
             return self._starting_lazily(batches)
         return batches
+
+    def redo(self, saved: Mapping[str, Any], open_wrapper: Callable[[], None], next_batch: Callable[[], Any]) -> bool:
+        """Have the wrapper give the batches before the saved place again. Return False if it had too few."""
+        own_states = self._generators()
+        try:
+            open_wrapper()
+            next_batch()
+            for call in saved["calls"][len(saved["calls"]) - saved["count"] + 1 :]:
+                self._set_generators(call["generators"])
+                self._pipeline.attributes.update(call["counters"])
+                next_batch()
+        except StopIteration:
+            return False
+        finally:
+            self._set_generators(own_states)
+        self._calls = deque(saved["calls"], self._calls.maxlen)
+        self._pipeline.attributes.update(saved["wrapper_counters"])
+        return True
 
     def open(self) -> "WrapperFeed":
         """Answer the wrapper's call of `iter(loader)`."""
@@ -65,11 +92,17 @@ class WrapperFeed(Iterator[Any]):
         assert self._iterator is not None
         return len(self._iterator)
 
+    def __length_hint__(self) -> int:
+        """Return 0 if the loader is known to have no batch left."""
+        return int(self._iterator is not None and not self._iterator.has_given_all())
+
     def __next__(self) -> Any:
         assert self._iterator is not None
+        if not self.is_in_step:
+            return self._iterator.take()
         if threading.current_thread() is not self._thread:
+            self._is_read_by_thread = True
             return next(self._iterator)
-        self._finish_note()
         self._give_back()
         if self._saved_notes:
             note = self._saved_notes.popleft()
@@ -79,25 +112,54 @@ class WrapperFeed(Iterator[Any]):
             return batch
         self._restore_counters()
         batch = next(self._iterator)
-        if self._holds_batches:
-            self._at_delivery = self._generators()
+        self._notes.append(self._generators())
         return batch
+
+    def wrapper_is_called(self) -> None:
+        self._call = {
+            "generators": self._generators(),
+            "counters": self._pipeline.attributes.counters(of_wrappers=True),
+        }
 
     def wrapper_returned(self) -> None:
         """Take note that the wrapper has yielded a batch, or has ended."""
-        self._finish_note()
         self._give_back()
         self._restore_counters()
-        if self._iterator is not None:
-            held = self._iterator.held_count()  # The batch just yielded is among them.
-            self._holds_batches = held > 1
-            while len(self._notes) > held:
-                self._notes.popleft()
 
-    def state(self, held: int) -> dict[str, Any]:
+    def count_batch(self) -> None:
+        """Record that training has taken a batch of the wrapper, and see whether that is still in step."""
+        self._calls.append(self._call)
+        if not self.is_in_step:
+            return
+        if self._iterator is None:
+            self.is_in_step = False
+            return
+        held = self._iterator.held_count()  # The batch just yielded is among them.
+        if self._lookahead is None:
+            self._lookahead = held
+            self._accelerator = _accelerator_in_use()
+        has_dropped = held > self._lookahead and not self._is_read_by_thread
+        self.is_in_step = self._iterator.consume() and not has_dropped
+        while len(self._notes) > held + MOST_REDONE:
+            self._notes.popleft()
+
+    def state(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `resume` needs, given the state of the loader's iterator."""
+        held = len(feed["ahead"])
         notes = [*self._notes, *self._saved_notes][::-1][:held][::-1]
         counters = self._saved_counters or self._pipeline.attributes.counters(of_wrappers=True)
-        return {"drawn": [None] * (held - len(notes)) + notes, "wrapper_counters": counters}
+        return {"feed": feed, "drawn": [None] * (held - len(notes)) + notes, "wrapper_counters": counters}
+
+    def state_to_redo(self, position: int) -> dict[str, Any] | None:
+        """Return what `resume` and then `redo` need, or None if the latest batches cannot be read again."""
+        count = min(position, MOST_REDONE)
+        if self._iterator is None or not count or self._iterator.recent_count() != count:
+            return None
+        return self.state(self._iterator.state(before_recent=True)) | {"count": count, "calls": list(self._calls)}
+
+    def generators_before_latest(self) -> list[Snapshot]:
+        """Return the states of the generators before each of the wrapper's latest batches."""
+        return [call["generators"] for call in self._calls]
 
     def _starting_lazily(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield the batches of a wrapper that is a generator, and so does nothing until it is asked for one."""
@@ -108,20 +170,15 @@ class WrapperFeed(Iterator[Any]):
                 yield next(batches)
 
     def _generators(self) -> Snapshot:
-        return GlobalGenerators().state_dict() | self._pipeline.part_states.own_generators()
+        states = global_states() | self._pipeline.part_states.own_generators(_belongs_to_wrapper)
+        if self._accelerator is not None:
+            device_state = getattr(torch, self._accelerator).get_rng_state()
+            states["accelerator"] = {"type": self._accelerator, "state": to_bytes(device_state)}
+        return states
 
     def _set_generators(self, states: Snapshot) -> None:
         GlobalGenerators().load_state_dict(states)
-        self._pipeline.part_states.restore({name: states[name] for name in states if "." in name})
-
-    def _finish_note(self) -> None:
-        before, self._at_delivery = self._at_delivery, None
-        if before is None:
-            return
-        if self._generators() == before:
-            self._notes.append(None)
-        else:
-            self._notes.append(before)
+        self._pipeline.part_states.restore(states)
 
     def _lend(self, states: Snapshot | None) -> None:
         if states:
@@ -137,3 +194,12 @@ class WrapperFeed(Iterator[Any]):
         counters, self._saved_counters = self._saved_counters, None
         if counters is not None:
             self._pipeline.attributes.update(counters)
+
+
+def _belongs_to_wrapper(generator_path: str) -> bool:
+    """Return whether a generator is a wrapper's own. The loader's `generator` is for its sampler and its workers."""
+    return is_wrapper(generator_path.rpartition(".")[0]) and generator_path != "loader.generator"
+
+
+def _accelerator_in_use() -> str | None:
+    return GlobalGenerators().state_dict().get("accelerator", {}).get("type")
