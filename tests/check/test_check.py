@@ -1,12 +1,24 @@
 """`torchkeep check` runs real scripts: it passes the exact ones, and says what is wrong with the others."""
 
+import gc
+import importlib
+import multiprocessing
+import os
+import random
+import runpy
+import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 from tests.cli.commands import torchkeep
+from tests.processes import in_new_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,8 +67,55 @@ def scratch(tmp_path, monkeypatch):
     assert not list((tmp_path / "scratch").glob("torchkeep-check-*"))
 
 
-def check(*words, json=True):
-    return torchkeep("check", *["--json"] * json, "--", sys.executable, *words)
+class ForkedPython:
+    """Takes the place of `Popen` for a Python command. A check starts up to five, and each would import torch again."""
+
+    def __init__(self, words, env, stdin, stdout, stderr):
+        self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(words[1:], env, stdout))
+        self._process.start()
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    @staticmethod
+    def _run(arguments, environment, log):
+        os.environ.update(environment)
+        sys.stdout = sys.stderr = open(log.fileno(), "w", buffering=1)  # noqa: SIM115
+        subprocess.Popen = REAL_POPEN
+        warnings.resetwarnings()
+        for seed_afresh in (random.seed, np.random.seed, torch.seed):
+            seed_afresh()
+        if arguments[0] == "-c":
+            sys.argv = ["-c", *arguments[2:]]
+            exec(arguments[1], {"__name__": "__main__"})
+        else:
+            sys.argv = arguments
+            sys.path.insert(0, os.path.dirname(arguments[0]))
+            runpy.run_path(arguments[0], run_name="__main__")
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+
+
+REAL_POPEN = subprocess.Popen
+
+
+def _check_with_forks(words, imports, scratch):
+    for name in ["torchkeep.check.procedure", *imports]:
+        importlib.import_module(name)
+    gc.freeze()  # or each fork would copy the libraries' objects as it looks through them
+    tempfile.tempdir = scratch
+    with mock.patch("subprocess.Popen", ForkedPython):
+        return torchkeep(*words)
+
+
+def check(*words, json=True, imports=()):
+    """Run the check in a process that has imported the script's libraries, and that holds no objects of other tests."""
+    command = ["check", *["--json"] * json, "--", sys.executable, *words]
+    return in_new_process(_check_with_forks, command, imports, tempfile.tempdir)
 
 
 def points_of(outcome):
@@ -150,7 +209,9 @@ def test_it_says_which_points_it_could_not_reach():
 
 @pytest.mark.slow
 def test_an_attribute_that_is_not_saved_is_given_as_the_cause():
-    (cause,) = check("-c", IN_EPOCHS, "{dir}", "attribute", "2", "1").json["causes"]
+    # This one starts real interpreters, as the command does for a user.
+    outcome = torchkeep("check", "--json", "--", sys.executable, "-c", IN_EPOCHS, "{dir}", "attribute", "2", "1")
+    (cause,) = outcome.json["causes"]
     assert 'attributes(layer, "calls")' in cause
 
 
@@ -181,9 +242,9 @@ with tk.Checkpointer(sys.argv[1], state, every=3) as ckpt:
 @pytest.mark.slow
 def test_under_accelerate_the_count_of_accumulated_batches_is_named_and_the_wrapped_scheduler_is_not():
     pytest.importorskip("accelerate")
-    (cause,) = check("-c", ACCELERATED, "{dir}", "forgotten").json["causes"]
+    (cause,) = check("-c", ACCELERATED, "{dir}", "forgotten", imports=["accelerate"]).json["causes"]
     assert 'attributes(accelerator, "step")' in cause
-    mended = check("-c", ACCELERATED, "{dir}", "counted").json
+    mended = check("-c", ACCELERATED, "{dir}", "counted", imports=["accelerate"]).json
     assert (mended["verdict"], mended["notes"]) == ("exact", [])
 
 
@@ -196,17 +257,21 @@ def test_training_that_varies_is_told_from_lost_state():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "words",
+    ("line", "imports"),
     [
-        ["demo/train.py", "{dir}", "--batches=4", "--every=3"],
-        ["examples/autoencoder.py", "{dir}", "lightning.trainer.devices=1", "lightning.trainer.max_time=00:01:00:00"],
-        ["examples/gan.py", "{dir}"],
-        ["examples/replay_buffer.py", "{dir}"],
+        ("demo/train.py {dir} --batches=4 --every=3", ["matplotlib.pyplot", "sklearn.datasets"]),
+        (
+            "examples/autoencoder.py {dir} lightning.trainer.devices=1 lightning.trainer.max_time=00:01:00:00",
+            ["lightning", "omegaconf", "sklearn.datasets"],
+        ),
+        ("examples/gan.py {dir}", ["sklearn.datasets"]),
+        ("examples/replay_buffer.py {dir}", []),
     ],
     ids=["demo", "lightning", "gan", "replay_buffer"],
 )
-def test_the_demo_and_the_examples_are_exact(words):
-    outcome = check(ROOT / words[0], *words[1:], json=False)
+def test_the_demo_and_the_examples_are_exact(line, imports):
+    script, *words = line.split()
+    outcome = check(ROOT / script, *words, json=False, imports=imports)
     assert outcome.status == 0, outcome
     assert outcome.out.startswith("Exact")
     assert "Note" not in outcome.out
