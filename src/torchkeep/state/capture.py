@@ -375,7 +375,7 @@ class Encoder:
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
-            if tensor.permute(order).is_contiguous():
+            if order != sorted(order) and not raw.overlaps_itself(tensor):
                 reference["order"] = order
         if not tensor.data_ptr() and tensor.numel():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
