@@ -95,6 +95,24 @@ def test_a_buffer_that_training_changes_comes_back(tmp_path, first, change, pers
     assert_exact(tmp_path, build)
 
 
+def register_late(module, inputs):
+    if not hasattr(module, "memory"):
+        module.register_buffer("memory", inputs[:1].clone())
+
+
+def widen(module, inputs):
+    module.memory = module.memory.double() + inputs.double().mean() / 3
+
+
+@pytest.mark.parametrize(("first", "change"), [("unregistered", register_late), ("ones", widen)])
+def test_a_persistent_buffer_that_training_adds_or_casts_comes_back(tmp_path, first, change):
+    def build():
+        model = Memory(first, change, persistent=True)
+        return {"model": model}, lambda _: (model(torch.randn(2, 4)).detach(), model.memory.clone())
+
+    assert_exact(tmp_path, build)
+
+
 def test_a_replaced_buffer_leaves_alone_the_tensor_that_was_built(tmp_path):
     def build():
         model = Memory("ones", lambda module, inputs: setattr(module, "memory", inputs[:1].clone()), persistent=False)
@@ -155,8 +173,12 @@ def test_a_load_into_a_meta_model_names_the_buffers_that_no_file_holds(run):
     with tk.Checkpointer(run, {"model": model}) as ckpt, pytest.raises(tk.MismatchError, match=r"model\.memory"):
         ckpt.resume()
     assert "non-persistent buffers memory" in str(tk.load_weights(model.to_empty(device="cpu"), run))
-    with tk.Checkpointer(run, {"model": model.to("meta").to_empty(device="cpu")}) as ckpt:
+    model.to("meta").to_empty(device="cpu").memory.fill_(7)  # empty memory may happen to hold the right values
+    with tk.Checkpointer(run, {"model": model}) as ckpt, pytest.warns(tk.InexactWarning, match=r"model\.memory"):
         assert "non-persistent buffers model.memory" in str(ckpt.resume().report)
+    model.to("meta").to_empty(device="cpu").memory.fill_(1)
+    with tk.Checkpointer(run, {"model": model}) as ckpt:
+        ckpt.resume()
     assert "memory" not in str(tk.load_weights(trained, run))
 
     half_made.load_state_dict(trained.state_dict(), assign=True)
@@ -187,6 +209,24 @@ def test_a_metric_goes_on_from_its_running_values(tmp_path, kind, inside_model):
             return repr(metric.compute())
 
         return {"metric": nn.ModuleDict({"inner": metric}) if inside_model else metric}, take_step
+
+    assert_exact(tmp_path, build)
+
+
+@pytest.mark.parametrize("kind", ["mean", "collection"])
+def test_a_metric_tracker_keeps_its_earlier_epochs(tmp_path, kind):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def build():
+        tracker = torchmetrics.MetricTracker(METRICS[kind](torchmetrics), maximize=False)
+
+        def take_step(step):
+            if step % 2 == 0:
+                tracker.increment()
+            tracker.update(torch.rand(6), torch.tensor([0, 1] * 3))
+            return repr(tracker.compute_all())
+
+        return {"tracker": tracker}, take_step
 
     assert_exact(tmp_path, build)
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import torchkeep as tk
+from tests.runs import save_once
 from tests.state.restarts import assert_exact, update
 
 TORCH = [
@@ -74,6 +76,19 @@ def test_an_optimizer_inside_another_resumes_and_follows_its_schedule(tmp_path, 
         return {"model": model, "optimizer": optimizer}, take_step
 
     assert_exact(tmp_path, build)
+
+
+def test_an_inner_optimizer_that_the_checkpoint_lacks_is_warned_of(run):
+    model = nn.Linear(4, 4)
+    optimizer = Outer(model.parameters(), "base", in_list=False)
+    update(model, optimizer)
+    del optimizer.base  # the first release stored only the outer one
+    save_once(run, {"model": model, "optimizer": optimizer})
+    with (
+        tk.Checkpointer(run, {"model": model, "optimizer": Outer(model.parameters(), "base", in_list=False)}) as ckpt,
+        pytest.warns(tk.InexactWarning, match=r"no state of optimizer\.base"),
+    ):
+        ckpt.resume()
 
 
 class Wrapper:

@@ -115,6 +115,12 @@ def _make_up_one_tensor(parts: list[_RankChunk]) -> bool:
     return elements == prod(first.whole_shape)
 
 
+def _without_unless_common(key: str, dicts: Variants) -> Variants:
+    if len({each.get(key) for _, each in dicts}) == 1:
+        return dicts
+    return [(ranks, {name: item for name, item in each.items() if name != key}) for ranks, each in dicts]
+
+
 class _ValueMerger:
     """Makes one tagged JSON value out of the ranks' values, from which each rank can read its own back."""
 
@@ -127,6 +133,8 @@ class _ValueMerger:
 
         The values lie at `path` inside the nearest tagged object, whose tag is `outer_tag`.
         """
+        if (outer_tag, path) == ("module", ("details",)):
+            values = _without_unless_common("unchanged", values)  # it is only a hint, and must not tie state to ranks
         _, first = values[0]
         # Compared by repr, because 1 equals 1.0 and True.
         are_equal = all(repr(value) == repr(first) for _, value in values[1:])

@@ -1,16 +1,18 @@
 """How the script built its modules, so that what training changes can be told from what the script sets up.
 
-A `state_dict` has no `requires_grad`, no non-persistent buffer, and no word on whether a buffer may change its shape.
+A `state_dict` has no `requires_grad`, no non-persistent buffer, and no word on whether a buffer may change its form.
 Each is stored only once training has changed it. Otherwise it is set-up, which the script is free to change.
 """
 
 import weakref
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from torchkeep import torch_private
+from torchkeep.manifest.hashing import digest
 from torchkeep.state.wrappers import BufferSlot, ModuleContents
 from torchkeep.tensors import fingerprints, raw, shards, subclasses
 
@@ -38,7 +40,8 @@ class ModuleBaseline:
 
     def __init__(self, contents: ModuleContents, has_trained: bool = False) -> None:
         self.flags = {name: parameter.requires_grad for name, parameter in contents.parameters.items()}
-        self._shapes = {name: _shape_of(slot.get()) for name, slot in contents.buffers.items()}
+        self._forms = {name: _form_of(slot.get()) for name, slot in contents.buffers.items()}
+        self._precision = _precision_of(contents)
         self.first_values = {
             name: _first_value(slot.get()) for name, slot in contents.buffers.items() if not slot.is_persistent
         }
@@ -46,7 +49,7 @@ class ModuleBaseline:
         self.changed_buffers: set[str] = set()
         """The non-persistent buffers whose values have changed."""
         self.replaced_buffers: set[str] = set()
-        """Those of them that are other tensors now, and the persistent buffers whose shape has changed."""
+        """Those of them that are other tensors now, and the persistent buffers that are new or have another form."""
         self.is_settled = False
         """Whether the model has been saved or restored. Until then, the script may still be setting it up."""
         if has_trained:
@@ -60,8 +63,24 @@ class ModuleBaseline:
         for name, slot in contents.buffers.items():
             if not slot.is_persistent:
                 self._note_values(name, slot)
-            elif name in self._shapes and self._shapes[name] != _shape_of(slot.get()):
+            elif self._has_other_form(name, slot.get(), contents):
                 self.replaced_buffers.add(name)
+
+    def fingerprint_of_unchanged(self, changed: Collection[str]) -> str:
+        """Return one fingerprint of the non-persistent buffers that are not among these, or "" if there is none."""
+        pairs = [f"{name} {first.fingerprint}" for name, first in self.first_values.items() if name not in changed]
+        if not pairs:
+            return ""
+        return digest(" ".join(pairs).encode())
+
+    def _has_other_form(self, name: str, buffer: torch.Tensor | None, contents: ModuleContents) -> bool:
+        if name not in self._forms:
+            return buffer is not None
+        first, now = self._forms[name], _form_of(buffer)
+        if first is None or now is None or first[0] != now[0]:
+            return first != now
+        is_cast_with_the_model = first[1].is_floating_point and self._precision != _precision_of(contents)
+        return first[1] != now[1] and not is_cast_with_the_model
 
     def _note_values(self, name: str, slot: BufferSlot) -> None:
         buffer = slot.get()
@@ -157,7 +176,11 @@ def _fingerprint(buffer: torch.Tensor | None) -> str:
     return fingerprints.of_whole(buffer)
 
 
-def _shape_of(buffer: torch.Tensor | None) -> tuple[int, ...] | None:
+def _form_of(buffer: torch.Tensor | None) -> tuple[torch.Size, torch.dtype] | None:
     if buffer is None or nn.parameter.is_lazy(buffer) or buffer.is_nested:
         return None
-    return tuple(buffer.shape)
+    return buffer.shape, buffer.dtype
+
+
+def _precision_of(contents: ModuleContents) -> torch.dtype | None:
+    return next((each.dtype for each in contents.parameters.values() if each.dtype.is_floating_point), None)

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 
-from torchkeep.errors import MismatchError, TorchkeepError
+from torchkeep.errors import MismatchError, TorchkeepError, warn_inexact
 from torchkeep.names import listed
 from torchkeep.record import Record
 from torchkeep.state.baseline import Baseline
@@ -76,6 +76,8 @@ class RestorePlan:
         """Each DDP wrapper with the saved order of its buckets, which all ranks impose together after `apply`."""
         self.advice: dict[str, set[str]] = {}
         """Notes for the report, each of use only if one of these names ends up unexpected."""
+        self.inexact: list[str] = []
+        """Warnings for `apply` to give at its end, where one that the script has made an error cuts no load short."""
         self._casts: dict[tuple[torch.dtype, torch.dtype], list[str]] = {}
         self._actions: dict[Phase, list[_Action]] = {phase: [] for phase in PHASES}
         self._assignments: dict[Hashable, _Assignment] = {}
@@ -169,6 +171,8 @@ class RestorePlan:
             # The actions refer back to this plan, which would keep its files open until a garbage collection.
             for actions in self._actions.values():
                 actions.clear()
+        for message in self.inexact:
+            warn_inexact(message)
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:

@@ -150,6 +150,16 @@ class ModuleContents:
         self._traits: dict[type, _ClassTraits] = {}
         self._visit(root, "")
 
+    def slot_for(self, name: str, is_persistent: bool) -> BufferSlot | None:
+        """Return the place of a buffer, also of one that its module registers only when it first needs it."""
+        if name in self.buffers:
+            return self.buffers[name]
+        prefix, dot, own_name = name.rpartition(".")
+        owner = self.modules.get(prefix + dot)
+        if owner is None or hasattr(owner, own_name):
+            return None
+        return BufferSlot(owner, own_name, is_persistent)
+
     def state_and_versions(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `state_dict` gives, and the versions of the modules that are past their first."""
         if not self._has_save_code:

@@ -5,6 +5,7 @@
     requires_grad   the flag of each parameter whose flag has changed
     buffers         the value of each non-persistent buffer that has changed
     replaced        the buffers that are to be put in as new tensors, since the ones that were built do not fit
+    unchanged       a fingerprint of the other non-persistent buffers, to tell whether a new model has their values
 """
 
 from collections.abc import Collection
@@ -16,7 +17,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchkeep import torch_private
-from torchkeep.errors import warn_inexact
 from torchkeep.state import gradients
 from torchkeep.state.baseline import ModuleBaseline, has_values
 from torchkeep.state.handlers import torchmetrics_private
@@ -25,7 +25,7 @@ from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanConte
 from torchkeep.state.plan import Phase
 from torchkeep.state.selections import Subset, module_of, named_state
 from torchkeep.state.stored_names import class_name
-from torchkeep.state.wrappers import BufferSlot, ModuleContents
+from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Saved, detail
@@ -90,7 +90,7 @@ class ModuleHandler(Handler):
         module = module_of(live)
         changes = ChangesPlanner(saved, module, path, context)
         weights = WeightsPlanner(context, module, saved.state, f"{path}.", is_wanted, changes.replaced)
-        weights.run(saved.details.get("versions"), other_buffers=detail(saved, "buffers", dict))
+        weights.run(saved.details.get("versions"), detail(saved, "buffers", dict), changes.unchanged_buffers_differ)
         changes.run()
         metrics = detail(saved, "metrics", dict)
         torchmetrics_private.plan_running_values(metrics, context.names.contents_of(module), path, context)
@@ -115,7 +115,7 @@ def _ddp_of(value: nn.Module | Subset) -> DistributedDataParallel | None:
 
 
 def changes_of(contents: ModuleContents, baseline: ModuleBaseline) -> dict[str, Any]:
-    """Return the details to store. They are empty for a module in which nothing of the kind has changed."""
+    """Return the details to store. Those that would be empty are left out."""
     baseline.note_changes(contents)
     flags = {}
     for name in sorted(baseline.changed_flags & contents.parameters.keys()):
@@ -128,6 +128,7 @@ def changes_of(contents: ModuleContents, baseline: ModuleBaseline) -> dict[str, 
         elif has_values(buffer):
             buffers[name] = buffer.detach()
     details = {"requires_grad": flags, "buffers": buffers, "replaced": sorted(baseline.replaced_buffers)}
+    details["unchanged"] = baseline.fingerprint_of_unchanged(buffers)
     return {key: value for key, value in details.items() if value}
 
 
@@ -144,8 +145,10 @@ class ChangesPlanner:
         self._baseline = context.plan.baseline.of(module, self._contents)
         if self._baseline.is_settled:
             self._baseline.note_changes(self._contents)
-        self.replaced = self._saved_replaced | self._baseline.replaced_buffers
+        self.replaced = (self._saved_replaced - self._buffers.keys()) | self._baseline.replaced_buffers
         """The buffers whose live shape says nothing about what fits."""
+        unchanged = self._baseline.fingerprint_of_unchanged(self._buffers)
+        self.unchanged_buffers_differ = saved.details.get("unchanged", unchanged) != unchanged
 
     def run(self) -> None:
         for name in self._buffers:
@@ -154,7 +157,9 @@ class ChangesPlanner:
 
     def _plan_buffer(self, name: str) -> None:
         plan, path = self._context.plan, f"{self._path}.{name}"
-        slot = self._contents.buffers.get(name) or self._unregistered(name)
+        slot = self._contents.buffers.get(name)
+        if name in self._saved_replaced:
+            slot = self._contents.slot_for(name, is_persistent=False)
         if slot is None or slot.is_persistent:  # the script no longer has such a buffer
             return
         saved, live = self._buffers.get(name), slot.get()
@@ -168,14 +173,6 @@ class ChangesPlanner:
         # The tensor that was built is not overwritten, as the module may keep it under another name too.
         value = self._context.value(saved, live, path, in_place=False)
         plan.load_by("module", path, partial(slot.set, value))
-
-    def _unregistered(self, name: str) -> BufferSlot | None:
-        """Return the place of a buffer that the module registers only when it first needs it."""
-        prefix, dot, own_name = name.rpartition(".")
-        owner = self._contents.modules.get(prefix + dot)
-        if owner is None or hasattr(owner, own_name) or name not in self._saved_replaced:
-            return None
-        return BufferSlot(owner, own_name, is_persistent=False)
 
     def _restore(self) -> None:
         baseline, contents = self._baseline, self._contents
@@ -200,7 +197,7 @@ class ChangesPlanner:
         elif first.tensor is None:
             slot.set(None)
         elif first.copy is None:
-            warn_inexact(
+            self._context.plan.inexact.append(
                 f"{self._path}.{name} has changed since {self._context.plan.report.source} was saved, which does not "
                 "hold it, and it stays as it is. Build the model again before resuming."
             )

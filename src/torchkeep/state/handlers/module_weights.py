@@ -40,7 +40,7 @@ class WeightsPlanner:
         stored: The saved values, under names without wrappers.
         prefix: What goes before each name in the report.
         is_wanted: Tells whether a live name should be loaded. The others are left alone and are not reported.
-        reshaped: Buffers that take the saved shape, or become `None` if they are not among the saved values.
+        reshaped: Buffers that take the saved shape and dtype, or become `None` if they are not among the saved values.
     """
 
     def __init__(
@@ -66,18 +66,24 @@ class WeightsPlanner:
         self._live_versions = torch_private.versions_of(state_dict) or {}
         self._has_load_code = torch_private.have_load_code(module.modules())
 
-    def run(self, saved_versions: Mapping[str, Any] | None, other_buffers: Collection[str] = ()) -> None:
+    def run(
+        self,
+        saved_versions: Mapping[str, Any] | None,
+        other_buffers: Collection[str] = (),
+        unsaved_buffers_differ: bool = False,
+    ) -> None:
         """Add the load to the plan.
 
         Args:
             saved_versions: It is `None` if the file has no versions of its modules.
             other_buffers: The non-persistent buffers that the caller restores.
+            unsaved_buffers_differ: Whether the rest of them are known to have had other values in the saved model.
         """
         misfits = self._take_out_statistics()
         new_buffers = self._take_out_reshaped()
         versions = self._versions_to_load_with(saved_versions)
         differences = self._compare(versions, misfits, new_buffers)
-        self._name_buffers_without_values(other_buffers)
+        self._name_buffers_without_values(other_buffers, unsaved_buffers_differ)
         left_out = {*differences.unexpected, *differences.misfits}
         values = {name: self._plan_value(name) for name in self._stored if name not in left_out}
         self._report(differences, values)
@@ -113,16 +119,16 @@ class WeightsPlanner:
         return misfits
 
     def _take_out_reshaped(self) -> dict[str, torch.Tensor | None]:
-        """Plan to replace the buffers that training has given another shape, and return their new values."""
+        """Plan to replace the buffers that training has given another shape or dtype, and return their new values."""
         new_buffers = {}
         for name in sorted(self._reshaped):
-            slot = self._contents.buffers.get(name)
+            slot = self._contents.slot_for(name, is_persistent=True)
             if slot is None or not slot.is_persistent or not self._is_wanted(name):
                 continue
             saved, live = self._stored.get(name), slot.get()
             if saved is None and live is None:
                 continue
-            if saved is not None and live is not None and not _why_misfit(saved, live):
+            if live is not None and getattr(saved, "dtype", None) == live.dtype and not _why_misfit(saved, live):
                 continue
             path = self._prefix + name
             new_buffers[name] = self._context.value(self._stored.pop(name, None), live, path, in_place=False)
@@ -130,7 +136,7 @@ class WeightsPlanner:
             self._context.plan.load_by("module", path, partial(slot.set, new_buffers[name]))
         return new_buffers
 
-    def _name_buffers_without_values(self, restored: Collection[str]) -> None:
+    def _name_buffers_without_values(self, restored: Collection[str], differ: bool) -> None:
         """Name the non-persistent buffers of a model that was built on the meta device, since no file holds them."""
         plan, parameters = self._context.plan, self._contents.parameters
         unsaved = {}
@@ -148,6 +154,8 @@ class WeightsPlanner:
         if not on_meta:
             # Unwritten parameters are only a sign of `to_empty()`. The note is added last, so it counts as no misfit.
             plan.then("module", self._prefix[:-1], partial(plan.report.notes.append, note))
+            if differ:
+                plan.inexact.append(f"Some buffers differ from those of the model in {plan.report.source}: {note}.")
         elif any(parameter.is_meta for name, parameter in parameters.items() if self._is_wanted(name)):
             plan.report.notes.append(note)
         else:

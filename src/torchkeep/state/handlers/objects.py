@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torchkeep.errors import warn_inexact
 from torchkeep.state import instances
 from torchkeep.state.following import Following, describe_set_up
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
@@ -138,7 +137,7 @@ def check_set_up(saved: Live, live: Any, path: str, plan: RestorePlan) -> None:
             f"{path} held {saved.description} when {plan.report.source} was saved, and holds {describe_set_up(live)} "
             "now. Code is not stored: set it as it was, or leave it out with skip=."
         )
-        plan.then("value", path, partial(warn_inexact, message))
+        plan.inexact.append(message)
 
 
 def drop_skipped(fields: dict[str, Any], path: str, following: Following) -> None:

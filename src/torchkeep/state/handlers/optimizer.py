@@ -6,6 +6,7 @@ A `ZeroRedundancyOptimizer` is stored as the plain optimizer that it spreads ove
 import re
 from collections import Counter
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torchkeep.state import flattened, positional
 from torchkeep.state.following import Following
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
-from torchkeep.state.plan import GroupSources, Phase
+from torchkeep.state.plan import GroupSources, Phase, RestorePlan
 from torchkeep.state.positional import NamedParameter
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import (
@@ -85,6 +86,9 @@ class OptimizerHandler(Handler):
         live_inner = with_own_state(live)
         for name, saved_inner in detail(saved, "inner", dict).items():
             context.value(saved_inner, live_inner.get(name), f"{path}.{name}", in_place=True)
+        for name in live_inner.keys() - detail(saved, "inner", dict).keys():
+            check = partial(_warn_if_still_new, live_inner[name], f"{path}.{name}", context.plan)
+            context.plan.then("object", path, check)
 
     def plan_from_state_dict(self, state: dict[Any, Any], live: Optimizer, path: str, context: PlanContext) -> None:
         try:
@@ -94,6 +98,16 @@ class OptimizerHandler(Handler):
             return
         context.plan.matched_by[path] = matched_by
         self.plan(saved, live, path, context)
+
+
+def _warn_if_still_new(inner: Optimizer, path: str, plan: RestorePlan) -> None:
+    """Warn of an inner optimizer that the checkpoint does not list, unless the outer one's own code has loaded it."""
+    needs_no_state = isinstance(inner, torch.optim.SGD) and not any(group["momentum"] for group in inner.param_groups)
+    if not needs_no_state and not any(inner.state.values()):
+        plan.inexact.append(
+            f"{plan.report.source} holds no state of {path} ({type(inner).__name__}), so it starts afresh. "
+            "Checkpoints that are saved from now on will hold it."
+        )
 
 
 def _named_groups(optimizer: Optimizer, names: StateNames) -> list[list[NamedParameter]]:

@@ -4,13 +4,13 @@ Every use of torchmetrics' private parts is here. It is tested with torchmetrics
 """
 
 import sys
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from torchkeep.errors import warn_inexact
 from torchkeep.names import listed
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.wrappers import ModuleContents
@@ -26,7 +26,7 @@ def running_values(contents: ModuleContents) -> dict[str, Any]:
     """Return what is to be stored of each metric in a model, by the prefix of its names."""
     stored = {}
     for prefix, metric in _metrics_in(contents).items():
-        persistent = vars(metric)["_persistent"]
+        persistent = metric._persistent
         names = [name for name in _running_names(metric) if not persistent.get(name)]
         stored[prefix] = {"form": _form_of(metric), "values": {name: getattr(metric, name) for name in names}}
     return stored
@@ -38,12 +38,14 @@ def restored_attributes(module: nn.Module) -> list[str]:
         return [*_running_names(module), *_CACHES]
     if _is_a(module, "MetricCollection"):
         return list(_GROUPING)
+    if _is_a(module, "MetricTracker"):
+        return ["_increment_called"]
     return []
 
 
 def plan_running_values(stored: dict[str, Any], contents: ModuleContents, path: str, context: PlanContext) -> None:
     """Plan to restore what `running_values` gave. A script may change its metrics, so a misfit is only a warning."""
-    metrics = _metrics_in(contents)
+    metrics = _metrics_in(contents) | _plan_trackers(stored, contents, path, context)
     lost = []
     for prefix, saved in stored.items():
         metric_path = f"{path}.{prefix}".removesuffix(".")
@@ -59,7 +61,34 @@ def plan_running_values(stored: dict[str, Any], contents: ModuleContents, path: 
             f"The running values of {listed(lost)} in {context.plan.report.source} are not restored, as the state has "
             "no such metric now. To keep them, build the same metrics before resuming."
         )
-        context.plan.then("object", path, partial(warn_inexact, message))
+        context.plan.inexact.append(message)
+
+
+def _plan_trackers(
+    stored: dict[str, Any], contents: ModuleContents, path: str, context: PlanContext
+) -> dict[str, nn.Module]:
+    """Plan to give each `MetricTracker` as many copies of its metric as it had. Return the new metrics by prefix."""
+    metrics: dict[str, nn.Module] = {}
+    if not stored:
+        return metrics
+    for prefix, tracker in contents.modules.items():
+        if not _is_a(tracker, "MetricTracker") or not any(name.startswith(prefix) for name in stored):
+            continue
+        # Its first layer is the metric that it copies, and the copies are numbered from 1.
+        names = {name.removeprefix(prefix).partition(".")[0] for name in stored if name.startswith(prefix)}
+        copies = [deepcopy(tracker.get_submodule("_base_metric")) for _ in range(sum(map(str.isdigit, names)))]
+        for number, copy in enumerate(copies, 1):
+            for name, metric in _metrics_in(ModuleContents(copy)).items():
+                metrics[f"{prefix}{number}.{name}"] = metric
+        context.plan.then("object", path, partial(_set_copies, tracker, copies))
+    return metrics
+
+
+def _set_copies(tracker: Any, copies: list[nn.Module]) -> None:
+    for name in [name for name in dict(tracker.named_children()) if name.isdigit()]:
+        delattr(tracker, name)
+    tracker.extend(copies)
+    tracker._increment_called = bool(copies)
 
 
 def _load(metric: nn.Module, values: dict[str, Any]) -> None:
@@ -77,7 +106,7 @@ def _unshared(value: Any) -> Any:
     return value
 
 
-def _metrics_in(contents: ModuleContents) -> dict[str, nn.Module]:
+def _metrics_in(contents: ModuleContents) -> dict[str, Any]:
     if "torchmetrics" not in sys.modules:
         return {}
     metric_class = sys.modules["torchmetrics"].Metric
@@ -89,12 +118,12 @@ def _is_a(module: nn.Module, class_name: str) -> bool:
     return isinstance(module, getattr(sys.modules.get("torchmetrics"), class_name, ()))
 
 
-def _running_names(metric: nn.Module) -> list[str]:
-    defaults = vars(metric)["_defaults"]
+def _running_names(metric: Any) -> list[str]:
+    defaults = metric._defaults
     return [*defaults, *(name for name in _COUNTERS if name in vars(metric) and name not in defaults)]
 
 
-def _form_of(metric: nn.Module) -> list[Any]:
+def _form_of(metric: Any) -> list[Any]:
     """Return what two metrics have in common if one can go on from the other's values."""
-    shapes = {name: list(getattr(default, "shape", ())) for name, default in vars(metric)["_defaults"].items()}
+    shapes = {name: list(getattr(default, "shape", ())) for name, default in metric._defaults.items()}
     return [type(metric).__qualname__, shapes]
