@@ -123,6 +123,22 @@ def ddp_has_communication_hooks(ddp: Any) -> bool:
     return bool(ddp._comm_hooks)
 
 
+def ddp_communication_states(ddp: Any) -> dict[str, object]:
+    """Return the state that each communication hook was registered with, by the code that leads to it from `ddp`."""
+    return {f"_comm_hooks[{position}][1]": state for position, (_, state) in enumerate(ddp._comm_hooks)}
+
+
+HOOKS_OF_A_STEP = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_optimizer_step_pre_hooks",
+    "_optimizer_step_post_hooks",
+)
+"""The attributes in which a module or an optimizer keeps tables of the hooks that a training step calls."""
+
+
 def ddp_has_rebuilt_buckets(ddp: Any) -> bool:
     return ddp._has_rebuilt_buckets
 

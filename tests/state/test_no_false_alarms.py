@@ -6,6 +6,7 @@ import logging
 import random
 import tempfile
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from tests.state.trials import (
     small,
     tokens,
     trainer,
+    trial,
     with_adapter,
 )
 
@@ -160,6 +162,43 @@ def hand_written():
     return trainer(model, after=evaluating(model, torch.ones(2, 4)))
 
 
+class Records(nn.Module):
+    """It keeps things for logging, and builds its mask when it first needs it."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.keeps_attention = nn.Linear(4, 4), True
+        self.mask, self.attention, self.statistics = None, None, {}
+
+    def forward(self, inputs):
+        length = len(inputs)
+        self.input_shape, self.length = inputs.shape, length
+        if self.mask is None or self.mask.size(0) < length:
+            self.mask = torch.ones(length, 4).tril()
+        attention = self.linear(inputs).softmax(-1)
+        if self.keeps_attention:
+            self.attention = attention.detach()
+        self.last_entropy = -(attention * attention.log()).sum().item()
+        self.statistics["largest"] = attention.max().item()
+        return attention * self.mask[:length]
+
+
+def always_frozen():
+    model = small()
+    model[1].eval()
+    return {"model": model}, lambda index: model(torch.randn(6, 4))
+
+
+def freezes_itself():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[1].eval()
+            return self
+
+    return trainer(Frozen(*small()))
+
+
 def with_teacher():
     model = small()
     model.teachers = [small().eval().requires_grad_(False)]
@@ -185,7 +224,10 @@ TORCH = {
     "autocast and a scaler": with_scaler,
     "LBFGS": with_lbfgs,
     "hand-written caches": hand_written,
+    "records and a mask built on first use": lambda: trainer(Records()),
     "a frozen teacher": with_teacher,
+    "a layer that is frozen from the start": always_frozen,
+    "a model that freezes a layer itself": freezes_itself,
 }
 
 
@@ -280,6 +322,12 @@ def sampling():
     return denoising(model, after=sample)
 
 
+def sampling_with_its_own_schedule():
+    model = unet()
+    model.schedule = pytest.importorskip("diffusers").DDIMScheduler(10)
+    return denoising(model, after=lambda index: model.schedule.set_timesteps(2 + index))
+
+
 def autoencoder():
     model = pytest.importorskip("diffusers").AutoencoderKL(1, 1, block_out_channels=[4], norm_num_groups=2)
     return trainer(model, lambda: model(torch.randn(2, 1, 4, 4), sample_posterior=True).sample.square().mean())
@@ -317,6 +365,7 @@ LIBRARIES = {
     "Accelerate": accelerated,
     "a UNet": lambda: denoising(unet()),
     "a pipeline samples": sampling,
+    "set_timesteps": sampling_with_its_own_schedule,
     "a VAE": autoencoder,
     "a DiT": diffusion_transformer,
 }
@@ -340,6 +389,7 @@ def test_a_compiled_language_model_is_silent(run):
 
 
 def _train_in_a_process_group(directory):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -350,14 +400,25 @@ def _train_in_a_process_group(directory):
         model = nn.parallel.DistributedDataParallel(small())
         return trainer(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam))
 
+    def with_communication_hook():
+        def count(state, bucket):
+            state.calls += 1
+            return allreduce_hook(None, bucket)
+
+        model = nn.parallel.DistributedDataParallel(small())
+        model.register_comm_hook(SimpleNamespace(calls=0), count)
+        return trainer(model)
+
     dist.init_process_group("gloo", init_method=f"file://{directory}/meeting", rank=0, world_size=1)
     assert_exact_and_silent(directory / "ddp", under_ddp)
     assert_exact_and_silent(directory / "zero", with_zero)
     assert_exact_and_silent(directory / "fsdp", lambda: trainer(fully_shard(small())))
+    (warning,) = trial(directory / "hook", with_communication_hook).warnings
+    assert "model._comm_hooks[0][1].calls" in warning
     dist.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_ddp_zero_and_fsdp_are_silent(tmp_path):
+def test_ddp_zero_and_fsdp_are_silent_but_for_the_state_of_a_communication_hook(tmp_path):
     pytest.importorskip("transformers")
     in_new_process(_train_in_a_process_group, tmp_path)

@@ -1,9 +1,10 @@
 """An attribute that training changes and that nothing saves gets one warning, whose advice makes the resume exact."""
 
 import gc
+import itertools
 import random
 import weakref
-from collections import deque
+from collections import UserDict, deque
 from dataclasses import dataclass
 from functools import partial
 
@@ -342,3 +343,239 @@ def test_the_watch_keeps_no_tensor_or_layer_alive(run):
         gc.collect()
         assert [reference() for reference in references] == [None, None]
         ckpt.save(1)
+
+
+class HiddenInAList(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = [torch.zeros(6, 2)]
+
+    def forward(self, inputs):
+        self.hidden[0] = inputs + self.hidden[0].detach()
+        return self.hidden[0]
+
+
+class HiddenInAHelper(Remembers):
+    def _recall(self):
+        return self.hidden.detach()
+
+    def _keep(self, outputs):
+        self.hidden = outputs
+
+    def forward(self, inputs):
+        outputs = inputs + self._recall()
+        self._keep(outputs)
+        return outputs
+
+
+class Cell(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(6, 2)
+
+    def forward(self, inputs):
+        self.hidden = inputs.tanh()
+        return self.hidden
+
+
+class HiddenInAChild(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = Cell()
+
+    def forward(self, inputs):
+        earlier = self.cell.hidden.detach()
+        return self.cell(inputs + earlier)
+
+
+class AveragesInACache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean_cache = torch.zeros(2)
+
+    def _update(self, inputs):
+        if self.training:
+            self.mean_cache = 0.9 * self.mean_cache + 0.1 * inputs.detach().mean(0)
+
+    def forward(self, inputs):
+        self._update(inputs)
+        return inputs - self.mean_cache
+
+
+class DrawsAMaskOnce(nn.Module):
+    mask = None
+
+    def forward(self, inputs):
+        if self.mask is None:
+            self.mask = torch.rand(inputs.shape).tril()
+        return inputs * self.mask
+
+
+class ReadsItsLastLoss(nn.Module):
+    last = 0.0
+
+    def forward(self, inputs):
+        outputs = inputs + self.last
+        self.last = inputs.mean().item()
+        return outputs
+
+
+class CountsOnAParameter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(1))
+
+    def forward(self, inputs):
+        self.scale.uses = getattr(self.scale, "uses", 0) + 1
+        return inputs * self.scale * self.scale.uses
+
+
+@pytest.mark.parametrize(
+    ("layer", "path"),
+    [
+        (HiddenInAList, "hidden"),
+        (HiddenInAHelper, "hidden"),
+        (HiddenInAChild, "cell.hidden"),
+        (AveragesInACache, "mean_cache"),
+        (DrawsAMaskOnce, "mask"),
+        (ReadsItsLastLoss, "last"),
+        (CountsOnAParameter, "scale.uses"),
+    ],
+)
+def test_state_that_looks_like_a_result_or_a_cache_is_noticed(tmp_path, layer, path):
+    assert_warned_and_mended(tmp_path, partial(with_layer, layer), f"model.1.{path}")
+
+
+class Doubles:
+    calls = 0
+
+    def __call__(self, layer, inputs, outputs):
+        return self.apply(outputs)
+
+    def apply(self, outputs):
+        self.calls += 1
+        return outputs * self.calls
+
+
+def with_hook(hook_of):
+    model = small()
+    model[0].register_forward_hook(hook_of(Doubles()))
+    return trainer(model)
+
+
+def with_bound_method():
+    model = small()
+    model.scaled = Doubles().apply
+    return trainer(model, lambda: model.scaled(model(torch.randn(6, 4))).square().mean())
+
+
+def with_dict_subclass(base):
+    class Table(base):
+        lookups = 0
+
+    def look_up(table):
+        table.lookups += 1
+        return table, table.lookups
+
+    return with_layer(lambda: Keeps(Table(a=1), look_up))
+
+
+def with_changed_defaults():
+    def step(index):
+        optimizer.defaults["lr"] /= 2
+        return optimizer.defaults["lr"]
+
+    model = small()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return {"model": model, "optimizer": optimizer}, step
+
+
+@pytest.mark.parametrize(
+    ("set_up", "path"),
+    [
+        (partial(with_hook, lambda hook: hook), "model.0._forward_hooks[0].calls"),
+        (partial(with_hook, lambda hook: hook.__call__), "model.0._forward_hooks[0].__self__.calls"),
+        (with_bound_method, "model.scaled.__self__.calls"),
+        (partial(with_dict_subclass, dict), "model.1.kept.lookups"),
+        (partial(with_dict_subclass, UserDict), "model.1.kept.lookups"),
+        (with_changed_defaults, "optimizer.defaults"),
+    ],
+)
+def test_state_is_noticed_behind_code_and_beside_items(tmp_path, set_up, path):
+    assert_warned_and_mended(tmp_path, set_up, path)
+
+
+@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(99)), lambda: (each / 2 for each in range(99))])
+def test_an_iterator_is_noticed(run, make):
+    outcome = trial(run, partial(with_layer, lambda: Keeps(make(), same(next))))
+    (warning,) = outcome.warnings
+    assert "model.1.kept" in warning
+    assert "An iterator cannot be stored" in warning
+
+
+def test_a_layer_that_training_puts_in_eval_mode_is_noticed(tmp_path):
+    def set_up():
+        def step(index):
+            if index == 1:
+                model[1].eval()
+            return model(torch.randn(6, 4))
+
+        model = small()
+        return {"model": model}, step
+
+    assert_warned_and_mended(tmp_path, set_up, "model.1.training")
+
+
+class SavesAnothersCount(nn.Sequential):
+    calls = 0
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def test_an_attribute_is_not_taken_for_saved_because_another_of_its_name_is(tmp_path):
+    assert_warned_and_mended(tmp_path, lambda: trainer(SavesAnothersCount(small(), Counts())), "model.1.calls")
+
+
+def test_a_key_that_a_state_dict_leaves_out_of_a_dict_is_noticed(tmp_path):
+    class Tally:
+        def __init__(self):
+            self.counts = {"steps": 0, "tokens": 0}
+
+        def step(self, index):
+            self.counts["steps"] += 1
+            self.counts["tokens"] += 5
+            return self.counts["tokens"]
+
+        def state_dict(self):
+            return {"steps": self.counts["steps"]}
+
+        def load_state_dict(self, state):
+            self.counts["steps"] = state["steps"]
+
+    def set_up():
+        tally = Tally()
+        return {"tally": tally}, tally.step
+
+    assert_warned_and_mended(tmp_path, set_up, "tally.counts")
+
+
+def test_going_back_does_not_hide_a_loss_from_the_next_save(run):
+    layer = Counts()
+    with tk.Checkpointer(run, {"model": layer}) as ckpt:
+        ckpt.save(1)
+        layer(1)
+        ckpt.resume()
+        with pytest.warns(tk.InexactWarning, match="model.calls"):
+            ckpt.save(2)
+
+
+def test_as_an_error_the_warning_names_every_loss(run):
+    state, step = averaging(Average)
+    with tk.Checkpointer(run, state) as ckpt:
+        step(0), step(1)
+        with pytest.raises(tk.InexactWarning, match=r"(?s)average\.count.*average\.weight"):
+            ckpt.save(1)

@@ -24,6 +24,7 @@ from torchkeep.state import live
 from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import Attributes
 from torchkeep.state.stored_names import class_name, own_class_name
+from torchkeep.state.unsaved import LossWarning
 from torchkeep.training.settings import OBSERVER_VARIABLE, Settings
 
 FIRST_CHECKPOINT = "the first checkpoint"
@@ -197,7 +198,7 @@ class CheckProbe:
         )
         return self._has_asked_for_save
 
-    def saved(self, step: int, epoch: int | None, unsaved: Sequence[str], communicator: Communicator) -> None:
+    def saved(self, step: int, epoch: int | None, unsaved: Sequence[LossWarning], communicator: Communicator) -> None:
         place = _place_now(epoch)
         if step > 0 and not self._has_asked_for_save:
             self._own_saves[step] = place
@@ -249,7 +250,8 @@ def _left_out() -> dict[str, str]:
     # Accelerate wraps a scheduler in one of its own.
     saved += [value.scheduler for value in saved if scheduled_by(value) and hasattr(value, "scheduler")]
     saved += [accelerator.scaler for accelerator in _accelerators_among(saved)]
-    made = gc.get_objects()
+    kinds = (*_OFTEN_FORGOTTEN.values(), ResumableLoader, DataLoader, *_accelerator_classes())
+    made = _of_class(kinds, gc.get_objects())
 
     left_out = {}
     for name, kind in _OFTEN_FORGOTTEN.items():
@@ -276,13 +278,17 @@ def _leaves_out_accumulation_count(saved: list[Any], made: list[Any]) -> bool:
 
 
 def _accelerators_among(values: Iterable[Any]) -> list[Any]:
+    return _of_class(_accelerator_classes(), values)
+
+
+def _accelerator_classes() -> tuple[type, ...]:
     accelerate = sys.modules.get("accelerate")
     if accelerate is None:
-        return []
-    return _of_class(accelerate.Accelerator, values)
+        return ()
+    return (accelerate.Accelerator,)
 
 
-def _of_class(kind: type, values: Iterable[Any]) -> list[Any]:
+def _of_class(kind: type | tuple[type, ...], values: Iterable[Any]) -> list[Any]:
     return [value for value in values if issubclass(type(value), kind)]  # `isinstance` would wake lazy proxies
 
 

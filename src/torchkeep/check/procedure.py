@@ -131,16 +131,17 @@ def _resume_and_compare(
     resumed = run_script(command, scratch, f"resumed run from step {step}", most_saves, start)
     against_unbroken = _compare(unbroken, resumed, start)
     differences = _all_differences(against_unbroken)
+    unsaved = [warning.message for warning in unbroken.unsaved]
     if not differences:
         shutil.rmtree(resumed.directory)  # the next point needs the room
-        return CheckResult("exact", against_unbroken, causes=[], notes=_risks(unbroken.left_out) + unbroken.unsaved)
+        return CheckResult("exact", against_unbroken, causes=[], notes=_risks(unbroken.left_out) + unsaved)
 
     # Both resumed runs start from the same checkpoint, so they agree even if the script's start is not seeded.
     resumed_again = run_script(command, scratch, f"second resumed run from step {step}", most_saves, start)
     between_resumed = _compare(resumed, resumed_again, start)
     variations = _all_differences(between_resumed)
     if variations:
-        causes = unbroken.unsaved + _causes_of_variation(variations, unbroken.left_out)
+        causes = unsaved + _causes_of_variation(variations, unbroken.left_out)
         return CheckResult("not deterministic", between_resumed, causes, notes=[])
     return CheckResult("lost state", against_unbroken, _causes_of_lost_state(differences, unbroken), notes=[])
 
@@ -290,7 +291,7 @@ def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) ->
     left_out = unbroken.left_out
     advice = _advice_by_kind(left_out)
     # An object that was left out whole has its own advice, and its attributes need none.
-    unsaved = [text for text in unbroken.unsaved if not any(f"(of {name})" in text for name in left_out.values())]
+    unsaved = [warning.message for warning in unbroken.unsaved if warning.owner_class not in left_out.values()]
     # A scheduler that was left out is the likeliest cause if the learning rate differs, and else the least likely.
     about_scheduler = [text for kind, text in advice.items() if kind == "scheduler"]
     about_others = [text for kind, text in advice.items() if kind != "scheduler"]

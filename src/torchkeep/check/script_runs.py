@@ -15,6 +15,7 @@ from torchkeep.catalog.listing import StoredCheckpoint, scan
 from torchkeep.check.probe import EpochPlace, Orders
 from torchkeep.errors import UsageError
 from torchkeep.manifest.filenames import step_of_folder
+from torchkeep.state.unsaved import LossWarning
 from torchkeep.storage.locate import store_at
 
 PLACEHOLDER = "{dir}"
@@ -36,7 +37,7 @@ class ScriptRun:
     checkpoints: CheckpointsByRun
     left_out: dict[str, str]
     """For each kind of thing that the script made and did not put in its state, the name of its class."""
-    unsaved: list[str]
+    unsaved: list[LossWarning]
     """The warnings that it got of attributes that training changes and that are not saved."""
     places: dict[str, dict[int, EpochPlace]]
     """For each run and step, where in the data that save fell, if that is known."""
@@ -88,7 +89,7 @@ def run_script(
     left_out = {}
     if notes:
         left_out = notes[-1]["left_out"]
-    unsaved = list(dict.fromkeys(warning for note in notes for warning in note["unsaved"]))
+    unsaved = list(dict.fromkeys(LossWarning(*warning) for note in notes for warning in note["unsaved"]))
     places: dict[str, dict[int, EpochPlace]] = {}
     for note in notes:
         if "place" in note:

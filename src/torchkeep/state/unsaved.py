@@ -17,15 +17,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep import torch_private
-from torchkeep.errors import warn_inexact
+from torchkeep.errors import InexactWarning, warn_inexact
 from torchkeep.names import listed, matches
 from torchkeep.state import live
 from torchkeep.state.handlers import handler_for
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
-from torchkeep.state.unsaved_code import AttributeUse, SavingCode
-from torchkeep.state.unsaved_libraries import is_named_as_a_cache
-from torchkeep.state.unsaved_marks import PLAIN, attributes_of
+from torchkeep.state.unsaved_code import AttributeUse, SavingCode, first_use_by_holder, names_used_by
+from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
+from torchkeep.state.unsaved_marks import PLAIN, attributes_of, is_indirect, is_iterator, way_to
 from torchkeep.state.unsaved_objects import Change, Link, Place, ReachedObjects, WatchedObject
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import Captured
@@ -46,15 +46,25 @@ class Loss(NamedTuple):
     owner_class: type
     name: str | None
     route: list[Link]
+    is_an_iterator: bool = False
+
+
+class LossWarning(NamedTuple):
+    """A warning that has been given."""
+
+    message: str
+    owner_class: str
+    """The name of the class whose attribute, or whose object, is lost."""
 
 
 class UnsavedWatch:
     """Watches the objects that a state reaches. Make it before training, and call `warn_of_losses` at each save."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.warnings: list[str] = []
+        self.warnings: list[LossWarning] = []
         """What it has said so far."""
         self._reported: set[tuple[str, str | None]] = set()
+        self._changed_before_resume: list[tuple[int, str]] = []
         self.start_afresh(entries)
         _open_watches[id(self)] = self
 
@@ -62,17 +72,29 @@ class UnsavedWatch:
         """Take the objects as they are now for what a restart would give. That holds just after a resume."""
         self.entries = entries
         self._reached = ReachedObjects(entries)
+        for owner_id, name in self._changed_before_resume:
+            self._reached.take_as_changed(owner_id, name)
+
+    def note_changes_before_going_back(self) -> None:
+        """Keep for the next save what has changed since the last, which a resume in a running job may not undo."""
+        changes = [change for change in self._reached.changes() if not _is_harmless(change)]
+        for change in changes:
+            change.owner.take_as_changed(change.name)
+        self._changed_before_resume = [(id(change.owner.value), change.name) for change in changes]
 
     def warn_of_losses(self, entries: Mapping[str, Any], captured: Mapping[str, Captured]) -> None:
         """Warn, once, of each attribute that has changed and that a resume from `captured` would not bring back."""
         earlier, self.entries = self.entries, entries
+        self._changed_before_resume = []
         stored = _Stored(captured)
         losses: dict[object, list[Loss]] = {}
         for change in self._reached.changes():
             if _is_harmless(change):
                 continue
-            change.owner.ignore(change.name)
             loss = _loss_in(change, stored)
+            # Of an attribute that is saved in part, another part may change later.
+            if loss is not None or not _may_be_saved_in_part(change, stored):
+                change.owner.ignore(change.name)
             if loss is not None and (loss.place.path, loss.name) not in self._reported:
                 self._reported.add((loss.place.path, loss.name))
                 # The same attribute in each of a model's layers gets one warning.
@@ -80,10 +102,16 @@ class UnsavedWatch:
         if _identities(entries) != _identities(earlier):
             self.start_afresh(entries)
 
-        messages = [_message(group) for group in losses.values()]
-        self.warnings += messages
-        for message in messages:
-            warn_inexact(message)
+        warnings = [LossWarning(_message(group), group[0].owner_class.__name__) for group in losses.values()]
+        self.warnings += warnings
+        raised = []
+        for warning in warnings:
+            try:
+                warn_inexact(warning.message)
+            except InexactWarning as error:  # the script has made them errors, and should still learn of them all
+                raised.append(str(error))
+        if raised:
+            raise InexactWarning("\n".join(raised))
 
     def close(self) -> None:
         _open_watches.pop(id(self), None)
@@ -109,12 +137,18 @@ class _Stored:
 
     def has_attribute(self, owner: WatchedObject, name: str) -> bool:
         """Tell whether the attribute is looked after by `attributes()`, or by the handler of its owner."""
-        for selection in self._selections.get(id(owner.value), ()):
-            # What the script skips, it has chosen to lose.
-            if selection.takes_all or name in selection.names or matches(name, selection.skip):
-                return True
+        if self.has_attribute_of(owner.value, name):
+            return True
         handler = handler_for(owner.value)
         return owner.is_saved and handler is not None and name in handler.also_restores(owner.value)
+
+    def has_attribute_of(self, owner: object, name: str) -> bool:
+        """Tell whether `attributes()` takes the attribute, or skips it, by which the script has chosen to lose it."""
+        for selection in self._selections.get(id(owner), ()):
+            takes_any = selection.takes_all and not isinstance(owner, nn.Module)  # not a module's mode or hooks
+            if takes_any or name in selection.names or matches(name, selection.skip):
+                return True
+        return False
 
     def names_in(self, entry: str) -> set[str]:
         if entry not in self._names:
@@ -177,22 +211,88 @@ def _keys_in(encoded: Any) -> Iterator[str]:
 
 def _is_harmless(change: Change) -> bool:
     """Tell whether the new value is a cache or a result, which the next step does not need to find there."""
-    owner, name = change.owner.value, change.name
+    owner, name, parts = change.owner.value, change.name, list(change.parts.values())
     if change.owner.link_name(name) is None:
         return False
+    if name == "training" and isinstance(owner, nn.Module):
+        return _is_mode_harmless(change.owner)
+    if _is_known_to_be_harmless(change):
+        return True
+    if change.is_in_place or not parts:
+        return False
+
+    use = AttributeUse(owner, name, is_hook=change.owner.via in torch_private.HOOKS_OF_A_STEP)
+    by_holders = _uses_by_holders(change)
+    if "read" in by_holders:
+        return False
+    if is_named_as_a_cache(owner, name) and not isinstance(change.value, list | deque):
+        return _is_used_as_a_cache(parts, use) or "set" in by_holders
+    if all(isinstance(part, torch.Tensor) for part in parts):
+        if all(part.grad_fn is not None for part in parts):
+            return _belongs_to_one_step(use) or "set" in by_holders
+        if use.is_a_table_built_on_demand():
+            return True
+    return _is_only_recorded(parts, use)
+
+
+def _is_known_to_be_harmless(change: Change) -> bool:
+    owner, name = change.owner.value, change.name
     if _ONLY_FOR_MESSAGES.search(name) or _belongs_to_a_held_optimizer(change.value, owner):
         return True
     if isinstance(owner, nn.Module):
-        parameters = torch_private.own_parameters(owner)
-        if any(name + suffix in parameters for suffix in _SOURCES_OF_A_WEIGHT):
-            return True
-    if is_named_as_a_cache(owner, name) and not isinstance(change.value, list | deque):
-        return not AttributeUse(owner, name).is_carried_on_at_every_call()
-    if not change.parts or not all(isinstance(part, torch.Tensor) for part in change.parts):
+        return any(name + suffix in torch_private.own_parameters(owner) for suffix in _SOURCES_OF_A_WEIGHT)
+    if isinstance(owner, Optimizer) and name == "defaults":
+        return change.keys <= {"differentiable"}  # `load_state_dict` adds it
+    if isinstance(owner, dict):
+        return name in owner  # it offers its items as attributes too
+    return is_a_noise_schedule(owner) and name not in names_used_by(owner, "add_noise", "scale_noise", "get_velocity")
+
+
+def _is_mode_harmless(layer: WatchedObject) -> bool:
+    """A frozen layer is, if it works alike in both modes, or if its model freezes it again at each start."""
+    if "training" not in names_used_by(layer.value, "forward"):
+        return True
+    at_each_start = ("train", "setup", "on_fit_start", "on_train_start")
+    return any("eval" in names_used_by(module, *at_each_start) for module in (layer.value, *layer.parents()))
+
+
+def _uses_by_holders(change: Change) -> set[str | None]:
+    """Return what the forward pass of each module above the attribute's owner does with it first."""
+    uses, held = set(), change.owner
+    while held.holder is not None:
+        uses.add(first_use_by_holder(held.holder.value, held.name_in_holder, change.name))
+        held = held.holder
+    return uses
+
+
+def _is_used_as_a_cache(parts: list[Any], use: AttributeUse) -> bool:
+    """A cache is filled by its owner, only when it lacks the answer, and never from what it held."""
+    if any(usage.accumulates or (usage.reads_earlier and usage.replaces_in_training) for usage in use.anywhere):
         return False
-    if all(part.grad_fn is not None for part in change.parts):  # it belongs to the graph of one step
-        return not AttributeUse(owner, name).is_carried_on()
-    return isinstance(owner, nn.Module) and AttributeUse(owner, name).is_only_an_output()
+    return any(usage.writes for usage in use.anywhere) or not any(isinstance(it, torch.Tensor | float) for it in parts)
+
+
+def _belongs_to_one_step(use: AttributeUse) -> bool:
+    """A tensor that is still in a step's graph does, unless the next step takes it up as a hidden state."""
+    if any(usage.carries_on for usage in use.anywhere):
+        return False
+    return any(usage.writes for usage in use.anywhere) or not any(usage.reads_earlier for usage in use.in_forward)
+
+
+def _is_only_recorded(parts: list[Any], use: AttributeUse) -> bool:
+    """Tell whether a forward pass writes it, and nothing of the owner's looks at the value of an earlier pass."""
+    if any(usage.reads_earlier or usage.tests_earlier or usage.appends for usage in use.anywhere):
+        return False
+    if any(usage.always_replaces for usage in use.in_forward):
+        return True
+    # A flag or a count that is set only now and then is more likely meant for the script to act on.
+    return all(map(_is_a_measurement, parts)) and any(usage.writes for usage in use.in_forward)
+
+
+def _is_a_measurement(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_a_measurement, value.values()))
+    return isinstance(value, torch.Tensor | float)
 
 
 def _belongs_to_a_held_optimizer(value: object, owner: object) -> bool:
@@ -203,17 +303,16 @@ def _belongs_to_a_held_optimizer(value: object, owner: object) -> bool:
 
 def _loss_in(change: Change, stored: _Stored) -> Loss | None:
     """Return what would be lost of a changed attribute, if anything."""
-    if stored.has_value(change.value) or (change.parts and all(map(stored.has_value, change.parts))):
+    if stored.has_value(change.value) or (change.parts and all(map(stored.has_value, change.parts.values()))):
         return None
     route = change.route()
-    objects = [link.holder.value for link in route]
-    for link, holder in zip(route, objects, strict=True):
+    for link in route:
         if link.name is not None and stored.has_attribute(link.holder, link.name):
             return None
-        if link.holder.holder is not None and not link.holder.is_saved and stored.has_value(holder):
+        if link.holder.holder is not None and not link.holder.is_saved and stored.has_value(link.holder.value):
             return None
 
-    broken_at = _first_link_not_saved(route, objects, stored)
+    broken_at = _first_link_not_saved(change, stored)
     if broken_at is None:
         return None
     for link in route[broken_at + 1 :]:
@@ -221,27 +320,55 @@ def _loss_in(change: Change, stored: _Stored) -> Loss | None:
             return Loss(link.holder.place, type(link.holder.value), None, route)
     if route[-1].name is None:
         return None  # the script chose some attributes of a model or optimizer, and left the rest to something else
-    return Loss(change.owner.place, type(change.owner.value), change.name, route)
 
-
-def _first_link_not_saved(route: list[Link], objects: list[object], stored: _Stored) -> int | None:
-    """Return the position of the first attribute on the route that the objects' own code does not save and load."""
-    first = route[0].holder
-    if not first.is_saved:  # `attributes()` lists it, so its own code is never called
-        return next((index for index, link in enumerate(route) if link.name is not None), None)
-    code = SavingCode(objects, stored.names_in(first.place.entry))
-    for index, link in enumerate(route):
-        if link.name is None:
-            continue
-        if code.restores_whole(link.name):
+    place, owner, name = change.owner.place, change.owner.value, change.name
+    if any(map(is_iterator, change.parts.values())):
+        return Loss(place, type(owner), name, route, is_an_iterator=True)
+    for keys, part in change.parts.items():
+        if is_indirect(keys):  # the attribute itself is code, which `attributes()` would not take
+            return Loss(place.extended(f".{name}{way_to(keys)}"), type(part), None, route)
+    if "." in name and isinstance(owner, nn.Module):
+        parameter, _, name = name.partition(".")
+        if stored.has_attribute_of(getattr(owner, parameter), name):
             return None
-        if not code.saves_and_loads(link.name):
+        return Loss(place.extended(f".{parameter}"), nn.Parameter, name, route)
+    return Loss(place, type(owner), name, route)
+
+
+def _may_be_saved_in_part(change: Change, stored: _Stored) -> bool:
+    if stored.has_value(change.value):
+        return False
+    if change.parts and all(map(stored.has_value, change.parts.values())):
+        return change.has_unchanged_parts
+    return bool(change.keys) and _saving_code(change.route(), stored).only_keys_saved(change.name) is not None
+
+
+def _saving_code(route: list[Link], stored: _Stored) -> SavingCode:
+    return SavingCode([link.holder.value for link in route], stored.names_in(route[0].holder.place.entry))
+
+
+def _first_link_not_saved(change: Change, stored: _Stored) -> int | None:
+    """Return the position of the first attribute on the route that the objects' own code does not save and load."""
+    route = change.route()
+    if not route[0].holder.is_saved:  # `attributes()` lists it, so its own code is never called
+        return next((index for index, link in enumerate(route) if link.name is not None), None)
+    code = _saving_code(route, stored)
+    saved_keys = code.only_keys_saved(change.name)
+    if saved_keys is not None and not change.keys <= saved_keys | code.keys_worked_out(change.name):
+        return len(route) - 1
+    for index, (holder, name) in enumerate(route):
+        if name is None:
+            continue
+        own_name = name.rpartition(".")[2]
+        if code.restores_whole(holder.value, own_name):
+            return None
+        if not code.saves_and_loads(holder.value, own_name):
             return index
     return None
 
 
 def _message(losses: list[Loss]) -> str:
-    place, owner_class, name, route = losses[0]
+    place, owner_class, name, route, is_an_iterator = losses[0]
     suffix = ""
     if name is not None:
         suffix = f".{name}"
@@ -249,6 +376,8 @@ def _message(losses: list[Loss]) -> str:
     fact = (
         f"Training has changed {paths} (of {owner_class.__name__}), which is not saved, so a resume would be inexact."
     )
+    if is_an_iterator:
+        return f"{fact} An iterator cannot be stored: work its values out from a count, and save that."
     if hasattr(type(route[0].holder.value), "on_save_checkpoint"):  # Lightning's callback makes the state itself
         return f"{fact} Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
 
@@ -257,10 +386,10 @@ def _message(losses: list[Loss]) -> str:
 
 def _code_to_save(losses: list[Loss]) -> str:
     """Return an expression for an entry that saves what would be lost."""
-    _, owner_class, name, route = losses[0]
+    _, owner_class, name, route, _ = losses[0]
     root = route[0].holder
     are_layers = all(loss.route[0].holder is root and not any(link.name for link in loss.route[:-1]) for loss in losses)
-    if name is not None and are_layers and len(losses) > _MOST_SPELT_OUT:
+    if name is not None and are_layers and owner_class is not nn.Parameter and len(losses) > _MOST_SPELT_OUT:
         layers = f'{root.place.code}.modules() if type(layer).__name__ == "{owner_class.__name__}"'
         return f'[torchkeep.attributes(layer, "{name}") for layer in {layers} and hasattr(layer, "{name}")]'
     values = [loss.place.code for loss in losses]

@@ -6,7 +6,7 @@ Classes are named rather than imported. A name here that a library has dropped d
 import sys
 from functools import cached_property, lru_cache
 
-from torch import nn
+from torch import Tensor, nn
 
 _NOT_WATCHED = (
     # The data pipeline, on which `resumable` reports itself, and torchkeep's own objects.
@@ -68,7 +68,9 @@ _NOT_WATCHED = (
 )
 """An object is not looked into if its class, or a base of it, is from one of these modules."""
 
-_DATA_OF_THE_STANDARD_LIBRARY = frozenset({"SimpleNamespace", "Namespace"})
+_WATCHED_ALL_THE_SAME = ("torch.distributed.algorithms.ddp_comm_hooks",)
+
+_DATA_OF_THE_STANDARD_LIBRARY = frozenset({"SimpleNamespace", "Namespace", "UserDict", "UserList"})
 _NEUTRAL_BASES = frozenset({"builtins", "abc", "typing", "collections", "collections.abc", "contextlib"})
 
 _LIGHTNING_MODULE = """
@@ -86,7 +88,10 @@ _HARMLESS = {
     ("torch", "RNNBase"): "_flat_weights _flat_weight_refs",
     ("torch", "ParameterList"): "_size",
     ("torch", "ParameterDict"): "_keys",
-    ("torch", "Optimizer"): "defaults found_inf grad_scale _need_device_dtype_check_for_fused _opt_called",
+    ("torch", "Optimizer"): """
+        found_inf grad_scale _need_device_dtype_check_for_fused _opt_called _optimizer_step_pre_hooks
+        _optimizer_step_post_hooks
+    """,
     ("torch", "GradScaler"): "_per_optimizer_states",
     ("torch", "Sampler"): "epoch",
     ("accelerate", "AcceleratedOptimizer"): "_accelerate_step_called _is_overflow",
@@ -122,7 +127,7 @@ def is_watched(value_class: type, *, is_entry: bool = False) -> bool:
     """Tell whether the attributes of such an object may be training's state."""
     if issubclass(value_class, nn.Module):  # FSDP gives a model a base class of its own
         return not _is_from(value_class.__mro__[0].__module__, ("deepspeed", "torch.jit"))
-    if value_class.__name__ in _DATA_OF_THE_STANDARD_LIBRARY:
+    if value_class.__name__ in _DATA_OF_THE_STANDARD_LIBRARY or _is_from(value_class.__module__, _WATCHED_ALL_THE_SAME):
         return True
     if _is_standard(value_class.__module__):
         return False
@@ -142,6 +147,18 @@ def harmless_names(value_class: type) -> frozenset[str]:
         names.update(_HARMLESS_IN_PACKAGE.get(package, "").split())
         names.update(name for name, member in vars(base).items() if isinstance(member, cached_property))
     return frozenset(names)
+
+
+def may_be_state_of_a_parameter(name: str, value: object) -> bool:
+    """Libraries hang flags on parameters, and the gradients of one step. DeepSpeed notes where their shards are."""
+    return (
+        (type(value) in (int, float) or isinstance(value, Tensor)) and "grad" not in name and not name.startswith("ds_")
+    )
+
+
+def is_a_noise_schedule(value: object) -> bool:
+    """Tell whether it is one of diffusers' schedulers, which serve both training and sampling."""
+    return any(base.__name__ == "SchedulerMixin" for base in type(value).__mro__)
 
 
 def is_named_as_a_cache(owner: object, name: str) -> bool:

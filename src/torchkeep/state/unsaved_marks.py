@@ -4,18 +4,23 @@ A mark keeps no tensor alive, and taking one changes nothing and talks to no oth
 only a sample is marked, so that a look stays cheap.
 """
 
+import array
 import enum
+import gc
 import itertools
 import marshal
 import operator
 import random
+import weakref
 from collections import deque
 from collections.abc import Container, Hashable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import date, timedelta
+from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, MemberDescriptorType
+from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +38,6 @@ PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _IMMUTABLE = (Number, str, enum.Enum, PurePath, date, timedelta, range)
-_SEQUENCE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _GLOBAL_GENERATORS = [
     torch.default_generator,
     *(getattr(each.random, "__self__", None) for each in (random, np.random)),
@@ -48,10 +52,21 @@ Keys = tuple[Hashable, ...]
 """The way from an attribute's value, through containers, to one thing inside it."""
 
 
-class TensorMark(NamedTuple):
+class Dotted(str):
+    """A key that is the name of an attribute, such as the `__self__` of a bound method."""
+
+
+ITSELF = Dotted("")
+"""Leads to a container as an object with attributes, and not to one of its items."""
+
+
+@dataclass
+class TensorMark:
     shape: tuple[int, ...]
     dtype: torch.dtype
     values: Hashable
+    tensor: "weakref.ref[torch.Tensor] | None" = field(compare=False)
+    """It tells a write in place from a replacement."""
 
 
 class ObjectMark(NamedTuple):
@@ -77,7 +92,8 @@ def attributes_of(value: object) -> dict[str, Any]:
 def marked_parts(value: Any, saved_ids: Container[int]) -> Iterator[tuple[Keys, Any, Any]]:
     """Yield the keys, the value and the mark of each thing in `value` that may be state.
 
-    Functions, handles and `None` are left out, so an attribute that holds only those is like one that is absent.
+    Functions, handles and `None` are left out, so an attribute that holds only those is like one that is absent. The
+    objects that a method or a partial function is bound to are not.
 
     Args:
         saved_ids: The ids of objects that are saved by another way, and are not looked at.
@@ -90,17 +106,35 @@ def marked_parts(value: Any, saved_ids: Container[int]) -> Iterator[tuple[Keys, 
                 yield keys, part, part
         elif id(part) in saved_ids:
             continue
+        elif type(part) in (MethodType, BuiltinMethodType):
+            waiting.append(((*keys, Dotted("__self__")), part.__self__))
+        elif type(part) is partial:
+            waiting += [((*keys, Dotted(name)), getattr(part, name)) for name in ("keywords", "args", "func")]
         elif not issubclass(type(part), _CONTAINERS):  # `isinstance` would wake lazy proxies
-            mark = _mark_of(part)
+            mark = _mark_of(part, saved_ids)
             if mark is not None:
                 yield keys, part, mark
-        elif _is_short_and_plain(part):
-            if part:
-                yield keys, part, _copy_of(part)
-        elif len(keys) < _DEEPEST:
-            if len(part) > 2 * _ITEMS_AT_EACH_END:
-                yield keys, part, len(part)
-            waiting += [((*keys, key), item) for key, item in reversed(_items_at_the_ends(part))]
+        else:
+            if _has_attributes_beside_items(part):
+                yield (*keys, ITSELF), part, ObjectMark(id(part))
+            if _is_short_and_plain(part):
+                if part:
+                    yield keys, part, _copy_of(part)
+            elif len(keys) < _DEEPEST:
+                if len(part) > 2 * _ITEMS_AT_EACH_END:
+                    yield keys, part, len(part)
+                waiting += [((*keys, key), item) for key, item in reversed(_items_at_the_ends(part))]
+
+
+def _has_attributes_beside_items(container: Any) -> bool:
+    container_class: Any = type(container)
+    has_own_dict = container_class.__dictoffset__ != 0 and vars(container) is not container
+    return has_own_dict and is_watched(container_class) and not issubclass(container_class, tuple)
+
+
+def is_iterator(value: object) -> bool:
+    """Tell whether it is one of Python's own iterators, whose position no attribute holds."""
+    return type(value).__module__ in ("builtins", "itertools") and hasattr(type(value), "__next__")
 
 
 def is_plain_data(value: Any, depth: int = 0) -> bool:
@@ -137,6 +171,22 @@ def is_inert(value: object) -> bool:
     return is_watched(value_class) and not GeneratorHandler().handles(value)
 
 
+def way_to(keys: Keys) -> str:
+    """Return the keys as they are written after an attribute's name."""
+    way = ""
+    for key in keys:
+        if not isinstance(key, Dotted):
+            way += f"[{key!r}]"
+        elif key is not ITSELF:
+            way += f".{key}"
+    return way
+
+
+def is_indirect(keys: Keys) -> bool:
+    """Tell whether they lead through anything but the items of containers."""
+    return any(isinstance(key, Dotted) for key in keys)
+
+
 def is_same(old: Any, new: Any) -> bool:
     """Tell whether two marks stand for the same value."""
     if isinstance(old, TensorMark) and isinstance(new, TensorMark) and old.dtype != new.dtype:
@@ -147,7 +197,7 @@ def is_same(old: Any, new: Any) -> bool:
     return old is new or old == new or (old != old and new != new)
 
 
-def _mark_of(value: Any) -> Any:
+def _mark_of(value: Any, saved_ids: Container[int]) -> Any:
     value_class: Any = type(value)
     if issubclass(value_class, torch.Tensor):
         return _mark_of_tensor(value)
@@ -155,15 +205,38 @@ def _mark_of(value: Any) -> Any:
         return _mark_of_array(np.asarray(value))
     if issubclass(value_class, _IMMUTABLE):
         return value
-    if value_class is itertools.count:
-        return repr(value)
-    if value_class in _SEQUENCE_ITERATORS:
-        return operator.length_hint(value)
+    if value_class in (array.array, bytearray):
+        return len(value), xxhash.xxh3_64_intdigest(value[:_LARGEST_HASHED_WHOLE])
+    if is_iterator(value):
+        return _mark_of_iterator(value, saved_ids)
     if GeneratorHandler().handles(value):
         return _mark_of_generator(value)
     if is_watched(value_class):
         return ObjectMark(id(value))
     return None
+
+
+def _mark_of_iterator(iterator: Any, saved_ids: Container[int], depth: int = 0) -> Hashable:
+    """Return what shows of its position, or `None` if it goes through something that is saved, such as a loader."""
+    if type(iterator) is itertools.count:
+        return repr(iterator)
+    position: list[Hashable] = [operator.length_hint(iterator)]
+    if type(iterator) is GeneratorType and iterator.gi_frame is not None:
+        if iterator.gi_frame.f_globals.get("__name__", "").startswith("torchkeep."):
+            return None
+        position.append(iterator.gi_frame.f_lasti)
+    held = gc.get_referents(iterator)  # a generator's variables, and the iterators that this one draws from
+    held += [each for frame in held if type(frame) is FrameType for each in gc.get_referents(frame)]
+    for each in held:
+        if type(each).__module__.startswith("torchkeep.") or (id(each) in saved_ids and hasattr(each, "__iter__")):
+            return None
+        if type(each) in (int, float):
+            position.append(each)
+        elif is_iterator(each) and depth < _DEEPEST:
+            position.append(_mark_of_iterator(each, saved_ids, depth + 1))
+    if None in position:
+        return None
+    return tuple(position)
 
 
 def _mark_of_generator(generator: object) -> Any:
@@ -180,24 +253,27 @@ def _mark_of_tensor(tensor: torch.Tensor) -> TensorMark | None:
     local = shards.local(tensor)
     is_readable = raw.is_ordinary(local) and local.layout is torch.strided and not (local.is_quantized or local.is_meta)
     values: Hashable = None
+    reference = None
+    if not isinstance(tensor, torch.nn.Parameter):  # `Module.to` may swap one, which a weak reference would prevent
+        reference = weakref.ref(tensor)
     if is_readable and local.untyped_storage().size() > 0:  # a sharded model frees its tensors between uses
         local = local.detach().as_subclass(torch.Tensor)
         if local.nbytes <= _LARGEST_HASHED_WHOLE:
-            return TensorMark(tuple(tensor.shape), tensor.dtype, fingerprints.of_whole(local))
+            return TensorMark(tuple(tensor.shape), tensor.dtype, fingerprints.of_whole(local), reference)
         if local.is_contiguous():
             values = fingerprints.of_samples([local.resolve_conj()])[0]
     if not tensor.is_inference():  # this sees a write that falls between the samples
         values = values, torch_private.change_count(tensor)
-    return TensorMark(tuple(tensor.shape), tensor.dtype, values)
+    return TensorMark(tuple(tensor.shape), tensor.dtype, values, reference)
 
 
-def _mark_of_array(array: np.ndarray[Any, Any]) -> Hashable:
-    if array.dtype.hasobject:
-        return array.shape
-    sample = array
-    if array.nbytes > _LARGEST_HASHED_WHOLE:
-        sample = array.flat[:: (array.size // _ARRAY_SAMPLES) | 1]
-    return array.shape, xxhash.xxh3_64_intdigest(sample.tobytes())
+def _mark_of_array(values: np.ndarray[Any, Any]) -> Hashable:
+    if values.dtype.hasobject:
+        return values.shape
+    sample = values
+    if values.nbytes > _LARGEST_HASHED_WHOLE:
+        sample = values.flat[:: (values.size // _ARRAY_SAMPLES) | 1]
+    return values.shape, xxhash.xxh3_64_intdigest(sample.tobytes())
 
 
 def _is_short_and_plain(container: Any) -> bool:

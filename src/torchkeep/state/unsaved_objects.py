@@ -7,7 +7,7 @@ and one comparison, and its path is worked out only for a message.
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,17 +17,20 @@ from torch.optim import Optimizer
 from torchkeep import torch_private
 from torchkeep.state import live
 from torchkeep.state.selections import Attributes, Subset
-from torchkeep.state.unsaved_libraries import harmless_names, is_watched
+from torchkeep.state.unsaved_libraries import harmless_names, is_watched, may_be_state_of_a_parameter
 from torchkeep.state.unsaved_marks import (
     PLAIN,
     Keys,
     ObjectMark,
+    TensorMark,
     attributes_of,
+    is_indirect,
     is_inert,
     is_plain_data,
     is_same,
     marked_parts,
     packed,
+    way_to,
 )
 from torchkeep.state.wrappers import innermost, local_optimizer, unwrap
 
@@ -45,6 +48,9 @@ class Place(NamedTuple):
     code: str
     """An expression for the object, if a variable is named as the entry is."""
 
+    def extended(self, way: str) -> "Place":
+        return Place(self.entry, self.path + way, self.code + way)
+
 
 class Link(NamedTuple):
     """The attribute of one object that leads to another object, or to a value."""
@@ -61,8 +67,13 @@ class Change:
     owner: "WatchedObject"
     name: str
     value: Any
-    parts: list[Any]
+    parts: dict[Keys, Any] = field(default_factory=dict)
     """The things in the value that are new or differ. It is empty if some are only gone."""
+    keys: set[object] = field(default_factory=set)
+    """If the value is a dict, the keys under which something is new, differs or is gone."""
+    has_unchanged_parts: bool = False
+    is_in_place: bool = False
+    """Whether a tensor has been written to, rather than replaced."""
 
     def route(self) -> list[Link]:
         """Return the links from an entry's object down to the attribute."""
@@ -91,8 +102,10 @@ class WatchedObject:
             self.depth = holder.depth + (via is not None)
         self._held: object = None
         self._weakly_held: weakref.ref[nn.Module] | None = None
+        self._has_been_training = False
         if isinstance(value, nn.Module):
             self._weakly_held = weakref.ref(value)  # a layer that the script drops must give its memory back
+            self._has_been_training = value.training
         else:
             self._held = value
         value_class: type = type(value)
@@ -131,6 +144,25 @@ class WatchedObject:
         self._marks.pop(name, None)
         self._attribute_count = -1  # so that the next look sorts the attributes anew
 
+    def take_as_changed(self, name: str) -> None:
+        """Have the next look report the attribute, whatever its value is then."""
+        if name == "training":
+            self._has_been_training = True
+        elif name not in self._ignored:
+            self._marks[name] = {("an earlier value",): None}
+            self._attribute_count = -1
+
+    def parents(self) -> Iterator[nn.Module]:
+        """Yield the modules that this one is a layer of, the nearest first."""
+        layer = self
+        while layer.holder is not None and layer.via is None and isinstance(layer.holder.value, nn.Module):
+            layer = layer.holder
+            yield layer.value
+
+    @property
+    def name_in_holder(self) -> str:
+        return self.via or str(self._way)
+
     def mark(self, saved_ids: Mapping[int, object]) -> list[tuple[str, Keys, object]]:
         """Mark each attribute, and return the objects in them, which have attributes of their own to watch."""
         attributes = self._attributes()
@@ -156,15 +188,22 @@ class WatchedObject:
         value = self.value
         if value is None:
             return ()
-        attributes = attributes_of(value)
+        changes = []
+        attributes = self._all_attributes(value)
         if not self._is_same_at_a_glance(attributes):
             # A deleted attribute is like one that is `None`.
             attributes = dict.fromkeys(self._marks) | self._attributes()
             self._sort(attributes, saved_ids)
-            return self._compare(attributes, saved_ids)
-        if self._other_names:
-            return self._compare({name: attributes.get(name) for name in self._other_names}, saved_ids)
-        return ()
+            changes = self._compare(attributes, saved_ids)
+        elif self._other_names:
+            changes = self._compare({name: attributes.get(name) for name in self._other_names}, saved_ids)
+        # Scripts switch whole models to and fro. Only a layer that has stopped while its model goes on is frozen.
+        if self._weakly_held is not None and value.training:
+            self._has_been_training = True
+        elif self._has_been_training and any(parent.training for parent in self.parents()):
+            self._has_been_training = False
+            changes.append(Change(self, "training", False))
+        return changes
 
     def _is_same_at_a_glance(self, attributes: dict[str, Any]) -> bool:
         """Tell whether the plain data and the inert values are as they were. That is all that most layers have."""
@@ -194,18 +233,36 @@ class WatchedObject:
             old = self._marks_of_parts(name)
             parts = list(marked_parts(value, saved_ids))
             new = {keys: mark for keys, _, mark in parts}
-            differing = [part for keys, part, mark in parts if keys not in old or not is_same(old[keys], mark)]
             self._marks[name] = new
             if type(value) in PLAIN:
                 self._marks[name] = value
-            if differing or not old.keys() <= new.keys():
-                changes.append(Change(self, name, value, differing))
+            differing = {keys: part for keys, part, mark in parts if _differs(keys, mark, old)}
+            gone = [keys for keys in old if keys not in new and not is_indirect(keys)]
+            if differing or gone:
+                change = Change(self, name, value, differing, has_unchanged_parts=len(parts) > len(differing))
+                change.is_in_place = any(_is_marked_in(old.get(keys), part) for keys, part in differing.items())
+                if isinstance(value, dict):
+                    before, after = _by_first_key(old), _by_first_key(new)
+                    change.keys = {key for key in before | after if before.get(key) != after.get(key)}
+                changes.append(change)
         return changes
+
+    def _all_attributes(self, value: Any) -> dict[str, Any]:
+        """Return the object's attributes. Those of a layer's parameters count as its own, as in "weight.average"."""
+        if self._weakly_held is None:
+            return attributes_of(value)
+        attributes = value.__dict__
+        for name, parameter in torch_private.own_parameters(value).items():
+            if type(parameter) is nn.Parameter and parameter.__dict__:
+                for own_name, own in parameter.__dict__.items():
+                    if may_be_state_of_a_parameter(own_name, own):
+                        attributes = attributes | {f"{name}.{own_name}": own}
+        return attributes
 
     def _attributes(self) -> dict[str, Any]:
         """Return the attributes that are watched, and note how many there are in all."""
         # A copy is gone through, since another thread may add an attribute meanwhile.
-        attributes, ignored = attributes_of(self.value).copy(), self._ignored
+        attributes, ignored = self._all_attributes(self.value).copy(), self._ignored
         self._attribute_count = len(attributes)
         return {name: attributes[name] for name in attributes if name not in ignored}
 
@@ -219,6 +276,28 @@ class WatchedObject:
         if mark is None or type(mark) not in PLAIN:
             return {}
         return {(): mark}
+
+
+def _differs(keys: Keys, mark: Any, old: dict[Keys, Any]) -> bool:
+    # A function that is replaced is set-up, and so is what the new one is bound to.
+    if is_indirect(keys) and (keys not in old or type(mark) in PLAIN or isinstance(mark, ObjectMark)):
+        return False
+    return keys not in old or not is_same(old[keys], mark)
+
+
+def _is_marked_in(mark: object, tensor: object) -> bool:
+    return isinstance(mark, TensorMark) and mark.tensor is not None and mark.tensor() is tensor
+
+
+def _by_first_key(marks: dict[Keys, Any]) -> dict[object, Any]:
+    """Sort the marks of a dict's parts by its keys. A dict of plain values has a single mark, which is a copy."""
+    if type(marks.get(())) is dict:
+        return {key: {(): value} for key, value in marks[()].items()}
+    by_key: dict[object, Any] = {}
+    for keys, mark in marks.items():
+        if keys:
+            by_key.setdefault(keys[0], {})[keys[1:]] = mark
+    return by_key
 
 
 def _always_in_state_dict(value_class: type) -> frozenset[str]:
@@ -244,6 +323,8 @@ class ReachedObjects:
         """By id, the objects that the state lists. They are held, so that their ids are not reused."""
         self._watched: dict[int, WatchedObject] = {}
         self._unmarked: deque[WatchedObject] = deque()
+        self._behind_code: deque[tuple[object, WatchedObject, str, Place]] = deque()
+        """What hooks and bound methods lead to. It waits, since a direct way to it says better what saves it."""
         self._held_count = 0
 
         found = [(name, *each) for name in entries for each in live.walk({name: entries[name]})]
@@ -252,8 +333,18 @@ class ReachedObjects:
             for name, path, value in found:
                 if isinstance(value, Attributes) == is_attributes:
                     self._add_listed(value, Place(name, path, path))
-            while self._unmarked:
-                self._mark(self._unmarked.popleft())
+            self._mark_all()
+        for name, value in entries.items():
+            if isinstance(value, dict):  # of a subclass, only the items are saved
+                self._add(value, None, None, Place(name, name, name), is_saved=True)
+        self._mark_all()
+        while self._behind_code:
+            self._add_held(*self._behind_code.popleft())
+            self._mark_all()
+
+    def take_as_changed(self, owner_id: int, name: str) -> None:
+        if owner_id in self._watched:
+            self._watched[owner_id].take_as_changed(name)
 
     def changes(self) -> Iterator[Change]:
         for watched in self._watched.values():
@@ -287,7 +378,9 @@ class ReachedObjects:
     ) -> None:
         """Add an object. A model's layers are added with it, so that each is known by its place in the model."""
         if isinstance(value, nn.Module) and (inner := unwrap(value)) is not value:
-            place = WatchedObject(value, holder, via, way, is_saved).place
+            wrapper = WatchedObject(value, holder, via, way, is_saved)
+            self._note_communication_hooks(wrapper)
+            place = wrapper.place
             inner_name = next(name for name, module in value.named_modules() if module is inner)
             value, way = inner, place._replace(code=f"{place.code}.{inner_name}")
         value_class: type = type(value)
@@ -300,15 +393,44 @@ class ReachedObjects:
                 if layer is not None:
                     self._add(layer, watched, None, name, is_saved)
 
-    def _mark(self, watched: WatchedObject) -> None:
-        for name, keys, held in watched.mark(self.saved):
-            if watched.depth >= _MOST_ATTRIBUTES_DEEP or self._held_count >= _MOST_HELD_OBJECTS:
-                continue
-            if id(held) not in self._watched:
-                self._held_count += 1
-                entry, path, code = watched.place
-                way = f".{name}" + "".join(f"[{key!r}]" for key in keys)
-                self._add(held, watched, watched.link_name(name), Place(entry, path + way, code + way), is_saved=False)
+    def _add_held(self, held: object, holder: WatchedObject, name: str, place: Place) -> None:
+        if (
+            holder.depth < _MOST_ATTRIBUTES_DEEP
+            and self._held_count < _MOST_HELD_OBJECTS
+            and id(held) not in self._watched
+        ):
+            self._held_count += 1
+            self._add(held, holder, holder.link_name(name), place, is_saved=False)
+
+    def _mark_all(self) -> None:
+        while self._unmarked:
+            watched = self._unmarked.popleft()
+            for name, keys, held in watched.mark(self.saved):
+                place = watched.place.extended(f".{name}{way_to(keys)}")
+                if is_indirect(keys):
+                    self._behind_code.append((held, watched, name, place))
+                else:
+                    self._add_held(held, watched, name, place)
+            attributes = getattr(watched.value, "__dict__", {})
+            if any(map(attributes.get, torch_private.HOOKS_OF_A_STEP)):
+                self._note_hooks(watched, attributes)
+
+    def _note_hooks(self, watched: WatchedObject, attributes: dict[str, Any]) -> None:
+        """Hooks may come and go, so only the objects behind them are watched."""
+        for name in torch_private.HOOKS_OF_A_STEP:
+            # A hook's key in the table differs from one start to the next, and its position does not.
+            for keys, held, mark in marked_parts(list(attributes.get(name, {}).values()), self.saved):
+                if isinstance(mark, ObjectMark):
+                    entry, path, code = watched.place
+                    place = Place(entry, f"{path}.{name}", f"list({code}.{name}.values())").extended(way_to(keys))
+                    self._behind_code.append((held, watched, name, place))
+
+    def _note_communication_hooks(self, wrapper: WatchedObject) -> None:
+        ddp, place = torch_private.uncompiled(wrapper.value), wrapper.place
+        if isinstance(ddp, nn.parallel.DistributedDataParallel):
+            for way, state in torch_private.ddp_communication_states(ddp).items():
+                if id(state) not in self.saved:
+                    self._behind_code.append((state, wrapper, way, place.extended(f".{way}")))
 
 
 def _code_for_layer(code: str, parent: nn.Module | None, name: str) -> str:

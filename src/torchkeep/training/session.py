@@ -113,6 +113,8 @@ class Session:
             self.wait()
             self._writer.wait_for_other_sessions()
             self._entries.note_set_up()
+            if self._has_begun:
+                self._unsaved.note_changes_before_going_back()
             if resuming.names_own_run(source, self._locations):
                 source = "last"
             if not isinstance(parts, Mapping | None):

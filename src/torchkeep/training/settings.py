@@ -14,6 +14,7 @@ from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.retention import Rule, as_rules
 from torchkeep.distributed.communicator import TIMEOUT, Communicator
 from torchkeep.errors import StorageError, UsageError
+from torchkeep.state.unsaved import LossWarning
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.training.provenance import as_plain
@@ -31,7 +32,7 @@ class Observer(Protocol):
     def wants_save(self, step: int, epoch: int | None, communicator: Communicator) -> bool:
         """Asked on every rank by a `maybe_save` that has no other reason to save. All must give the same answer."""
 
-    def saved(self, step: int, epoch: int | None, unsaved: Sequence[str], communicator: Communicator) -> None:
+    def saved(self, step: int, epoch: int | None, unsaved: Sequence[LossWarning], communicator: Communicator) -> None:
         """Called on every rank once the step is durable. `unsaved` has the warnings so far of state that it lacks."""
 
 
