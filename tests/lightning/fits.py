@@ -8,6 +8,7 @@ from importlib import import_module
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics import MeanMetric
@@ -19,7 +20,13 @@ from torchkeep.lightning import KeepCheckpoint
 PACKAGES = ["lightning.pytorch", "pytorch_lightning"]
 BATCHES = 6
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-ADVICE = "ignore::UserWarning:(lightning|pytorch_lightning)"
+# Ours are attributed to Lightning's frames too, so the second filter takes them back out of the first.
+WITHOUT_ADVICE = pytest.mark.filterwarnings(
+    "ignore::UserWarning:(lightning|pytorch_lightning)",
+    "error::torchkeep.TorchkeepWarning",
+    r"ignore:Training has changed model\.events \(of Model\), which",  # the tests' own record of a fit
+    "ignore:The iterable dataset Stream has no `state_dict`",  # so it is replayed, which is slow but exact
+)
 
 
 class Broken(Exception):

@@ -14,7 +14,7 @@ from tests.runs import contents, flip_bit, steps_in
 from tests.sameness import assert_same
 from torchkeep.lightning import KeepCheckpoint, export, load_from_checkpoint
 
-pytestmark = pytest.mark.filterwarnings(fits.ADVICE)
+pytestmark = fits.WITHOUT_ADVICE
 
 SECOND_IS_BEST = {"scores": [3.0, 1.0, 2.0]}
 BEST = tk.Best("val_loss", mode="min")

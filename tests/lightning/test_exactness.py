@@ -18,7 +18,7 @@ from tests.sameness import assert_same
 from torchkeep import InexactWarning
 from torchkeep.lightning import KeepCheckpoint
 
-pytestmark = pytest.mark.filterwarnings(fits.ADVICE)
+pytestmark = fits.WITHOUT_ADVICE
 
 STRATEGIES = {"ddp": DDPStrategy, "fsdp2": partial(ModelParallelStrategy, 2, 1)}
 STAYING = {"num_workers": 1, "persistent_workers": True}
