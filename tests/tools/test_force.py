@@ -112,6 +112,16 @@ def test_a_damaged_or_unfinished_checkpoint_is_replaced(tmp_path, source, run):
     assert steps_in(run) == [7]
 
 
+def test_a_manifest_that_the_user_wrote_over_ours_stays(tmp_path, source, run):
+    words = commands(source, run)["run"]
+    torchkeep(*words)
+    (tk.find(run).path / "manifest.json").write_text('{"licence": "MIT"}')
+    before = files_in(tmp_path)
+    outcome = torchkeep(*words, "--force")
+    assert (outcome.status, "manifest.json" in outcome.err) == (2, True)
+    assert files_in(tmp_path) == before
+
+
 def test_what_the_new_output_has_no_successor_for_stays(tmp_path, source):
     with pytest.warns(tk.TorchkeepWarning, match="no config"):
         tk.convert(source, tmp_path / "hf", to="hf")

@@ -9,6 +9,7 @@ from torchkeep.catalog import metrics_log
 from torchkeep.catalog.identify import Identified, Kind, identify
 from torchkeep.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
 from torchkeep.foreign import hugging_face, single_file
+from torchkeep.foreign.documents import parse_json
 from torchkeep.foreign.parsing import first_bytes
 from torchkeep.manifest import filenames
 from torchkeep.manifest.manifest import begins_as_a_manifest, read_manifest
@@ -113,7 +114,7 @@ def _unrelated_in_checkpoint(folder: Store) -> list[str]:
         ours = {filenames.MANIFEST, *read_manifest(folder, "").files}
     except (NotFoundError, DamagedError, UnsupportedError):
         ours = {name for name in files if _begins_as_ours(folder, name)}
-        if ours:
+        if ours and filenames.MANIFEST in files and not _is_json(folder, filenames.MANIFEST):  # it is torn
             ours.add(filenames.MANIFEST)
     ours |= {filenames.MANIFEST + UNPUBLISHED, filenames.UNFINISHED}
     return [name for name in folder.names() if name not in ours or name not in files]
@@ -125,6 +126,14 @@ def _begins_as_ours(folder: Store, name: str) -> bool:
     opening = first_bytes(folder.open(name), _OPENING_BYTES)
     is_signed = opening[filenames.signature_offset(name) :].startswith(filenames.signature(name))
     return is_signed or not opening or (name == filenames.MANIFEST and begins_as_a_manifest(opening))
+
+
+def _is_json(folder: Store, name: str) -> bool:
+    try:
+        parse_json(folder.open(name))
+    except DamagedError:
+        return False
+    return True
 
 
 def _unrelated_in_export(folder: Store, rewritten: Collection[str]) -> list[str]:
