@@ -51,6 +51,16 @@ def test_an_imported_run_lists_and_resumes(tmp_path, write):
     assert steps_in(run)[-1] == 17
 
 
+@pytest.mark.parametrize("keys", [("model_state_dict", "model"), ("model", "model_state_dict")])
+def test_two_parts_whose_names_shorten_alike_are_both_imported(tmp_path, keys):
+    (old := tmp_path / "old").mkdir()
+    saved = {key: torch.nn.Linear(2, 2).state_dict() for key in keys}
+    torch.save(saved, old / "step_1.pt")
+    assert torchkeep("import", old, tmp_path / "run").status == 0
+    imported = tk.read(tmp_path / "run")
+    assert all(torch.equal(imported[key]["weight"], saved[key]["weight"]) for key in keys)
+
+
 def test_a_damaged_file_is_reported_and_the_originals_are_never_replaced(tmp_path):
     (old := tmp_path / "old").mkdir()
     for epoch in range(3):

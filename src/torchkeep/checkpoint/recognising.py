@@ -50,7 +50,7 @@ def restorable_parts(tree: Any) -> dict[str, FilePart]:
     named: dict[str, FilePart] = {}
     for part in parts:
         name = _entry_name(part, parts)
-        if name in named:
+        if name in named or any(other.path == name for other in parts):
             name = part.path
         named[name] = part
     return named

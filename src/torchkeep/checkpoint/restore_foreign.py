@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from torchkeep.checkpoint import recognising
+from torchkeep.checkpoint.opening import open_checkpoint
 from torchkeep.checkpoint.restoring import RNG, Prepared, Request, check_plan
 from torchkeep.errors import MismatchError, UsageError, warn_inexact
-from torchkeep.foreign import formats, run_position
+from torchkeep.foreign import run_position
 from torchkeep.foreign.run_position import Count
 from torchkeep.loader.resumable import ResumableLoader, start_at_epoch
 from torchkeep.names import listed
@@ -47,11 +48,11 @@ def prepare(store: Store, request: Request) -> Prepared:
     plan = RestorePlan(LoadReport(label), request.entries, request.gradients)
     inferred = _Inferred()
     with request.communicator.together("matching a checkpoint"):
-        parsed = formats.parse(store)
-        _refuse_unknown_names(parsed.tree, request)
-        _plan_modules(plan, parsed.tree, wanted, request.parts, inferred, keeps_order="torch.save" in parsed.format)
-        _plan_other_entries(plan, parsed.tree, wanted, request, inferred)
-        _plan_position(plan, parsed.tree, wanted, inferred)
+        opened = open_checkpoint(store)
+        _refuse_unknown_names(opened.tree, request)
+        _plan_modules(plan, opened.tree, wanted, request.parts, inferred, keeps_order="torch.save" in opened.format)
+        _plan_other_entries(plan, opened.tree, wanted, request, inferred)
+        _plan_position(plan, opened.tree, wanted, inferred)
     problems = check_plan(plan, request.communicator, request.strict)
 
     supplied = {*inferred.paths, *inferred.loaders, RNG}

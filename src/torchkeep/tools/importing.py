@@ -11,9 +11,9 @@ from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.checkpoint import recognising
-from torchkeep.checkpoint.opening import locate
+from torchkeep.checkpoint.opening import locate, open_checkpoint
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
-from torchkeep.foreign import formats, run_position
+from torchkeep.foreign import run_position
 from torchkeep.progress import bar
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
@@ -134,7 +134,7 @@ def _series_in(store: Store) -> Store:
 def _survey(source: Store, name: str) -> Original:
     """Look at what one original holds, without reading its weights."""
     try:
-        tree = formats.parse(source.at(name)).tree
+        tree = open_checkpoint(source.at(name)).tree
         step, epoch, metrics = position_of(tree, name)
     except TorchkeepError as error:
         return Original(name, skipped=str(error), unreadable=True)
@@ -209,7 +209,7 @@ def _write_checkpoint(locations: RunLocations, lineage: Lineage, source: Store, 
     if lineage.parent is not None:
         earlier_extremes = dict(lineage.parent.extremes)
     extremes = extremes_with(earlier_extremes, original.metrics, step, original.epoch)
-    tree = formats.parse(source.at(original.name)).tree
+    tree = open_checkpoint(source.at(original.name)).tree
     entries = {name: part.state for name, part in recognising.restorable_parts(tree).items()}
     manifest = lineage.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)
     with locations.adding(store, manifest) as folder, bar(original.name, None) as advance:
