@@ -11,6 +11,9 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
 
+# The tests start thousands of processes, and each would compile torchkeep again if it could not keep bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 test: lint s3-server
 	$(BIN)/pytest -n 2 $(ARGS)
 

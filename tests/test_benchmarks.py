@@ -38,17 +38,12 @@ def test_every_group_reports_its_samples_and_targets(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_group_runs_alone(tmp_path):
-    done = bench(tmp_path, "weights", "--rounds=1")
-    assert done.returncode == 0, done.stderr
-    assert list(json.loads((tmp_path / "bench.json").read_text())["groups"]) == ["weights"]
-
-
-@pytest.mark.slow
 def test_no_simulated_size_on_rank_0_grows_faster_than_the_shards(tmp_path):
     done = bench(tmp_path, "scale")
     assert done.returncode == 0, done.stderr
-    tables = json.loads((tmp_path / "bench.json").read_text())["groups"]["scale"]
+    groups = json.loads((tmp_path / "bench.json").read_text())["groups"]
+    assert list(groups) == ["scale"]
+    tables = groups["scale"]
     files = next({row["name"]: row["median"] for row in t["rows"]} for t in tables if t["title"].endswith("files"))
     assert files["FSDP2, 16 ranks"] == 16 * 3 + 3 + 1  # data files and indexes of three entries, and the manifest
     sizes = [target for table in tables if table["unit"] != "ms" for target in table["targets"]]
