@@ -1,6 +1,7 @@
 """State that a pipeline keeps where no `state_dict` shows it is restored, or else a warning names the object."""
 
 import random
+import re
 import warnings
 from functools import partial
 from itertools import islice
@@ -79,6 +80,42 @@ class Numbering(Wrapper):
         yield from enumerate(self.loader)
 
 
+class Limiting(Wrapper):
+    def __iter__(self):
+        return islice(self.loader, 7)
+
+
+class CountingDown(Wrapper):
+    def __iter__(self):
+        left = 7
+        for batch in self.loader:
+            left -= 1
+            if left:
+                yield batch
+
+
+class Averaging(Wrapper):
+    def __iter__(self):
+        mean = 0
+        for batch in self.loader:
+            mean = 0.9 * mean + batch
+            yield mean
+
+
+class MixingAcrossEpochs(Wrapper):
+    last = 0
+
+    def __iter__(self):
+        for batch in self.loader:
+            yield batch + self.last
+            self.last = batch
+
+
+@pytest.mark.parametrize("wrapper", [Numbering, Limiting, CountingDown, MixingAcrossEpochs])
+def test_a_wrapper_that_counts_or_remembers_batches_resumes_exactly(tmp_path, wrapper):
+    assert_resumes(tmp_path, lambda: wrapper(shuffled(30)), [5 / 33, 6 / 33, 11 / 33, 17 / 33])
+
+
 @pytest.mark.parametrize(
     ("wrapper", "workers"),
     [(Dropping, {}), (Dropping, PERSISTENT), (Merging, {}), (MixingWithLast, {}), (DrawingFirst, {})],
@@ -104,12 +141,13 @@ def resumed_after(count, make):
     return " ".join(str(each.message) for each in caught if each.category is tk.InexactWarning)
 
 
-@pytest.mark.parametrize("wrapper", [Shuffling, Numbering])
+@pytest.mark.parametrize("wrapper", [Shuffling, Averaging])
 def test_a_wrapper_that_depends_on_the_whole_epoch_is_named_and_a_replay_resumes_it(tmp_path, wrapper):
     def make():
         return wrapper(shuffled(30))
 
-    assert f"{wrapper.__name__} over Augmented did not give its last saved batches again" in resumed_after(6, make)
+    for count in (5, 6, 7):
+        assert f"{wrapper.__name__} over Augmented did not give its last saved batches" in resumed_after(count, make)
     assert_resumes(tmp_path, make, [0.15, 0.5], replay=True)
 
 
@@ -135,6 +173,14 @@ class ShortEpochsWithLength(ShortEpochs):
         return 3
 
 
+class ShortEpochsInList(Wrapper):
+    def __init__(self, loader):
+        self.loader, self.batches = loader, [iter(loader)]
+
+    def __iter__(self):
+        return (next(self.batches[0]) for _ in range(3))
+
+
 class Renewing(ShortEpochsFromTheStart):
     def __iter__(self):
         self.batches = iter(self.loader)
@@ -146,9 +192,10 @@ class RenewingLate(Renewing):
 
 
 @pytest.mark.parametrize("count", [4, 6, 8])
-@pytest.mark.parametrize("wrapper", [ShortEpochs, ShortEpochsFromTheStart, ShortEpochsWithLength])
+@pytest.mark.parametrize("wrapper", [ShortEpochs, ShortEpochsFromTheStart, ShortEpochsWithLength, ShortEpochsInList])
 def test_a_wrapper_that_keeps_one_iterator_across_epochs_is_named(wrapper, count):
-    assert f"{wrapper.__name__}.batches is an iterator" in resumed_after(count, lambda: wrapper(shuffled(40)))
+    said = resumed_after(count, lambda: wrapper(shuffled(40)))
+    assert re.search(rf"{wrapper.__name__}\.batches(\.0)? is an iterator", said)
 
 
 @pytest.mark.parametrize("replay", [False, True])
@@ -209,6 +256,61 @@ def test_a_rollback_takes_such_a_generator_back(count):
     wanted = plain(list(islice(loader.forever(), 9)))
     loader.load_state_dict(state)
     assert plain(list(islice(loader.forever(), 9))) == wanted
+
+
+def in_helper():
+    helper = Late()
+    helper.draw()
+    return helper.draw
+
+
+def in_closure():
+    generator = random.Random(1)
+    return lambda: generator.randrange(10)
+
+
+def in_method():
+    return partial(random.Random(1).randrange, 10)
+
+
+class Drawing:
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        return (self.draw() for _ in range(10))
+
+    def __getitem__(self, index):
+        return index, self.draw()
+
+
+@pytest.mark.parametrize(("hidden", "workers"), [(in_helper, {}), (in_closure, PERSISTENT), (in_method, {})])
+def test_generators_inside_other_objects_are_restored(tmp_path, hidden, workers):
+    def make():
+        return DataLoader(Drawing(hidden()), 3, sampler=Drawing(hidden()), **workers)
+
+    assert_resumes(tmp_path, make, [5 / 15, 7 / 15])
+
+
+class Fading(Sampler):
+    """Lowers the weights of what it has drawn, and has a set of the first samples of its epochs."""
+
+    def __init__(self):
+        self.weights, self.firsts = torch.ones(10), set()
+        self.generators = [torch.Generator().manual_seed(1)]
+
+    def __iter__(self):
+        order = torch.multinomial(self.weights, 10, True, generator=self.generators[0])
+        self.weights[order] *= 0.1
+        self.firsts.add(int(order[0]))
+        return iter([*order.tolist(), *sorted(self.firsts)])
+
+
+def test_a_samplers_floats_sets_and_lists_of_generators_are_restored(tmp_path):
+    assert_resumes(tmp_path, lambda: DataLoader(range(10), 3, sampler=Fading()), [5 / 15, 7 / 15, 10 / 15])
 
 
 class Normal(Augmented):

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
 import torchkeep as tk
 from tests.loader.pipelines import Augmenting, Files, Recorded, seed
@@ -124,8 +124,12 @@ def by_sampler(ranks, rank, batch_size):
 
 def by_accelerate(ranks, rank, batch_size):
     module = pytest.importorskip("accelerate.data_loader")
-    batches = BatchSampler(module.SeedableRandomSampler(range(50), data_seed=3), batch_size, drop_last=False)
-    return DataLoader(range(50), batch_sampler=module.BatchSamplerShard(batches, ranks, rank))
+    loader = DataLoader(range(50), batch_size, shuffle=True)
+    return module.prepare_data_loader(loader, None, ranks, rank, use_seedable_sampler=True, data_seed=3)
+
+
+def by_sampler_in_prefetcher(ranks, rank, batch_size):
+    return OneAhead(by_sampler(ranks, rank, batch_size))
 
 
 def alone_then_by_sampler(ranks, rank, batch_size):
@@ -135,7 +139,7 @@ def alone_then_by_sampler(ranks, rank, batch_size):
 
 
 @pytest.mark.filterwarnings("ignore:.*samples that had not been seen")
-@pytest.mark.parametrize("make", [by_sampler, by_accelerate, alone_then_by_sampler])
+@pytest.mark.parametrize("make", [by_sampler, by_accelerate, by_sampler_in_prefetcher, alone_then_by_sampler])
 @pytest.mark.parametrize("layouts", [[(1, 4), (2, 3), (3, 2)], [(4, 2), (4, 2), (1, 7)], [(2, 5), (3, 1), (3, 1)]])
 def test_the_rest_of_the_epoch_is_the_unseen_samples_in_any_layout(make, layouts):
     seed(0)
@@ -153,6 +157,13 @@ def test_the_rest_of_the_epoch_is_the_unseen_samples_in_any_layout(make, layouts
     assert sorted(seen) == list(range(50))
     assert seen.total() - 50 < ranks
     assert {loader.epoch for loader in loaders} == {2}
+
+
+def test_an_order_that_cannot_be_made_again_is_not_promised():
+    state = state_after(2, tk.resumable(by_sampler(2, 0, 4)))
+    state["pass"]["feed"]["progress"]["order"]["seed"] += 1
+    with pytest.warns(tk.InexactWarning, match="may repeat or miss samples"):
+        tk.resumable(by_sampler(1, 0, 8)).load_state_dict(state)
 
 
 def test_a_stream_on_other_ranks_repeats_and_says_how_much():

@@ -4,6 +4,7 @@ import random
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
@@ -107,6 +108,16 @@ def test_what_training_draws_while_a_source_is_read_on_a_thread_is_no_alarm():
     assert plain(next(again.forever())) == plain(next(loader.forever()))
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_generator_of_a_mapped_function_is_restored(tmp_path, batched):
+    def make():
+        generator = np.random.default_rng(0)
+        stream = datasets.Dataset.from_dict({"a": range(12)}).to_iterable_dataset()
+        return DataLoader(stream.map(lambda rows: {"a": generator.integers(np.add(rows["a"], 9))}, batched=batched), 3)
+
+    assert_resumes(tmp_path, make, [2 / 15, 5 / 15, 7 / 15])
+
+
 def stateful(*args, **options):
     return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(*args, **options)
 
@@ -174,6 +185,17 @@ def test_so_does_it_with_workers_and_set_epoch(tmp_path):
     assert_resumes(tmp_path, make, [0.3, 0.5, 0.8], set_epoch=set_epoch, wrap_reference=True)
 
 
+def test_accelerates_stateful_loader_resumes_exactly(tmp_path):
+    pytest.importorskip("torchdata")
+    accelerate = pytest.importorskip("accelerate")
+
+    def make():
+        loader = DataLoader(Augmented(), 3, shuffle=True)
+        return accelerate.data_loader.prepare_data_loader(loader, None, 1, 0, use_stateful_dataloader=True)
+
+    assert_resumes(tmp_path, make, [2 / 15, 5 / 15, 7 / 15])
+
+
 def train_with_entry(directory, loader, stop=None):
     seed(0)
     log = []
@@ -231,6 +253,26 @@ def random_batched_map():
     return DataLoader(stream.map(lambda batch: {"a": torch.rand(len(batch["a"]))}, batched=True, batch_size=9), 2)
 
 
+def sometimes_random_batched_map():
+    def jitter(batch):
+        return {"a": [index + random.randrange(9) if index == 3 else index for index in batch["a"]]}
+
+    stream = datasets.Dataset.from_dict({"a": range(20)}).to_iterable_dataset()
+    return DataLoader(stream.map(jitter, batched=True, batch_size=3), 4)
+
+
+def packing_with_remainder():
+    def chunk(batch):
+        nonlocal rest
+        *whole, last = rest + batch["a"]
+        rest = [last]
+        return {"a": whole}
+
+    rest = []
+    stream = datasets.Dataset.from_dict({"a": range(20)}).to_iterable_dataset()
+    return DataLoader(stream.map(chunk, batched=True, batch_size=4), 2)
+
+
 def random_map_before_interleave():
     first = datasets.Dataset.from_dict({"a": range(20)}).to_iterable_dataset()
     second = first.map(lambda row: {"a": random.randrange(9)}, features=first.features)
@@ -244,6 +286,8 @@ def random_map_before_interleave():
         (lambda: DataLoader(Unseeded(), 2), "Unseeded gave other batches"),
         (lambda: DataLoader(range(100), 2, sampler=KeepsIterator()), "KeepsIterator.indices"),
         (random_batched_map, "draws random numbers"),
+        (sometimes_random_batched_map, "draws random numbers"),
+        (packing_with_remainder, "keeps a list"),
         (random_map_before_interleave, "draws random numbers"),
     ],
 )

@@ -20,7 +20,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.datasets_private import is_hub_stream
-from torchkeep.loader.part_states import GENERATOR_TYPES
+from torchkeep.loader.part_states import GENERATOR_TYPES, held_values
 from torchkeep.torch_private import batches_given
 
 Changes = dict[str, dict[str, Any]]
@@ -31,8 +31,10 @@ _SETTINGS = {"batch_size", "drop_last", "num_workers", "prefetch_factor", "persi
 _DATASET_NAMES = {"dataset", "data_source"}
 _ITERATOR_PACKAGES = {"builtins", "itertools", "torch", "torchdata", "torchkeep"}  # Others may have plain attributes.
 _SCALARS = {int, float, bool, str, type(None)}
+_PLAIN_DTYPES = (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64)
 _MOST_VALUES = 20_000_000  # In one attribute of a sampler.
 _MOST_VALUES_OF_DATASET = 200_000  # More than this is the data itself.
+_COST_OF_FLOAT = 10  # A large array of floats is more often data than state.
 _ABSENT = object()
 
 
@@ -50,6 +52,9 @@ class ChangedAttributes:
             path: known.get(id(part)) or _PartWatch(part, path, counters_only=self._counters_only)
             for path, part in parts.items()
         }
+
+    def is_watched(self, part: Any) -> bool:
+        return any(watch.part is part for watch in self._watches.values())
 
     def changes(self) -> Changes:
         """Return every attribute that has changed and can safely be set again."""
@@ -84,12 +89,13 @@ class ChangedAttributes:
                 watch.set(name, saved)
 
     def iterators(self) -> dict[str, Iterator[Any]]:
-        """Return each iterator that is in an attribute and cannot be saved, by a name for it."""
+        """Return, by name, each iterator that cannot be saved and is in an attribute or a short list or dict there."""
         return {
             f"{type(watch.part).__name__}.{name}": value
             for watch in self._watches.values()
-            for name, value in list(vars(watch.part).items())
-            if watch.is_iterated and _is_unsaved_iterator(name, value)
+            if watch.is_iterated
+            for name, value in held_values(watch.part)
+            if _is_unsaved_iterator(name, value)
         }
 
 
@@ -123,7 +129,7 @@ class KeptIterators:
 
 
 def _is_unsaved_iterator(name: str, value: Any) -> bool:
-    if not isinstance(value, Iterator) or type(value).__module__.partition(".")[0] not in _ITERATOR_PACKAGES:
+    if not issubclass(type(value), Iterator) or type(value).__module__.partition(".")[0] not in _ITERATOR_PACKAGES:
         return False
     # torch keeps persistent workers in "_iterator", and the state of our `EndlessIterator` is saved.
     is_torchs_own = name == "_iterator" and type(value).__module__.startswith(("torch.", "torchdata."))
@@ -297,12 +303,15 @@ def _pack(value: Any, budget: list[int]) -> Any:
         return value
     if isinstance(value, np.integer | np.floating):
         return value.item()
-    if kind is torch.Tensor and value.is_cpu and value.dtype in (torch.int64, torch.int32, torch.bool):
+    if kind is torch.Tensor and value.is_cpu and value.dtype in _PLAIN_DTYPES and _is_plain_data(value):
         return {"tensor": _pack(value.numpy(), budget)}
+    if kind is np.ndarray and value.dtype.kind == "f":
+        _spend(budget, value.size * _COST_OF_FLOAT)
+        return {"floats": value.tobytes().hex(), "dtype": value.dtype.str, "shape": list(value.shape)}
     if kind is np.ndarray and value.dtype.kind in "biuU":
         _spend(budget, value.size)
         return {"array": value.tolist(), "dtype": value.dtype.str}
-    if not isinstance(value, dict) and kind not in (list, tuple, deque):
+    if not isinstance(value, dict) and kind not in (list, tuple, deque, set):
         raise _NotPlainError
     _spend(budget, len(value) + 1)
     if isinstance(value, dict):
@@ -313,6 +322,10 @@ def _pack(value: Any, budget: list[int]) -> Any:
     if kind is list:
         return items
     return {kind.__name__: items}
+
+
+def _is_plain_data(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.requires_grad or tensor.is_nested or tensor.is_neg())
 
 
 def _spend(budget: list[int], size: int) -> None:
@@ -330,6 +343,10 @@ def _unpack(packed: Any) -> Any:
         return torch.from_numpy(_unpack(packed["tensor"]))
     if "array" in packed:
         return np.array(packed["array"], packed["dtype"])
+    if "floats" in packed:
+        return np.frombuffer(bytearray.fromhex(packed["floats"]), packed["dtype"]).reshape(packed["shape"])
+    if "set" in packed:
+        return set(_unpack(packed["set"]))
     if "dict" in packed:
         return {_unpack(key): _unpack(item) for key, item in packed["dict"]}
     if "tuple" in packed:
@@ -342,7 +359,7 @@ def _refill(live: Any, value: Any) -> Any:
     if isinstance(live, list | deque) and isinstance(value, list | deque):
         live.clear()
         live.extend(value)
-    elif isinstance(live, dict) and isinstance(value, dict):
+    elif isinstance(live, dict | set) and type(value) in (dict, set) and isinstance(live, type(value)):
         live.clear()
         live.update(value)
     elif isinstance(live, np.ndarray) and live.flags.writeable and live.shape == getattr(value, "shape", None):

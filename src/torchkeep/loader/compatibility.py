@@ -8,7 +8,7 @@ from torchkeep.loader.changed_attributes import only_counters
 from torchkeep.loader.datasets_private import has_shuffle_buffer, is_hub_stream
 from torchkeep.loader.loader_iterator import DatasetKind
 from torchkeep.loader.pipeline import Pipeline
-from torchkeep.loader.sampling import RestOfEpoch, cut_recording, plain_recording
+from torchkeep.loader.sampling import RestOfEpoch, cut_recording, order_begins_with, plain_recording
 
 FIRST_VERSION = 1
 NEWEST_VERSION = 2
@@ -56,6 +56,11 @@ def warn_of_unsaved(state: Mapping[str, Any], pipeline: Pipeline) -> None:
         warn_inexact(
             "The data loader has `in_order=False`, so the resume is not exact and may repeat or miss a few "
             "batches. Leave `in_order` on for an exact run."
+        )
+    if state["epoch"] > 0 and any(inner.persistent_workers for inner in pipeline.replayed_stateful_loaders()):
+        warn_inexact(
+            f"The persistent workers of the StatefulDataLoader in {pipeline.name()} start anew, so the resume is not "
+            "exact if they draw random numbers. Put a plain DataLoader in its place for an exact run."
         )
     for name in state.get("unsaved", ()):
         warn_inexact(
@@ -153,7 +158,8 @@ def _adapt_pass(state: dict[str, Any], old: Mapping[str, Any], changed: list[str
             recording = cut_recording(iterator["tape"], position)
             iterator |= {"tape": recording, "consumed": position, "ahead": [], "ended": False, "rest": None}
         state["pass"] = {"feed": iterator}
-    if {"samples", "batches", "ranks"}.intersection(changed) and "batch_size" not in changed:
+    has_other_share = {"samples", "ranks"}.intersection(changed)
+    if has_other_share or ("batches" in changed and "batch_size" not in changed):
         return "The rest of the epoch may repeat or miss samples. "
     return ""
 
@@ -167,9 +173,12 @@ def _divide_again(state: dict[str, Any], changed: list[str], pipeline: Pipeline)
     progress = feed["progress"]
     if (progress["ranks"], progress["batch_size"]) == (division.ranks, division.batch_size):
         return False
+    if not order_begins_with(progress["order"], shape["samples"], progress.get("first_step")):
+        return False  # Another version of the sampler's library may shuffle in another way.
     rest = {"order": progress["order"], "seen": progress["seen"]}
     batches_left = len(RestOfEpoch(rest["order"], rest["seen"], shape["samples"], division))
-    state["position"] = max(len(pipeline.iterable) - batches_left, 0)
+    assert pipeline.data_loader is not None
+    state["position"] = max(len(pipeline.data_loader) - batches_left, 0)
     feed = {**feed, "rest": rest, "tape": plain_recording({}, 0), "consumed": 0, "ahead": [], "ended": not batches_left}
     progress = {**progress, "ranks": division.ranks, "batch_size": division.batch_size}
     state["pass"] = {"feed": feed | {"progress": progress, "workers": [], "seed": None}}

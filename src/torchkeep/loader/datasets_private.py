@@ -7,18 +7,19 @@ something is behind a `_CountedStage`.
 """
 
 import copy
+import gc
 import inspect
 import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from torchkeep.loader.replaying import replay_bar
+from torchkeep.loader.replaying import batch_fingerprint, replay_bar
 from torchkeep.state.randomness import host_state
 
 _MAPS = {"MappedExamplesIterable", "FilteredExamplesIterable"}
@@ -36,6 +37,9 @@ _STAGES_WITH_WHOLE_STATE = {
     "TakeExamplesIterable",
     "VerticallyConcatenatedMultiSourcesExamplesIterable",
 }
+_MOST_COLUMNS = 32
+_WATCHED_CALLS = 101
+"""So many first calls of a function are watched for random draws, and then one in so many."""
 _PASSED_ON = {"features", "is_typed", "num_shards", "sleep_on_threads_shutdown", "split_shard_indices_by_worker"}
 
 
@@ -64,6 +68,15 @@ def can_seek(stream: Any) -> bool:
     return not any(_kind(inner) in _MAPS for stage in counted for inner in _stages(stage))
 
 
+def functions_of(stream: Any, *, only_ahead: bool = False) -> list[Callable[..., Any]]:
+    """Return the user's `map` and `filter` functions with their arguments, or only those that run ahead of training."""
+    stages = list(_stages(stream._ex_iterable))
+    if only_ahead:
+        stages = [inner for stage in stages if _reads_ahead(stage) for inner in _stages(stage)]
+    maps = [stage for stage in stages if _kind(stage) in _MAPS]
+    return [partial(getattr(stage, "mask_function", stage.function), **stage.fn_kwargs) for stage in maps]
+
+
 def node_count(stream: Any) -> int:
     """Return the number of nodes that `split_dataset_by_node` was given, or 1 if it was not called."""
     return getattr(stream._distributed, "world_size", 1)
@@ -83,25 +96,33 @@ def forget_loaded_state(stream: Any) -> None:
     stream.load_state_dict(None)
 
 
-def repeats_random_numbers(state: Any) -> bool:
-    """Return whether this is the state of a `SeekableStream` that draws random numbers on its way to that state."""
-    return isinstance(state, Mapping) and bool(state.get("draws_ahead"))
+def why_inexact(state: Any) -> str | None:
+    """Return what keeps a `SeekableStream` from going on exactly from this state, if anything does."""
+    if not isinstance(state, Mapping):
+        return None
+    if state.get("draws_ahead"):
+        return "draws random numbers for samples that it reads ahead, as a batched `map` does, and draws them again now"
+    if state.get("carries_rows"):
+        return "has a batched `map` that keeps a list from one call to the next, such as a remainder, which is now lost"
+    return None
 
 
 class SeekableStream:
     """Yields the samples of a stream, and has a `state_dict` that is whole and applies to one pass only."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream
+        self.stream = stream
         self._copy: Any = None  # It is set once the pass has given a sample.
         self._start: Mapping[str, Any] = {"stages": None, "counted": True, "draws_ahead": False}
         self._draws_ahead = False
+        self._carries_rows = False
         self._unwatched_turns = 0  # It is odd while code runs that may draw freely: training, or a plain `map`.
 
     def state_dict(self) -> dict[str, Any]:
         if self._copy is None:
             return dict(self._start)
-        return {**self._start, "stages": self._copy.state_dict(), "draws_ahead": self._draws_ahead}
+        faults = {"draws_ahead": self._draws_ahead, "carries_rows": self._carries_rows}
+        return {**self._start, "stages": self._copy.state_dict(), **faults}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "stages" not in state:  # The first release stored the stream's own state.
@@ -114,6 +135,7 @@ class SeekableStream:
 
     def __iter__(self) -> Iterator[Any]:
         self._draws_ahead = self._start["draws_ahead"]
+        self._carries_rows = self._start.get("carries_rows", False)
         self._unwatched_turns = 0
         stream = self._copy_of_stream()
         for sample in stream:
@@ -121,10 +143,11 @@ class SeekableStream:
             self._unwatched_turns += 1
             yield sample
             self._unwatched_turns += 1
+        self._unwatched_turns += 1
 
     def _copy_of_stream(self) -> Any:
-        stream: Any = object.__new__(type(self._stream))
-        vars(stream).update(vars(self._stream))
+        stream: Any = object.__new__(type(self.stream))
+        vars(stream).update(vars(self.stream))
         stream._ex_iterable = self._copy_of_stage(stream._ex_iterable, is_read_ahead=False)
         if self._start["stages"] is None:
             return stream
@@ -143,7 +166,9 @@ class SeekableStream:
         """Copy a stage and those below it. A resume computes again what had been read ahead of the last sample."""
         stage = copy.copy(stage)
         is_counted = self._start["counted"] and not _keeps_whole_state(stage)
-        is_read_ahead = is_read_ahead or _kind(stage) in _MIXERS or getattr(stage, "batched", False)
+        is_read_ahead = is_read_ahead or _reads_ahead(stage)
+        if _kind(stage) == "MappedExamplesIterable" and stage.batched:
+            stage.function = partial(self._call_watching_lists, stage.function)
         # A filter that is copied for another epoch or a worker makes its `function` anew from `mask_function`.
         for name in vars(stage).keys() & {"function", "mask_function"}:
             if is_read_ahead:
@@ -167,26 +192,35 @@ class SeekableStream:
         finally:
             self._unwatched_turns += 1
 
+    def _call_watching_lists(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a batched function, and note whether it replaces or takes from a list of its own. A log only grows."""
+        before = [(kept, len(kept), batch_fingerprint(kept[:1])) for kept in _lists_kept_by(function, kwargs)]
+        result = function(*args, **kwargs)
+        for (kept, length, first), now in zip(before, _lists_kept_by(function, kwargs), strict=False):
+            was_replaced = now is not kept and len(now) > 0
+            if was_replaced or len(now) < length or (length and batch_fingerprint(now[:1]) != first):
+                self._carries_rows = True
+        return result
+
     def _watched_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return the function, changed to note whether it draws from a global generator.
 
         Interleaves and shuffles read their sources on threads, while training draws from the same generators. So a
-        call during which they move proves nothing if other code ran meanwhile, and the next call is watched too.
+        call during which they move proves nothing if other code ran meanwhile.
         """
-        # If a prefetcher reads the stream on a thread of its own, training runs all the time.
-        is_decided = threading.current_thread() is not threading.main_thread()
+        if threading.current_thread() is not threading.main_thread():
+            return function  # A prefetcher reads the stream on a thread of its own, so training runs all the time.
+        calls = count()
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_decided
-            if is_decided:
+            number = next(calls)
+            if self._draws_ahead or (number > _WATCHED_CALLS and number % _WATCHED_CALLS):
                 return function(*args, **kwargs)
             turns = self._unwatched_turns
             before = host_state()
             result = function(*args, **kwargs)
-            if host_state() == before:
-                is_decided = True
-            elif turns % 2 == 0 and turns == self._unwatched_turns:
-                is_decided = self._draws_ahead = True
+            if host_state() != before and turns % 2 == 0 and turns == self._unwatched_turns:
+                self._draws_ahead = True
             return result
 
         return watched
@@ -265,6 +299,26 @@ def _stages(stage: Any) -> Iterator[Any]:
         yield from _stages(stage.ex_iterable)
     for inner in getattr(stage, "ex_iterables", ()):
         yield from _stages(inner)
+
+
+def _reads_ahead(stage: Any) -> bool:
+    return _kind(stage) in _MIXERS or getattr(stage, "batched", False)
+
+
+def _lists_kept_by(function: Any, arguments: Mapping[str, Any]) -> list[list[Any]]:
+    """Return the lists in a function's arguments, closure, globals and object, and in the small dicts among those."""
+    values = list(arguments.values())
+    while isinstance(function, partial):
+        values += [*function.args, *function.keywords.values()]
+        function = function.func
+    if inspect.isfunction(function):
+        values += [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
+        values += [function.__globals__.get(name) for name in function.__code__.co_names]
+    else:
+        values += getattr(getattr(function, "__self__", function), "__dict__", {}).values()
+    columns = [value for value in values if issubclass(type(value), dict) and len(value) <= _MOST_COLUMNS]
+    values += [column for each in columns for column in each.values()]
+    return [value for value in values if type(value) is list]
 
 
 def _keeps_whole_state(stage: Any) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from torchkeep.loader.datasets_private import can_seek, has_whole_state, is_hub_stream
-from torchkeep.loader.part_states import PartStates, has_state, walk_parts
+from torchkeep.loader.datasets_private import can_seek, functions_of, has_whole_state, is_hub_stream
+from torchkeep.loader.part_states import PartStates, has_state, holds_generator, walk_parts
 from torchkeep.loader.replaying import replay_bar
 from torchkeep.loader.sampling import RestOfEpoch, SamplerRecording, describe_order, division_of
 from torchkeep.loader.worker_pool import NO_WORKER, StreamBatches, TaskResult, WorkerPool
@@ -42,7 +42,8 @@ def dataset_kind(loader: DataLoader[Any] | None, *, replay: bool = False) -> Dat
     if not isinstance(dataset, IterableDataset):
         return DatasetKind.INDEXED
     if is_hub_stream(dataset):
-        has_usable_state = can_seek(dataset)
+        # A generator that has moved for rows read ahead cannot be put back to before them.
+        has_usable_state = can_seek(dataset) and not any(map(holds_generator, functions_of(dataset, only_ahead=True)))
     else:
         # A dataset that reads from a Hugging Face stream can only pass on that stream's own state.
         inner_streams = [part for _, part in walk_parts({"dataset": dataset}) if is_hub_stream(part)]
@@ -291,11 +292,15 @@ class LoaderIterator:
         start = self._rest or {"order": describe_order(division, recording, samples), "seen": 0}
         if start["order"] is None:
             return None
+        first_step = None
+        if self._rest is None and self._recording is not None and self._recording.first_item is not None:
+            first_step = {"batch": list(self._recording.first_item), "size": division.batch_size * division.ranks}
         seen = start["seen"] + self._consumed_count * division.batch_size * division.ranks
         if self._consumed_count >= len(RestOfEpoch(start["order"], start["seen"], samples, division)):
             seen = samples  # What is left was dropped by `drop_last`.
         return {
             "order": start["order"],
+            "first_step": first_step,
             "seen": min(seen, samples),
             "ranks": division.ranks,
             "batch_size": division.batch_size,

@@ -5,18 +5,23 @@ A part is a sampler, a dataset, a transform or a `collate_fn`. Its path, such as
 
 import copy
 import ctypes
+import gc
+import logging
 import pickle
 import random
 import struct
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from torchkeep.loader.datasets_private import is_hub_stream
+from torchkeep.loader.datasets_private import SeekableStream, functions_of, is_hub_stream
 from torchkeep.state.randomness import from_bytes, pack_arrays, set_host_state, to_bytes, unpack_arrays
 
 Snapshot = dict[str, Any]
@@ -26,12 +31,17 @@ _GLOBAL_GENERATORS = ("python", "numpy", "torch")
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _INNER_PART_NAMES = ("sampler", "batch_sampler", "samplers", "dataset", "datasets", "transform", "transforms")
 _COUNTER_NAMES = ("epoch", "iteration")
+_MOST_ITEMS = 64  # A longer list is data.
+_MOST_DEPTH = 4
+_MOST_HELPERS = 256  # At one depth.
+_NO_HELPERS = (str, bytes, int, float, type, ModuleType, Iterator, logging.Logger, torch.Tensor, np.ndarray, DataLoader)
 _BIT_GENERATORS = {
     kind.__name__: kind
     for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
 }
 
 _PYTHON_GENERATOR: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_NUMPY_GENERATOR: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
 _PYTHON_MEMORY = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
     id(_PYTHON_GENERATOR) + object.__basicsize__
 )
@@ -142,16 +152,23 @@ class PartStates:
             for name in _COUNTER_NAMES:
                 if type(getattr(part, "__dict__", {}).get(name)) is int:
                     self._counters[f"{path}.{name}"] = (part, name)
+        self._nested_generators: dict[str, Any] = {}
         self.find_generators()
 
-    def find_generators(self) -> dict[str, Any]:
-        """Look for the generators again, since a part may make one when it is first used. Return them by path."""
-        self._generators = {
+    def find_generators(self, *, nested: bool = True) -> dict[str, Any]:
+        """Look for the generators again, since a part may make one when it is first used. Return them by path.
+
+        Without `nested`, only the parts' own attributes are looked at again, which is quick.
+        """
+        direct = {
             f"{path}.{name}": value
             for path, part in self._parts.items()
             for name, value in list(getattr(part, "__dict__", {}).items())
             if _is_generator(value)
         }
+        if nested:
+            self._nested_generators = _nested_generators(self._parts, known=direct.values())
+        self._generators = self._nested_generators | direct
         return self._generators
 
     def generators(self) -> Snapshot:
@@ -212,8 +229,66 @@ class PartStates:
             self._generators = {**self._generators, path: vars(part)[name]}
 
 
+def held_values(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Yield an object's attributes by name, with the items of a short list or dict in place of that."""
+    try:
+        attributes = object.__getattribute__(holder, "__dict__")  # A proxy's `__getattr__` may do anything.
+    except AttributeError:
+        return
+    for name, value in list(attributes.items()):
+        if type(value) in (list, tuple) and len(value) <= _MOST_ITEMS:
+            yield from ((f"{name}.{index}", item) for index, item in enumerate(value))
+        elif issubclass(type(value), dict) and len(value) <= _MOST_ITEMS:
+            yield from ((f"{name}.{key}", item) for key, item in list(value.items()) if isinstance(key, str | int))
+        else:
+            yield name, value
+
+
+def holds_generator(holder: Any) -> bool:
+    return bool(_nested_generators({"holder": holder}, known=()))
+
+
+def _nested_generators(parts: Mapping[str, Any], *, known: Iterable[Any]) -> dict[str, Any]:
+    """Return the generators that the parts hold in lists, helper objects and closures, by path."""
+    global_generators = (_PYTHON_GENERATOR, _NUMPY_GENERATOR, torch.default_generator)
+    seen = {id(each) for each in (*parts.values(), *known, *global_generators)}
+    generators = {}
+    level = dict(parts)
+    for _ in range(_MOST_DEPTH):
+        inside = [(f"{path}.{name}", value) for path, each in level.items() for name, value in _values_in(each)]
+        level = {}
+        for path, value in inside:
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if _is_generator(value):
+                generators[path] = value
+            elif len(level) < _MOST_HELPERS and not issubclass(type(value), _NO_HELPERS + weakref.ProxyTypes):
+                level[path] = value
+    # One on a device is the model's, and a forked worker must not touch it.
+    return {path: each for path, each in generators.items() if str(getattr(each, "device", "cpu")) == "cpu"}
+
+
+def _values_in(holder: Any) -> Iterable[tuple[str, Any]]:
+    if is_hub_stream(holder):
+        # Its own generators are seeds, of which each pass uses a copy.
+        return [(f"function {number}", each) for number, each in enumerate(functions_of(holder))]
+    if isinstance(holder, SeekableStream):
+        return _values_in(holder.stream)
+    if isinstance(holder, MethodType | BuiltinMethodType):
+        return [("__self__", holder.__self__)]
+    if isinstance(holder, FunctionType):
+        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
+        return [(name, value) for name, cell in cells for value in gc.get_referents(cell)]  # A cell may be empty.
+    if isinstance(holder, partial):
+        arguments = {str(index): value for index, value in enumerate(holder.args)} | holder.keywords
+        return [("func", holder.func), *arguments.items()]
+    # A sampler's "data_source" is the dataset, whose generators are saved with that.
+    return [(name, value) for name, value in held_values(holder) if name != "data_source"]
+
+
 def _is_generator(value: Any) -> bool:
-    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
 
 
 def _are_equal(one: Any, other: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchkeep.errors import warn, warn_inexact
 from torchkeep.loader.changed_attributes import Changes
-from torchkeep.loader.datasets_private import has_whole_state, repeats_random_numbers
+from torchkeep.loader.datasets_private import has_whole_state, why_inexact
 from torchkeep.loader.loader_iterator import MOST_REDONE, DatasetKind, LoaderIterator
 from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pipeline import IteratorOverride, IteratorSource, Pipeline
@@ -90,7 +90,7 @@ class PassReader:
             self._pipeline.kept_iterators.first_batch_given()
             self._pipeline.part_states.find_generators()
         if self._feed is not None:
-            self._feed.count_batch()
+            self._feed.count_batch(self._batches)
             if not self._feed.is_in_step:
                 self._loader_iterator = None  # Its place no longer says where training is.
         elif self._loader_iterator is not None:
@@ -127,6 +127,7 @@ class PassReader:
         state |= {"feed": self._loader_iterator.state(), "start": self._start}
         if self._feed is not None:
             state |= self._feed.state(state["feed"]) | {"redo": self._feed.state_to_redo(position)}
+            state["buffers"] = self._feed.buffers(self._batches)
         return state
 
     def generators_made(self) -> list[str]:
@@ -171,7 +172,8 @@ class PassReader:
         self._fingerprints.clear()  # They are of the loader's batches, not the wrapper's.
         if saved.get("redo") is not None:
             gave_all = feed.redo(saved, self._open_wrapper, self.next_batch)
-            if not gave_all or self._batches_differ(saved["batches"]):
+            holds_others = feed.buffers(self._batches) != saved["buffers"]
+            if not gave_all or holds_others or self._batches_differ(saved["batches"]):
                 warn_inexact(
                     f"{self._pipeline.full_name()} did not give its last saved batches again, so the resume is not "
                     "exact and this epoch may repeat or miss samples. If it drops, mixes or counts batches, use "
@@ -224,7 +226,7 @@ class PassReader:
             reason, advice = f"The loader over {name} has `replay=True`", "Leave that out to resume sooner."
         elif whole:
             reason = f"The place in {self._pipeline.full_name()} cannot be set directly"
-            advice = "A single DataLoader resumes at once, also inside a wrapper that gives one batch for each."
+            advice = "A single DataLoader resumes at once, also in a wrapper that does not drop or count batches."
         else:
             reason = f"The iterable dataset {name} has no `state_dict` that holds all of its state"
             advice = "Give it one, or shuffle a Hugging Face stream before `map` and `filter`, to resume sooner."
@@ -232,10 +234,10 @@ class PassReader:
 
     def _warn_about_hub_stream(self, feed: Mapping[str, Any], position: int) -> None:
         readers = [reader for reader in (feed["main"], *feed["workers"]) if reader is not None]
-        if any(repeats_random_numbers(reader["sources"].get("dataset")) for reader in readers):
+        reasons = {why_inexact(reader["sources"].get("dataset")) for reader in readers}
+        for reason in sorted(filter(None, reasons)):
             warn_inexact(
-                f"The Hugging Face {self._pipeline.name()} draws random numbers for samples that it reads ahead, as a "
-                "batched `map` does. It draws them again now, so the resume is not exact. Use "
+                f"The Hugging Face {self._pipeline.name()} {reason}, so the resume is not exact. Use "
                 "`resumable(loader, replay=True)` from the start of a run."
             )
         if position and not has_whole_state(self._pipeline.dataset()):

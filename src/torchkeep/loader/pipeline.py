@@ -14,7 +14,7 @@ from torchkeep.loader.datasets_private import is_hub_stream, node_count, seeds_o
 from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, dataset_kind, outermost_sampler
 from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
 from torchkeep.loader.sampling import Division, division_of
-from torchkeep.loader.torchdata_private import is_stateful_loader
+from torchkeep.loader.torchdata_private import forget_early_iterator, is_stateful_loader
 from torchkeep.loader.worker_pool import WorkerPool
 from torchkeep.state.randomness import generators_kept, to_bytes
 from torchkeep.torch_private import attributes_for_iterator, has_own_iterator
@@ -102,6 +102,12 @@ class Pipeline:
         parts.update(walk_parts({"order": self._sampler()}))
         return parts
 
+    def replayed_stateful_loaders(self) -> list[Any]:
+        """Return the `StatefulDataLoader`s that are read by their own iterators, as they are inside a wrapper."""
+        if self.data_loader is not None:
+            return []
+        return [part for _, part in walk_parts({"loader": self.iterable}) if is_stateful_loader(part)]
+
     def shape(self) -> dict[str, Any]:
         """Return the settings that have to be the same at a resume for it to be exact."""
         shape: dict[str, Any] = {
@@ -144,6 +150,9 @@ class Pipeline:
             self.iterators.load(workers if "seed" in workers else None)
         for path, inner in self.inner_loaders.items():
             inner.load(workers.get("inner", {}).get(path))
+        if state["epoch"] > 0:
+            for loader in self.replayed_stateful_loaders():
+                forget_early_iterator(loader)
         self.find_parts()
         if "attributes" in state and self._has_had_pass:  # The first release saved none.
             self.attributes.undo_changes(but=state["attributes"], saved_generators=state["own"])

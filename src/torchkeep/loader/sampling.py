@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from torchkeep.errors import warn_inexact
-from torchkeep.loader.part_states import PartStates, Snapshot
+from torchkeep.loader.part_states import PartStates, Snapshot, walk_parts
 from torchkeep.loader.replaying import replay_bar
 from torchkeep.state.randomness import from_bytes
 
@@ -54,6 +54,8 @@ class SamplerRecording:
         self._fingerprints: deque[int] = deque(maxlen=_CHECKED_ITEMS)
         self._count = 0
         self.ended = False
+        self.first_item: Any = None
+        """Only if the items are indices."""
 
     def open(self) -> None:
         """Start at the first item."""
@@ -137,6 +139,8 @@ class SamplerRecording:
         self._count += 1
         if self._yields_indices:
             self._fingerprints.append(_fingerprint(item))
+            if self._count == 1:
+                self.first_item = item
         return item
 
     def _note_draws(self, item_number: int, before: Snapshot, counters_before: Snapshot) -> None:
@@ -233,12 +237,14 @@ class Division(NamedTuple):
 def division_of(loader: DataLoader[Any]) -> Division | None:
     """Return how the loader shares out its samples, or None if its samplers are not the usual ones."""
     batches: Any = loader.batch_sampler
-    shard, path = None, "order.sampler"
+    shard = None
     if _class_of(batches) == "accelerate.data_loader.BatchSamplerShard":
-        shard, batches, path = batches, batches.batch_sampler, "order.batch_sampler.sampler"
+        shard, batches = batches, batches.batch_sampler
     if type(batches) is not BatchSampler and _class_of(batches) != "torchdata.stateful_dataloader.sampler.BatchSampler":
         return None
     sampler = batches.sampler
+    # Accelerate puts its own sampler in two places, and its state is saved under the first.
+    path = next((path for path, part in walk_parts({"order": loader.batch_sampler}) if part is sampler), "")
     alone = Division(sampler, path, 1, 0, batches.batch_size, batches.drop_last, drops_uneven_rest=False, pads=True)
     if shard is not None:
         if isinstance(sampler, DistributedSampler):
@@ -281,6 +287,13 @@ def describe_order(division: Division, recording: Mapping[str, Any], samples: in
     if type(sampler) is RandomSampler or _class_of(sampler) == "torchdata.stateful_dataloader.sampler.RandomSampler":
         return {"generator": before_first_item[f"{division.path}.generator"]}
     return None
+
+
+def order_begins_with(order: Mapping[str, Any], samples: int, first_step: Mapping[str, Any] | None) -> bool:
+    """Return whether the order that is made again has a batch of the epoch's first step in that step."""
+    if first_step is None:
+        return True
+    return set(first_step["batch"]) <= set(_make_order(order, samples)[: first_step["size"]])
 
 
 class RestOfEpoch:

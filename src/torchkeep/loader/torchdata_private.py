@@ -22,6 +22,12 @@ def is_stateful_loader(loader: Any) -> bool:
     return type(loader).__iter__ is module.StatefulDataLoader.__iter__
 
 
+def forget_early_iterator(loader: Any) -> None:
+    """Drop the iterator that `state_dict` makes before the first pass, as Accelerate has it do. It is that pass's."""
+    if loader._initial_iter_for_state_dict:
+        loader.load_state_dict({})
+
+
 def continue_as_entry(loader: Any, path: str) -> None:
     """Finish the resume of a `StatefulDataLoader` that is in the state by itself, and warn of what its state lacks.
 

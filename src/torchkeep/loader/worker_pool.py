@@ -111,7 +111,7 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
 
     def state(self) -> dict[str, Any]:
         part_states = self.part_states()
-        part_states.find_generators()
+        part_states.find_generators(nested=False)
         state = {"sources": part_states.snapshot(), "stream": self._stream}
         if self._attributes is not None:
             state["counters"] = self._attributes.counters(of_wrappers=False)

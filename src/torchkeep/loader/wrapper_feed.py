@@ -6,12 +6,18 @@ back then, and get their own states back as soon as the wrapper has caught up.
 
 It also redoes the last batches that training took. That brings back what it remembers of the batch before, and shows
 whether it can be resumed at all: one that shuffles or drops batches does not give the same ones again.
+
+A wrapper that counts its batches where no attribute shows it, as with `enumerate`, would count from 0 again. Its
+iterator is searched for such a count, and then the pass is resumed by a replay.
 """
 
+import gc
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from types import FrameType, GeneratorType
 from typing import Any
 
 import torch
@@ -20,7 +26,12 @@ from torchkeep.loader.changed_attributes import Changes, is_wrapper
 from torchkeep.loader.loader_iterator import MOST_REDONE, LoaderIterator
 from torchkeep.loader.part_states import Snapshot, global_states
 from torchkeep.loader.pipeline import Pipeline
+from torchkeep.loader.replaying import batch_fingerprint
 from torchkeep.state.randomness import GlobalGenerators, to_bytes
+
+_COUNTING_ITERATORS = (enumerate, itertools.islice, itertools.count, type(iter(range(0))))
+_HARMLESS_COUNTERS = ("accelerate", "tqdm")  # No batch depends on what these packages count.
+_MOST_DEPTH = 8
 
 
 class WrapperFeed(Iterator[Any]):
@@ -39,6 +50,7 @@ class WrapperFeed(Iterator[Any]):
         """Whether the wrapper gives one batch for each that it reads, apart from a fixed number that it holds."""
         self._call: dict[str, Any] = {}  # The generators and the wrapper's counters when it was asked for a batch.
         self._calls: deque[dict[str, Any]] = deque(maxlen=2 * MOST_REDONE)  # The same for its latest batches.
+        self._early_integers: list[dict[str, int]] = []  # The wrapper's hidden ones, after each of its first batches.
         self._start: Snapshot = {}
         self._saved_notes: deque[Snapshot | None] = deque()
         self._saved_counters: Changes | None = None
@@ -126,12 +138,12 @@ class WrapperFeed(Iterator[Any]):
         self._give_back()
         self._restore_counters()
 
-    def count_batch(self) -> None:
-        """Record that training has taken a batch of the wrapper, and see whether that is still in step."""
+    def count_batch(self, batches: Iterator[Any]) -> None:
+        """Record that training has taken a batch of the wrapper's iterator, and see whether that is still in step."""
         self._calls.append(self._call)
         if not self.is_in_step:
             return
-        if self._iterator is None:
+        if self._iterator is None or self._counts_batches(batches):
             self.is_in_step = False
             return
         held = self._iterator.held_count()  # The batch just yielded is among them.
@@ -157,9 +169,41 @@ class WrapperFeed(Iterator[Any]):
             return None
         return self.state(self._iterator.state(before_recent=True)) | {"count": count, "calls": list(self._calls)}
 
+    def buffers(self, batches: Iterator[Any]) -> list[list[int]]:
+        """Return the fingerprints of what is in each list that may be the wrapper's store of batches read ahead."""
+        if self._iterator is None or self._is_read_by_thread:
+            return []
+        size = self._iterator.held_count()
+        values = [value for each in _iterators_in(batches) for value in _variables_of(each).values()]
+        stores = [value for value in values if type(value) in (list, deque) and len(value) == size > 1]
+        return [[batch_fingerprint(item) for item in store] for store in stores]
+
     def generators_before_latest(self) -> list[Snapshot]:
         """Return the states of the generators before each of the wrapper's latest batches."""
         return [call["generators"] for call in self._calls]
+
+    def _counts_batches(self, batches: Iterator[Any]) -> bool:
+        """Return whether the iterator holds an `enumerate` or the like, or a variable that grows with each batch."""
+        if len(self._early_integers) == MOST_REDONE:
+            return False
+        iterators = _iterators_in(batches)
+        hidden = [each for each in iterators if not self._pipeline.attributes.is_watched(each)]
+        self._early_integers.append(
+            {
+                f"{id(each)}.{name}": value
+                for each in hidden
+                for name, value in _variables_of(each).items()
+                if type(value) is int
+            }
+        )
+        if len(self._early_integers) < MOST_REDONE:
+            return any(isinstance(each, _COUNTING_ITERATORS) for each in iterators)
+        for name in set(self._early_integers[0]).intersection(*self._early_integers):
+            values = [integers[name] for integers in self._early_integers]
+            steps = [later - earlier for earlier, later in itertools.pairwise(values)]
+            if min(steps) > 0 or max(steps) < 0:
+                return True
+        return False
 
     def _starting_lazily(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yield the batches of a wrapper that is a generator, and so does nothing until it is asked for one."""
@@ -196,9 +240,41 @@ class WrapperFeed(Iterator[Any]):
             self._pipeline.attributes.update(counters)
 
 
+def _iterators_in(batches: Iterator[Any]) -> list[Any]:
+    """Return the iterator, and those that it reads from, as far as the loader's."""
+    found: dict[int, Any] = {}
+    level: list[Any] = [batches]
+    for _ in range(_MOST_DEPTH):
+        iterators = [each for each in level if isinstance(each, Iterator) and id(each) not in found]
+        iterators = [each for each in iterators if not isinstance(each, WrapperFeed)]
+        found |= {id(each): each for each in iterators}
+        level = [inner for each in iterators for inner in _held_by(each)]
+    return list(found.values())
+
+
+def _held_by(iterator: Any) -> Iterator[Any]:
+    """Yield what an iterator refers to. Only the garbage collector knows what a `for` in a generator runs over."""
+    yield from getattr(iterator, "__dict__", {}).values()
+    for inner in gc.get_referents(iterator):
+        if type(inner) in (tuple, FrameType):  # `zip` has a tuple of iterators, and a generator in Python 3.10 a frame.
+            yield from gc.get_referents(inner)
+        else:
+            yield inner
+
+
+def _variables_of(iterator: Any) -> Mapping[str, Any]:
+    """Return the local variables of a generator, or the attributes of another iterator."""
+    if not isinstance(iterator, GeneratorType):
+        return getattr(iterator, "__dict__", {})
+    frame = iterator.gi_frame
+    if frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _HARMLESS_COUNTERS:
+        return {}
+    return frame.f_locals
+
+
 def _belongs_to_wrapper(generator_path: str) -> bool:
     """Return whether a generator is a wrapper's own. The loader's `generator` is for its sampler and its workers."""
-    return is_wrapper(generator_path.rpartition(".")[0]) and generator_path != "loader.generator"
+    return is_wrapper(generator_path.partition(".")[0]) and generator_path != "loader.generator"
 
 
 def _accelerator_in_use() -> str | None:
