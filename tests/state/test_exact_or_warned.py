@@ -28,7 +28,29 @@ def named(dotted_name):
 
 def optimized(dotted_name, **settings):
     model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 2, bias=False))
-    return trainer(model, optimizer=named(dotted_name)(model.parameters(), **settings))
+    optimizer = named(dotted_name)(model.parameters(), **settings)
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return trainer(model, optimizer=optimizer)
+
+
+def looking_ahead():
+    model = small()
+    return trainer(model, optimizer=named("pytorch_optimizer.Lookahead")(torch.optim.Adam(model.parameters()), k=2))
+
+
+def sharpness_aware():
+    model = small()
+    optimizer = named("pytorch_optimizer.SAM")(model.parameters(), torch.optim.Adam)
+
+    def step(index):
+        inputs = torch.randn(6, 4)
+        for half in (optimizer.first_step, optimizer.second_step):
+            model(inputs).square().mean().backward()
+            half(zero_grad=True)
+        return model[0].weight
+
+    return {"model": model, "optimizer": optimizer}, step
 
 
 def scheduled(make, *metric):
@@ -75,6 +97,18 @@ def diffusers_average(**settings):
         return average.shadow_params[0]
 
     return trainer(model, after=update, average=average)
+
+
+def ema_pytorch_average(name, **settings):
+    model = small()
+    average = named(f"ema_pytorch.{name}")(model, update_every=2, **settings)
+    return trainer(model, after=lambda _: average.update() or average.ema_model[0].weight, average=average)
+
+
+def torch_ema_average():
+    model = small()
+    average = named("torch_ema.ExponentialMovingAverage")(model.parameters(), 0.9)
+    return trainer(model, after=lambda _: average.update() or average.shadow_params[0], average=average)
 
 
 def vision_model(family, **settings):
@@ -127,6 +161,17 @@ EXACT = {
 EXACT_FROM_OTHER_PACKAGES = {
     "transformers Adafactor": partial(optimized, "transformers.optimization.Adafactor"),
     "galore GaLoreAdamW without a projector": partial(optimized, "galore_torch.GaLoreAdamW"),
+    "schedulefree AdamW": partial(optimized, "schedulefree.AdamWScheduleFree"),
+    **{
+        f"pytorch-optimizer {name}": partial(optimized, f"pytorch_optimizer.{name}")
+        for name in ("Adan", "CAME", "Kron", "Lion", "MADGRAD", "Prodigy", "Ranger", "Shampoo", "SOAP")
+    },
+    "pytorch-optimizer Lookahead": looking_ahead,
+    "pytorch-optimizer SAM": sharpness_aware,
+    "pytorch-optimizer REX": partial(scheduled, lambda it: named("pytorch_optimizer.REXScheduler")(it, 8, 0.1)),
+    "ema-pytorch EMA": partial(ema_pytorch_average, "EMA", update_after_step=1),
+    "ema-pytorch KarrasEMA": partial(ema_pytorch_average, "KarrasEMA", sigma_rel=0.1),
+    "torch-ema": torch_ema_average,
     **{
         f"transformers {name}": partial(scheduled_by_name, "transformers", name)
         for name in ("linear", "cosine_with_restarts", "polynomial", "inverse_sqrt")

@@ -151,6 +151,14 @@ def test_the_same_attribute_of_many_layers_gets_one_warning(tmp_path, count, pat
     )
 
 
+def test_the_last_of_very_many_layers_is_watched(run):
+    model = nn.Sequential(*(nn.Dropout() for _ in range(2100)))
+    with tk.Checkpointer(run, {"model": model}) as ckpt:
+        model[-1].p = 0.1
+        with pytest.warns(tk.InexactWarning, match="model.2099.p"):
+            ckpt.save(1)
+
+
 def test_a_wrapper_is_in_the_advice_and_not_in_the_path(tmp_path):
     def set_up():
         return trainer(nn.DataParallel(nn.Sequential(small(), Counts())))

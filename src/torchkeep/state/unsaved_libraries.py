@@ -90,8 +90,10 @@ _HARMLESS = {
     ("torch", "ParameterDict"): "_keys",
     ("torch", "Optimizer"): """
         found_inf grad_scale _need_device_dtype_check_for_fused _opt_called _optimizer_step_pre_hooks
-        _optimizer_step_post_hooks
+        _optimizer_step_post_hooks _optimizer_state_dict_pre_hooks _optimizer_state_dict_post_hooks
+        _optimizer_load_state_dict_pre_hooks _optimizer_load_state_dict_post_hooks _zero_grad_profile_name
     """,
+    ("torch", "ReduceLROnPlateau"): "_last_lr",
     ("torch", "GradScaler"): "_per_optimizer_states",
     ("torch", "Sampler"): "epoch",
     ("accelerate", "AcceleratedOptimizer"): "_accelerate_step_called _is_overflow",
@@ -102,6 +104,7 @@ _HARMLESS = {
     ("lightning", "LightningModule"): _LIGHTNING_MODULE,
     ("pytorch_lightning", "LightningModule"): _LIGHTNING_MODULE,
     ("peft", "PeftConfigMixin"): "auto_mapping base_model_name_or_path inference_mode",
+    ("timm", "Kron"): "_param_exprs",
     ("torchmetrics", "Metric"): "_computed _device _dtype _enable_grad _forward_cache _is_synced _to_sync",
     ("torchmetrics", "MetricCollection"): "_groups _groups_checked _state_is_copy",
     ("transformers", "PreTrainedConfig"): _TRANSFORMERS_CONFIG,

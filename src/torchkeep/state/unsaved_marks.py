@@ -37,7 +37,7 @@ PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 """A value of one of these classes is its own mark."""
 
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
-_IMMUTABLE = (Number, str, enum.Enum, PurePath, date, timedelta, range)
+_IMMUTABLE = (Number, str, enum.Enum, PurePath, date, timedelta, range, torch.device, torch.dtype)
 _GLOBAL_GENERATORS = [
     torch.default_generator,
     *(getattr(each.random, "__self__", None) for each in (random, np.random)),
@@ -164,7 +164,7 @@ def packed(values: list[Any]) -> bytes | None:
 def is_inert(value: object) -> bool:
     """Tell whether only the value's replacement could show in its mark, and holding it keeps no more memory alive."""
     value_class: Any = type(value)
-    if issubclass(value_class, (*_IMMUTABLE, FunctionType, type, torch.dtype, torch.device)):
+    if issubclass(value_class, (*_IMMUTABLE, FunctionType, type)):
         return True
     if issubclass(value_class, (*_CONTAINERS, torch.nn.Module, torch.Tensor, np.ndarray)):
         return False
