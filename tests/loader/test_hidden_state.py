@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, Sampler
 import torchkeep as tk
 from tests.loader.loaders import Augmented, noise, shuffled
 from tests.loader.pipelines import assert_resumes, events, plain, seed
+from torchkeep.loader.part_states import global_states
+from torchkeep.state.randomness import host_state
 
 EVERYWHERE = [count / 15 for count in range(1, 11)]
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
@@ -323,3 +325,14 @@ class Normal(Augmented):
 def test_spare_normal_numbers_are_restored(tmp_path):
     make = partial(DataLoader, Normal(5), num_workers=1, persistent_workers=True)
     assert_resumes(tmp_path, make, [1 / 18, 2 / 18, 6 / 18])
+
+
+def test_the_quick_reading_of_the_generators_is_the_same_as_the_usual_one():
+    seed(0)
+    with_spare = np.random.RandomState(1)
+    with_spare.randn()
+    moves = [noise, np.random.randn, partial(random.gauss, 0, 1), partial(np.random.rand, 400), partial(seed, 1)]
+    moves.append(partial(np.random.set_state, with_spare.get_state()))
+    for move in random.Random(0).choices(moves, k=200):
+        move()
+        assert global_states() == host_state()

@@ -13,7 +13,7 @@ import struct
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,7 +22,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from torchkeep.loader.datasets_private import SeekableStream, functions_of, is_hub_stream
-from torchkeep.state.randomness import from_bytes, pack_arrays, set_host_state, to_bytes, unpack_arrays
+from torchkeep.state.randomness import from_bytes, host_state, pack_arrays, set_host_state, to_bytes, unpack_arrays
 
 Snapshot = dict[str, Any]
 """States by name: "python", "numpy", "torch", and paths such as "order.sampler.generator"."""
@@ -42,39 +42,64 @@ _BIT_GENERATORS = {
 
 _PYTHON_GENERATOR: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _NUMPY_GENERATOR: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
-_PYTHON_MEMORY = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
-    id(_PYTHON_GENERATOR) + object.__basicsize__
-)
-"""The fields of the C object behind the functions of `random`, which are its words and its position."""
-_MT19937_BYTES = 625 * 4  # NumPy's words and position.
+_KEY_BYTES = 624 * 4  # The words of a Mersenne Twister. Its position takes 4 more.
 
-_last_read: dict[str, tuple[Any, Any]] = {}
-"""For a global generator: a mark that changes whenever it moves, and its state when it had that mark."""
+_without_spare: dict[str, Any] = {}
+"""The fields and the state that NumPy's global generator had when it was last seen to hold no spare normal number."""
 
 
 def global_states() -> Snapshot:
     """Return what `host_state` does, quickly enough to be called with every batch.
 
-    Python and NumPy hand out a state word by word, which takes 50 times as long as a copy of the generator's memory.
-    So that memory serves as a mark, and they are asked only when it has changed.
+    Python and NumPy hand out a state word by word, which takes 20 times as long as a copy of the generator's memory.
     """
-    python_mark = (_PYTHON_MEMORY.raw, _PYTHON_GENERATOR.gauss_next)
-    python = _read_if_moved("python", python_mark, _PYTHON_GENERATOR)
+    if not _memory_is_as_expected():
+        return host_state()
+    python = _python_state_from_memory(_PYTHON_GENERATOR)
+    return {"python": python, "numpy": _numpy_state_from_memory(), "torch": to_bytes(torch.get_rng_state())}
+
+
+@cache
+def _memory_is_as_expected() -> bool:
+    """Return whether these versions of Python and NumPy keep their generators' states where they are looked for."""
+    python, bits = random.Random(0), np.random.MT19937(0)
+    numpy = np.random.RandomState(bits)
+    python.random()
+    fields = _fields_of(numpy, np.random.RandomState)
+    numpy.standard_normal()
+    return (
+        _python_state_from_memory(python) == _generator_state(python)
+        and _words_of(bits) == _generator_state(numpy)["state"]
+        and _fields_of(numpy, np.random.RandomState) != fields
+    )
+
+
+def _fields_of(generator: Any, c_type: type) -> bytes:
+    return ctypes.string_at(id(generator) + object.__basicsize__, c_type.__basicsize__ - object.__basicsize__)
+
+
+def _words_of(bits: np.random.MT19937) -> dict[str, Any]:
+    memory = ctypes.string_at(bits.ctypes.state_address, _KEY_BYTES + 4)
+    return {"key": {"dtype": "<u4", "bytes": memory[:_KEY_BYTES]}, "pos": int.from_bytes(memory[_KEY_BYTES:], "little")}
+
+
+def _python_state_from_memory(generator: Any) -> dict[str, Any]:
+    fields = _fields_of(generator, random.Random.__mro__[1])
+    words, position = fields[4 : 4 + _KEY_BYTES], fields[:4]
+    return {"version": generator.VERSION, "words": words + position, "gauss": generator.gauss_next}
+
+
+def _numpy_state_from_memory() -> dict[str, Any]:
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    numpy_mark: object = object()
-    if type(bits) is np.random.MT19937:
-        numpy_mark = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-    numpy = _read_if_moved("numpy", numpy_mark, np.random)
-    if numpy["has_gauss"]:
-        _last_read.pop("numpy", None)  # The spare normal number is kept elsewhere, and drawing it moves nothing.
-    return {"python": python, "numpy": numpy, "torch": to_bytes(torch.get_rng_state())}
-
-
-def _read_if_moved(name: str, mark: Any, generator: Any) -> Any:
-    last = _last_read.get(name)
-    if last is None or last[0] != mark:
-        last = _last_read[name] = (mark, _generator_state(generator))
-    return last[1]
+    if type(bits) is not np.random.MT19937:
+        return _generator_state(_NUMPY_GENERATOR)
+    fields = _fields_of(_NUMPY_GENERATOR, np.random.RandomState)
+    if fields == _without_spare.get("fields"):
+        return _without_spare["state"] | {"state": _words_of(bits)}
+    state = _generator_state(_NUMPY_GENERATOR)
+    if not state["has_gauss"]:
+        _without_spare.update(fields=fields, state=state)
+    return state
 
 
 def walk_parts(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -139,7 +164,6 @@ class PartStates:
     def __init__(
         self, roots: Mapping[str, Any], holders: Mapping[str, Any] | None = None, *, replays: bool = False
     ) -> None:
-        _last_read.clear()  # A resume may have brought back a spare normal number.
         self._parts = dict(holders or {})
         self._stateful_parts: dict[str, Any] = {}
         self._generators: dict[str, Any] = {}
@@ -212,7 +236,6 @@ class PartStates:
         saved_globals = {name: snapshot[name] for name in _GLOBAL_GENERATORS if name in snapshot}
         if saved_globals:
             set_host_state(global_states() | saved_globals)
-            _last_read.clear()
 
     def _add_generator(self, path: str, state: Any) -> None:
         part_path, _, name = path.rpartition(".")
@@ -303,7 +326,7 @@ def _generator_state(generator: Any) -> Any:
         return to_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return pack_arrays(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState) or generator is np.random:
+    if isinstance(generator, np.random.RandomState):
         return pack_arrays(generator.get_state(legacy=False))
     version, words, gauss = generator.getstate()
     return {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss}
