@@ -96,6 +96,7 @@ class Job(Actor):
         machine, mirror = self.machine, self.history.mirror
         self.world.note(f"starts on {machine.places}")
         self._model = _model()
+        self._held_at_start = self.promises.held_in(*machine.places)
         try:
             with tk.Checkpointer(
                 machine.directory.path(),
@@ -185,12 +186,19 @@ class Job(Actor):
         elif "another job" in message.lower():
             self.was_stopped = True
             self.counts["jobs stopped by another"] += 1
-            if not self.has_rival:
+            if not self.has_rival and not self._has_been_overtaken():
                 self.world.fail("stopped with no rival", message)
         elif isinstance(error, tk.StorageError) and self.may_fail:
             self.counts["jobs ended by storage"] += 1
         else:
             self.world.fail("needless error", message)
+
+    def _has_been_overtaken(self):
+        """Whether a resume beside this job has fetched another machine's work, which the run now goes on from."""
+        line = self._last.line if self._last else []
+        arrived = set(self.promises.held_in(*self.machine.places)) - {*self._held_at_start, *line}
+        durable = [save for save in line if save in self.acknowledged or save not in self.owed_before]
+        return self.has_company and any(all(save.makes_up_for(ours) for ours in durable[-1:]) for save in arrived)
 
 
 class Reader(Actor):

@@ -96,8 +96,9 @@ class Promises:
 
     def check_is_newest(self, got, owed, kind):
         """`got` is what a resume or a reader came back with, or `None`. `owed` is from before it began."""
+        given_up = {later for save in owed for earlier in save.line for later in earlier.abandons or ()}
         for save in owed:
-            if got is None or not got.makes_up_for(save):
+            if got is None or not (got.makes_up_for(save) or save in given_up):
                 simulation.current.fail(kind, f"got {got}, though {save} was acknowledged")
                 return
             if got.undoes_a_rewind_of(save):

@@ -145,6 +145,13 @@ def clear_if_interrupted(store: Store, folder: str) -> bool:
         return True
 
 
+def clear_all_but_copies_under_way(store: Store, folders: Iterable[str]) -> None:
+    """For the holder of the store's lock. A copy, by `sync` or from the mirror, holds only the lock of its folder."""
+    for folder in sorted(folders):
+        if not clear_if_interrupted(store, folder):  # as on a disk too full to make the file to lock
+            clear_unfinished(store, [folder])
+
+
 class LeftoverSweeper:
     """Clears a store's leftovers for a job that does not have the store to itself.
 

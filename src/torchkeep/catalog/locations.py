@@ -192,7 +192,7 @@ class RunLocations:
                 place: seen_before[place] & self._listings[place].leftovers for place in self.writable
             }
             if is_locked:  # no other job is writing here, and this write may need the room
-                commit.clear_unfinished(store, self._old_leftovers.pop(store))
+                commit.clear_all_but_copies_under_way(store, self._old_leftovers.pop(store))
             listing = self._listings[store]
             folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
             try:
