@@ -144,7 +144,7 @@ class Job(Actor):
             self.world.fail("false damage", self.process.warnings)
         if step is not None:
             still_held = set(held).intersection(self.promises.held_in(*in_reach))
-            self._abandons = {save for save in still_held if got in save.line and save.step > step}
+            self._abandons = {save for save in still_held if save.line[0] is got.line[0] and save.step > step}
             self.counts["rewinds"] += bool(self._abandons)
         elif not self.process.warnings:
             self.promises.check_is_newest(got, owed, "silently behind")

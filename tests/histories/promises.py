@@ -13,7 +13,7 @@ class Save:
     step: int
     parent: "Save | None"
     abandons: "set[Save] | None" = None
-    """For the first save after a deliberate rewind, the later saves that its job could see. Otherwise `None`."""
+    """For the first save after a deliberate rewind, the later saves of its run that its job could see."""
     line: "list[Save]" = field(init=False)
     """Its ancestors, oldest first, and itself."""
 
