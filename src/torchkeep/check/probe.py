@@ -258,7 +258,8 @@ def _left_out() -> dict[str, str]:
         # Schedulers and optimizers may be nested, so those that work on the same parameters count as one.
         covered = {_subject_of(value) for value in _of_class(kind, saved)}
         for value in _of_class(kind, made):
-            if _subject_of(value) not in covered and getattr(value, "_enabled", True):
+            is_disabled = isinstance(value, torch.amp.GradScaler) and not value.is_enabled()
+            if _subject_of(value) not in covered and not is_disabled:
                 left_out[name] = type(value).__name__
     if _leaves_out_accumulation_count(saved, made):
         left_out["accumulation count"] = "Accelerator.step"

@@ -107,7 +107,8 @@ class Baseline:
         """Take the module as built, unless it has been saved or restored already."""
         known = self._known(module)
         if known is None or not known.is_settled:
-            self._modules[id(module)] = weakref.ref(module), ModuleBaseline(ModuleContents(module), has_trained)
+            contents = ModuleContents(module, with_state=False)
+            self._modules[id(module)] = weakref.ref(module), ModuleBaseline(contents, has_trained)
 
     def note_tensor(self, tensor: torch.Tensor) -> None:
         if not self._has_used_flags:

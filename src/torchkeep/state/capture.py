@@ -5,7 +5,7 @@ What could not be restored is refused here, by its path. An object with state of
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -63,6 +63,15 @@ def _object_id(value: object) -> int:
     if isinstance(value, nn.Module):
         return id(unwrap(value))
     return id(value)
+
+
+def _address_if_simple(value: Any) -> int:
+    """Return the address of a plain, dense and contiguous tensor on the CPU, and 0 for anything else."""
+    if type(value) not in shards.PLAIN_CLASSES or not value.is_cpu or value.layout is not torch.strided:
+        return 0
+    if value.is_quantized or value.is_nested or not value.is_contiguous():
+        return 0
+    return value.data_ptr()
 
 
 class Encoder:
@@ -164,7 +173,7 @@ class Encoder:
             return {"$": "numpy_dtype", "dtype": self._encode(np.lib.format.dtype_to_descr(value), path)}
         if handler := handler_for(value):
             return self._stateful(handler, value, path)
-        if instance_kind := instances.kind_of(value):
+        if instance_kind := instances.data_kind(value):
             return self._instance(instance_kind, class_name(value_type), instances.contents(value), path)
         if self._code_is_rebuilt and isinstance(value, CODE):
             return _LIVE
@@ -256,6 +265,27 @@ class Encoder:
         changed = self.gradients is not None and tensor.is_leaf and self.gradients.baseline.flag_has_changed(tensor)
         if is_parameter or is_trained or changed:
             return trainable_node(encoded, is_parameter, is_trained, changed)
+        return encoded
+
+    def encode_state(self, state: Mapping[str, Any], path: str, weights: Container[str]) -> dict[str, Any]:
+        """Encode a module's state. `weights` has the names of its parameters.
+
+        A model may have tens of thousands of tensors, so those that need no special care are stored in this loop.
+        """
+        encoded: dict[str, Any] = {}
+        tensors, specs = self._captured.tensors, self._captured.specs
+        prefix = f"{path}."[len(self._entry) :].removeprefix(".")
+        for name, item in state.items():
+            address, stored_name = _address_if_simple(item), f"{prefix}{name}"
+            is_new = address not in self._first_at_address and stored_name not in tensors
+            if address and is_new and stored_name not in ("", "__metadata__"):
+                self._first_at_address[address] = tensors[stored_name] = item
+                encoded[name] = self._stored[address] = {"$": "tensor", "name": stored_name}
+                specs.append(Spec(stored_name, item.dtype, tuple(item.shape), name in weights))
+            elif isinstance(item, torch.Tensor):
+                encoded[name] = self.encode_tensor(item, f"{path}.{name}", name in weights)
+            else:
+                encoded[name] = self.encode_part(item, f"{path}.{name}")
         return encoded
 
     def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:

@@ -147,7 +147,7 @@ def _settings(value: Any, with_floats: bool = False) -> Any:
         return {key: _settings(item, with_floats) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_settings(item, with_floats) for item in value]
-    if instances.kind_of(value) is not None:
+    if instances.data_kind(value) is not None:
         return type(value).__qualname__, _settings(instances.contents(value), with_floats)
     if instances.is_plain_class(type(value)):
         return type(value).__qualname__, _settings(instances.fields_of(value), with_floats)

@@ -53,11 +53,11 @@ class Following:
         if not instances.is_plain_class(type(value)):
             return False
         if not self.has_live_objects:
-            return instances.kind_of(value) is None and instances.is_rebuildable_class(type(value))
+            return instances.data_kind(value) is None and instances.is_rebuildable_class(type(value))
         if not self.takes_all:
-            return instances.kind_of(value) is None
+            return instances.data_kind(value) is None
         # A mapping or a dataclass may have data beside its items or fields, and others may refer to it.
-        return instances.kind_of(value) in (None, "mapping", "dataclass") and not instances.is_frozen(value)
+        return instances.data_kind(value) in (None, "mapping", "dataclass") and not instances.is_frozen(value)
 
     def data_of(self, value: object, path: str) -> dict[str, Any]:
         """Return the attributes of a plain object that are not skipped."""
@@ -90,7 +90,7 @@ def is_set_up(value: object) -> bool:
     """Tell whether a value that has no handler holds no data: it is code, a lock, a logger or torchkeep's own."""
     if isinstance(value, _WITHOUT_DATA):
         return True
-    return type(value).__module__.startswith("torchkeep.") and instances.kind_of(value) is None
+    return type(value).__module__.startswith("torchkeep.") and instances.data_kind(value) is None
 
 
 def describe_set_up(value: object) -> str:

@@ -36,7 +36,7 @@ class Unbuildable(Exception):
     """The class is not imported, or no longer fits what was saved."""
 
 
-def kind_of(value: object) -> str | None:
+def data_kind(value: object) -> str | None:
     """Return the kind under which the value is stored, or `None` if its class is of none of them."""
     for kind, fits in _IS_KIND.items():
         if fits(type(value)):
@@ -46,7 +46,7 @@ def kind_of(value: object) -> str | None:
 
 def has_fields(value: object) -> bool:
     """Tell whether `set_fields` can restore the value in place."""
-    return kind_of(value) in ("dataclass", "namespace")
+    return data_kind(value) in ("dataclass", "namespace")
 
 
 def is_frozen(value: object) -> bool:
@@ -92,7 +92,7 @@ def new_plain_object(name: str, live: object) -> Any:
 
 def contents(value: Any) -> Any:
     """Return the plain data from which `build` can make the value again."""
-    kind = kind_of(value)
+    kind = data_kind(value)
     if kind == "enum":
         if isinstance(value, enum.Flag):  # a combination of flags has no name
             return value.value

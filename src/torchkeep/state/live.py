@@ -40,7 +40,7 @@ def items_of(value: Any) -> dict[Any, Any]:
         return value.present()
     if isinstance(value, dict):
         return value
-    if instances.kind_of(value) not in (None, "enum"):
+    if instances.data_kind(value) not in (None, "enum"):
         value = instances.contents(value)
     if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
@@ -159,6 +159,8 @@ def _stored_tensors(value: object) -> list[torch.Tensor]:
 
 
 def _local_size(tensor: torch.Tensor) -> int:
+    if type(tensor) is nn.Parameter and tensor.layout is torch.strided and not tensor.is_meta:  # the quick way
+        return tensor.nbytes
     if not raw.can_fill(tensor):
         return 0
     return shards.local(tensor).nbytes

@@ -4,9 +4,10 @@ A model may have tens of thousands of layers, and nearly all of them never chang
 and one comparison, and its path is worked out only for a message.
 """
 
+import operator
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -165,7 +166,14 @@ class WatchedObject:
 
     def mark(self, saved_ids: Mapping[int, object]) -> list[tuple[str, Keys, object]]:
         """Mark each attribute, and return the objects in them, which have attributes of their own to watch."""
-        attributes = self._attributes()
+        return self._mark(self._attributes(), saved_ids)
+
+    def mark_as_it_was(self, attributes: dict[str, Any], has_been_training: bool) -> None:
+        """Mark the constants that a layer had earlier, for the next look to compare with."""
+        self._mark(attributes, {})
+        self._has_been_training = has_been_training
+
+    def _mark(self, attributes: dict[str, Any], saved_ids: Mapping[int, object]) -> list[tuple[str, Keys, object]]:
         values = list(attributes.values())
         if PLAIN.issuperset(map(type, values)):
             self._marks, self._plain_names, self._packed = attributes, tuple(attributes), packed(values)
@@ -248,16 +256,9 @@ class WatchedObject:
         return changes
 
     def _all_attributes(self, value: Any) -> dict[str, Any]:
-        """Return the object's attributes. Those of a layer's parameters count as its own, as in "weight.average"."""
         if self._weakly_held is None:
             return attributes_of(value)
-        attributes = value.__dict__
-        for name, parameter in torch_private.own_parameters(value).items():
-            if type(parameter) is nn.Parameter and parameter.__dict__:
-                for own_name, own in parameter.__dict__.items():
-                    if may_be_state_of_a_parameter(own_name, own):
-                        attributes = attributes | {f"{name}.{own_name}": own}
-        return attributes
+        return _attributes_of_layer(value)
 
     def _attributes(self) -> dict[str, Any]:
         """Return the attributes that are watched, and note how many there are in all."""
@@ -276,6 +277,85 @@ class WatchedObject:
         if mark is None or type(mark) not in PLAIN:
             return {}
         return {(): mark}
+
+
+class _LayerForm(NamedTuple):
+    """What the layers of one class that have the same attributes share."""
+
+    attribute_count: int
+    watched: tuple[str, ...]
+    tables: Callable[[dict[str, Any]], tuple[object, ...]]
+    """Takes the tables of hooks and of layers out of the attributes."""
+
+
+class _PlainLayer:
+    """Stands in for the `WatchedObject` of a saved layer that has only constants, and no hooks or layers of its own.
+
+    Most layers are such, and this takes a fraction of the time to make and to compare.
+    """
+
+    __slots__ = ("_form", "_has_been_training", "_holder", "_layer", "_name", "_values")
+
+    def __init__(
+        self, layer: nn.Module, holder: WatchedObject, name: str, form: _LayerForm, values: tuple[object, ...]
+    ) -> None:
+        self._layer, self._has_been_training = weakref.ref(layer), layer.training
+        self._holder, self._name, self._form, self._values = holder, name, form, values
+
+    def is_unchanged(self) -> bool:
+        layer = self._layer()
+        if layer is None:
+            return True
+        attributes, form = _attributes_of_layer(layer), self._form
+        if len(attributes) != form.attribute_count or any(
+            map(operator.is_not, map(attributes.get, form.watched), self._values)
+        ):
+            return False
+        if layer.training:
+            self._has_been_training = True
+            return True
+        if not self._has_been_training:
+            return True
+        return not any(parent is None or parent.training for parent in (self._holder.value, *self._holder.parents()))
+
+    def in_full(self) -> WatchedObject:
+        watched = WatchedObject(self._layer(), self._holder, None, self._name, is_saved=True)
+        watched.mark_as_it_was(dict(zip(self._form.watched, self._values, strict=True)), self._has_been_training)
+        return watched
+
+
+@lru_cache(maxsize=256)
+def _form_of(layer_class: type, names: tuple[str, ...]) -> _LayerForm | None:
+    """Return `None` if such a layer is not watched, or lacks what `nn.Module` gives each."""
+    tables = [name for name in (*torch_private.HOOKS_OF_A_STEP, "_modules") if name in names]
+    if not is_watched(layer_class, is_entry=True) or "_modules" not in tables or len(tables) < 2:
+        return None
+    ignored = _ignored_names(layer_class, True)
+    return _LayerForm(len(names), tuple(name for name in names if name not in ignored), operator.itemgetter(*tables))
+
+
+def _as_plain_layer(layer: nn.Module, holder: WatchedObject, name: str) -> _PlainLayer | None:
+    attributes = _attributes_of_layer(layer)
+    layer_class: type = type(layer)
+    form = _form_of(layer_class, tuple(attributes))
+    if form is None or any(form.tables(attributes)):
+        return None
+    values = tuple(map(attributes.get, form.watched))
+    for value in values:
+        if type(value) not in PLAIN and not (type(value) is tuple and PLAIN.issuperset(map(type, value))):
+            return None
+    return _PlainLayer(layer, holder, name, form, values)
+
+
+def _attributes_of_layer(layer: nn.Module) -> dict[str, Any]:
+    """Those of its parameters count as its own, as in "weight.average"."""
+    attributes = layer.__dict__
+    for name, parameter in torch_private.own_parameters(layer).items():
+        if type(parameter) is nn.Parameter and parameter.__dict__:
+            for own_name, own in parameter.__dict__.items():
+                if may_be_state_of_a_parameter(own_name, own):
+                    attributes = attributes | {f"{name}.{own_name}": own}
+    return attributes
 
 
 def _differs(keys: Keys, mark: Any, old: dict[Keys, Any]) -> bool:
@@ -321,7 +401,7 @@ class ReachedObjects:
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.saved: dict[int, object] = {id(value): value for value in entries.values()}
         """By id, the objects that the state lists. They are held, so that their ids are not reused."""
-        self._watched: dict[int, WatchedObject] = {}
+        self._watched: dict[int, WatchedObject | _PlainLayer] = {}
         self._unmarked: deque[WatchedObject] = deque()
         self._behind_code: deque[tuple[object, WatchedObject, str, Place]] = deque()
         """What hooks and bound methods lead to. It waits, since a direct way to it says better what saves it."""
@@ -344,11 +424,18 @@ class ReachedObjects:
 
     def take_as_changed(self, owner_id: int, name: str) -> None:
         if owner_id in self._watched:
-            self._watched[owner_id].take_as_changed(name)
+            self._in_full(owner_id).take_as_changed(name)
 
     def changes(self) -> Iterator[Change]:
-        for watched in self._watched.values():
-            yield from watched.changes(self.saved)
+        for key, watched in self._watched.items():
+            if type(watched) is not _PlainLayer or not watched.is_unchanged():
+                yield from self._in_full(key).changes(self.saved)
+
+    def _in_full(self, key: int) -> WatchedObject:
+        watched = self._watched[key]
+        if isinstance(watched, _PlainLayer):
+            self._watched[key] = watched = watched.in_full()
+        return watched
 
     def _add_listed(self, value: Any, place: Place) -> None:
         if live.kind_of(value) in (None, "generator"):
@@ -389,9 +476,16 @@ class ReachedObjects:
         self._watched[id(value)] = watched = WatchedObject(value, holder, via, way, is_saved)
         self._unmarked.append(watched)
         if isinstance(value, nn.Module):
-            for name, layer in torch_private.own_children(value).items():
-                if layer is not None:
-                    self._add(layer, watched, None, name, is_saved)
+            self._add_layers(watched, torch_private.own_children(value))
+
+    def _add_layers(self, parent: WatchedObject, layers: Mapping[str, nn.Module | None]) -> None:
+        for name, layer in layers.items():
+            if layer is None or id(layer) in self._watched:
+                continue
+            if parent.is_saved and (plain := _as_plain_layer(layer, parent, name)):
+                self._watched[id(layer)] = plain
+            else:
+                self._add(layer, parent, None, name, parent.is_saved)
 
     def _add_held(self, held: object, holder: WatchedObject, name: str, place: Place) -> None:
         if (

@@ -135,9 +135,12 @@ class ModuleContents:
     """A model's parameters and state, under names without wrappers. A tied parameter has each of its names.
 
     They are collected in one pass over the model, where torch's own methods would make several for each save.
+
+    Args:
+        with_state: Whether the state will be asked for. Without it the pass is quicker, and `state_dict` stands in.
     """
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, *, with_state: bool = True) -> None:
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: dict[str, BufferSlot] = {}
         """All buffers, also those that `state_dict` leaves out."""
@@ -146,7 +149,8 @@ class ModuleContents:
         self._root = root
         self._state: dict[str, Any] = {}
         self._versions: dict[str, Any] = {}
-        self._has_save_code = False
+        self._has_wrappers = False
+        self._needs_state_dict = not with_state
         self._traits: dict[type, _ClassTraits] = {}
         self._visit(root, "")
 
@@ -162,9 +166,9 @@ class ModuleContents:
 
     def state_and_versions(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `state_dict` gives, and the versions of the modules that are past their first."""
-        if not self._has_save_code:
+        if not self._needs_state_dict:
             return self._state, self._versions
-        clean = name_cleaner(self._root)
+        clean = self.name_cleaner()
         state_dict = self._root.state_dict()
         versions = torch_private.versions_of(state_dict) or {}
         return (
@@ -172,19 +176,32 @@ class ModuleContents:
             {clean(name): dict(version) for name, version in versions.items() if version != FIRST_VERSION},
         )
 
+    def name_cleaner(self) -> Callable[[str], str]:
+        """Return `name_cleaner(root)`, without another pass over a model that has no wrappers."""
+        if self._has_wrappers:
+            return name_cleaner(self._root)
+        return lambda name: name
+
+    def plain_state(self) -> dict[str, torch.Tensor] | None:
+        """Return the tensors themselves if `state_dict` would only detach them, which takes longer than this."""
+        if self._needs_state_dict or not set(map(type, self._state.values())).issubset(shards.PLAIN_CLASSES):
+            return None
+        return dict(self._state)
+
     def _visit(self, module: nn.Module, prefix: str) -> None:
         traits = self._traits.get(type(module)) or self._learn_traits(type(module))
         if traits.is_fsdp:
             shards.reshard_module(module)
-        if traits.overrides_saving or torch_private.saves_in_its_own_way(module):
-            self._has_save_code = True
         self.modules[prefix] = module  # a wrapper is replaced by what it wraps, which is visited next
-        version = torch_private.module_version(module)
-        if version != 1:
-            self._versions[prefix[:-1]] = {"version": version}
+        if not self._needs_state_dict:
+            self._needs_state_dict = traits.overrides_saving or torch_private.saves_in_its_own_way(module)
+            version = torch_private.module_version(module)
+            if version != 1:
+                self._versions[prefix[:-1]] = {"version": version}
         for name, parameter in torch_private.own_parameters(module).items():
             if parameter is not None:
-                self.parameters[prefix + name] = self._state[prefix + name] = parameter
+                path = prefix + name
+                self.parameters[path] = self._state[path] = parameter
         for name, buffer in torch_private.own_buffers(module).items():
             is_persistent = name not in torch_private.non_persistent_buffer_names(module)
             self.buffers[prefix + name] = BufferSlot(module, name, is_persistent)
@@ -194,6 +211,7 @@ class ModuleContents:
             if layer is None:
                 continue
             if name == traits.wrapped_child:
+                self._has_wrappers = True
                 self._visit(layer, prefix)
             else:
                 self._visit(layer, f"{prefix}{name}.")

@@ -62,16 +62,10 @@ class ModuleHandler(Handler):
             details["base"] = value.base(state, selected)
             state = selected
 
-        encoded = {}
-        for name, item in state.items():
-            if isinstance(item, torch.Tensor):
-                encoded[name] = context.encode_tensor(item, f"{path}.{name}", name in contents.parameters)
-            else:
-                encoded[name] = context.encode_part(item, f"{path}.{name}")
         return {
             "$": self.kind,
             "class": class_name(type(module)),
-            "state": encoded,
+            "state": context.encode_state(state, path, contents.parameters),
             "details": context.encode_part(details, path),
         }
 

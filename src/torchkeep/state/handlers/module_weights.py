@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torchkeep.state import flattened, four_bit
 from torchkeep.state.baseline import was_written
 from torchkeep.state.dry_run import dry_run, with_versions
 from torchkeep.state.handlers.protocol import PlanContext
-from torchkeep.state.wrappers import FIRST_VERSION, name_cleaner, name_restorer
+from torchkeep.state.wrappers import FIRST_VERSION, name_restorer
 from torchkeep.tensors import raw, shards, subclasses
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened, Live
@@ -59,12 +59,19 @@ class WeightsPlanner:
         self._reshaped = reshaped
         self._prefix = prefix
         self._is_wanted = is_wanted
-        self._clean_name = name_cleaner(module)
+        self._clean_name = self._contents.name_cleaner()
         self._wrapped_name = name_restorer(module)
-        state_dict = module.state_dict()
-        self._live = {self._clean_name(name): value for name, value in state_dict.items()}
-        self._live_versions = torch_private.versions_of(state_dict) or {}
         self._has_load_code = torch_private.have_load_code(module.modules())
+        self._live = self._live_values()
+
+    def _live_values(self) -> dict[str, Any]:
+        if not self._has_load_code and (plain := self._contents.plain_state()) is not None:
+            return plain
+        return {self._clean_name(name): value for name, value in self._state_dict.items()}
+
+    @cached_property
+    def _state_dict(self) -> dict[str, Any]:
+        return self._module.state_dict()
 
     def run(
         self,
@@ -81,8 +88,7 @@ class WeightsPlanner:
         """
         misfits = self._take_out_statistics()
         new_buffers = self._take_out_reshaped()
-        versions = self._versions_to_load_with(saved_versions)
-        differences = self._compare(versions, misfits, new_buffers)
+        differences = self._compare(saved_versions, misfits, new_buffers)
         self._name_buffers_without_values(other_buffers, unsaved_buffers_differ)
         left_out = {*differences.unexpected, *differences.misfits}
         values = {name: self._plan_value(name) for name in self._stored if name not in left_out}
@@ -95,11 +101,14 @@ class WeightsPlanner:
             kept = [name for name in (*differences.missing, *differences.misfits) if name in self._live]
             state = {name: self._live[name] for name in kept} | values
             state |= {name: buffer for name, buffer in new_buffers.items() if buffer is not None}
+            versions = self._versions_to_load_with(saved_versions)
             self._context.plan.then("module", self._prefix[:-1], lambda: self._load(state, versions))
 
     def _take_out_statistics(self) -> dict[str, str]:
         """Plan for the statistics of 4-bit weights, which torch would refuse, and return the weights that misfit."""
         layers = four_bit.four_bit_layers(self._contents)
+        if not layers:
+            return {}
         for names in four_bit.statistics_by_weight(self._live, layers).values():
             for name in names:
                 del self._live[name]
@@ -163,10 +172,11 @@ class WeightsPlanner:
             plan.then("module", self._prefix[:-1], partial(warn, message))
 
     def _versions_to_load_with(self, saved_versions: Mapping[str, Any] | None) -> dict[str, Any]:
+        live_versions = torch_private.versions_of(self._state_dict) or {}
         if saved_versions is not None:
-            return {name: saved_versions.get(self._clean_name(name), FIRST_VERSION) for name in self._live_versions}
+            return {name: saved_versions.get(self._clean_name(name), FIRST_VERSION) for name in live_versions}
         # Only a module whose names have changed need be taken for an old one.
-        versions = dict(self._live_versions)
+        versions = dict(live_versions)
         for name in self._live:
             if name not in self._stored and self._is_wanted(name):
                 owner = self._wrapped_name(name).rpartition(".")[0]
@@ -174,7 +184,7 @@ class WeightsPlanner:
         return versions
 
     def _compare(
-        self, versions: Mapping[str, Any], known_misfits: dict[str, str], new_buffers: Collection[str]
+        self, saved_versions: Mapping[str, Any] | None, known_misfits: dict[str, str], new_buffers: Collection[str]
     ) -> _NameDifferences:
         differences = _NameDifferences([name for name in self._live if name not in self._stored], [], {})
         for name, value in self._stored.items():
@@ -185,7 +195,7 @@ class WeightsPlanner:
 
         differs = differences.misfits or differences.unexpected or any(map(self._is_wanted, differences.missing))
         if differs and self._has_load_code:
-            differences = self._ask_load_code(differences, versions)
+            differences = self._ask_load_code(differences, self._versions_to_load_with(saved_versions))
             differences.missing = [name for name in differences.missing if name not in new_buffers]
 
         # No load code sees what is inside a quantised tensor, so these misfits stand whatever it says.

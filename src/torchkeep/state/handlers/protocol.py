@@ -1,7 +1,7 @@
 """What a handler has to do, and what it may ask of the code that walks the state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Container, Mapping
 from typing import Any, Protocol
 
 import torch
@@ -32,7 +32,7 @@ class CaptureContext(Protocol):
         self, value: Any, path: str, *, code_is_rebuilt: bool | None = None, following: Following | None = None
     ) -> Any: ...
 
-    def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any: ...
+    def encode_state(self, state: Mapping[str, Any], path: str, weights: Container[str]) -> dict[str, Any]: ...
 
 
 class PlanContext(Protocol):
