@@ -1,15 +1,17 @@
 """State that a pipeline keeps where no `state_dict` shows it is restored, or else a warning names the object."""
 
+import operator
 import random
 import re
 import warnings
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, RandomSampler, Sampler
 
 import torchkeep as tk
 from tests.loader.loaders import Augmented, noise, shuffled
@@ -183,6 +185,24 @@ class ShortEpochsInList(Wrapper):
         return (next(self.batches[0]) for _ in range(3))
 
 
+class ShortEpochsAfterEmptyStart(Wrapper):
+    def __init__(self, loader):
+        self.loader, self.batches = loader, iter(())
+
+    def __iter__(self):
+        if not operator.length_hint(self.batches):
+            self.batches = iter(self.loader)
+        return islice(self.batches, 3)
+
+
+class ShortEpochsInHelper(Wrapper):
+    def __init__(self, loader):
+        self.loader, self.helper = loader, SimpleNamespace(batches=iter(loader))
+
+    def __iter__(self):
+        return islice(self.helper.batches, 3)
+
+
 class Renewing(ShortEpochsFromTheStart):
     def __iter__(self):
         self.batches = iter(self.loader)
@@ -194,10 +214,34 @@ class RenewingLate(Renewing):
 
 
 @pytest.mark.parametrize("count", [4, 6, 8])
-@pytest.mark.parametrize("wrapper", [ShortEpochs, ShortEpochsFromTheStart, ShortEpochsWithLength, ShortEpochsInList])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ShortEpochs,
+        ShortEpochsFromTheStart,
+        ShortEpochsWithLength,
+        ShortEpochsInList,
+        ShortEpochsAfterEmptyStart,
+        ShortEpochsInHelper,
+    ],
+)
 def test_a_wrapper_that_keeps_one_iterator_across_epochs_is_named(wrapper, count):
     said = resumed_after(count, lambda: wrapper(shuffled(40)))
-    assert re.search(rf"{wrapper.__name__}\.batches(\.0)? is an iterator", said)
+    assert re.search(rf"{wrapper.__name__}(\.helper)?\.batches(\.0)? is an iterator", said)
+
+
+def test_the_iterator_of_a_trainer_that_the_sampler_refers_to_is_no_alarm():
+    def make():
+        sampler = RandomSampler(range(2))
+        loader = tk.resumable(DataLoader(range(2), sampler=sampler))
+        sampler.trainer = SimpleNamespace(batches=loader.forever())
+        return loader
+
+    loader = make()
+    list(islice(loader.sampler.trainer.batches, 5))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", tk.InexactWarning)
+        make().load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize("replay", [False, True])

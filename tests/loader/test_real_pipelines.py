@@ -3,6 +3,7 @@
 import random
 import threading
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -196,32 +197,78 @@ def test_accelerates_stateful_loader_resumes_exactly(tmp_path):
     assert_resumes(tmp_path, make, [2 / 15, 5 / 15, 7 / 15])
 
 
+def test_the_seed_that_accelerates_sampler_took_from_the_process_is_restored(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def make():
+        loader = DataLoader(Augmented(), 3, shuffle=True)
+        return accelerate.data_loader.prepare_data_loader(loader, None, 1, 0, use_seedable_sampler=True)
+
+    assert_resumes(tmp_path, make, [2 / 15, 5 / 15])
+
+
 def train_with_entry(directory, loader, stop=None):
     seed(0)
     log = []
     with tk.Checkpointer(directory, {"data": loader, "log": log}) as checkpointer:
         checkpointer.resume()
-        for batch in loader:
-            log.append([plain(batch), noise()])
-            if len(log) == stop:
-                return checkpointer.save(stop)
+        for _ in range(log.count("end"), 2):
+            for event in chain(([plain(batch), noise()] for batch in loader), ["end"]):
+                log.append(event)
+                if len(log) == stop:
+                    return checkpointer.save(stop)
     return log
 
 
-@pytest.mark.parametrize("num_workers", [0, 2])
-def test_a_stateful_loader_as_an_entry_resumes_exactly(tmp_path, num_workers):
-    def make():
-        seed(0)
-        return stateful(range(12), 2, shuffle=True, num_workers=num_workers)
+def stateful_distributed():
+    samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
+    return stateful(range(12), 2, sampler=samplers.StatefulDistributedSampler(range(12), 2, 1))
 
-    train_with_entry(tmp_path / "resumed", make(), stop=2)
-    assert train_with_entry(tmp_path / "resumed", make()) == train_with_entry(tmp_path / "unbroken", make())
+
+def hub_stream(size=6):
+    return datasets.Dataset.from_dict({"a": range(size)}).to_iterable_dataset(2)
+
+
+ENTRIES = {
+    "shuffled": lambda: stateful(range(6), 2, shuffle=True),
+    "workers": lambda: stateful(range(6), 2, shuffle=True, num_workers=2),
+    "generator": lambda: stateful(range(6), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "distributed": stateful_distributed,
+    "hub": lambda: stateful(hub_stream(), 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "stop"), [("shuffled", 2), ("workers", 2), ("generator", 2), ("distributed", 4), ("hub", 2), ("hub", 4)]
+)
+def test_a_stateful_loader_as_an_entry_resumes_exactly(tmp_path, kind, stop):
+    def train(name, stop=None):
+        seed(0)
+        return train_with_entry(tmp_path / name, ENTRIES[kind](), stop)
+
+    train("resumed", stop)
+    assert train("resumed") == train("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: stateful(range(6), sampler=pipelines.Buckets(6)), "the order of its Buckets"),
+        (lambda: stateful(pipelines.Files()), "only a count of the batches of its Files"),
+        (lambda: stateful(hub_stream().shuffle(seed=0, buffer_size=2)), "shuffle buffer"),
+        (lambda: stateful(range(6), collate_fn=random.Random(0).choice), "the generator `collate_fn"),
+    ],
+)
+def test_what_the_state_of_such_an_entry_lacks_is_named(tmp_path, make, named):
+    train_with_entry(tmp_path, make(), stop=2)
+    with pytest.warns(tk.InexactWarning, match=named):
+        train_with_entry(tmp_path, make())
 
 
 def test_it_is_named_if_its_workers_draw(tmp_path):
     train_with_entry(tmp_path, stateful(Augmented(), 2, num_workers=1), stop=2)
     with pytest.warns(tk.InexactWarning, match="'data' does not save the random state of its workers") as caught:
-        assert len(train_with_entry(tmp_path, stateful(Augmented(), 2, num_workers=1))) == 5
+        assert len(train_with_entry(tmp_path, stateful(Augmented(), 2, num_workers=1))) == 12
     assert [each.category for each in caught].count(tk.InexactWarning) == 1
 
 

@@ -12,11 +12,12 @@ import operator
 import re
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.datasets_private import is_hub_stream
@@ -89,14 +90,22 @@ class ChangedAttributes:
                 watch.set(name, saved)
 
     def iterators(self) -> dict[str, Iterator[Any]]:
-        """Return, by name, each iterator that cannot be saved and is in an attribute or a short list or dict there."""
+        """Return, by name, each iterator that cannot be saved and that a part holds, or a helper object of a part."""
         return {
             f"{type(watch.part).__name__}.{name}": value
             for watch in self._watches.values()
             if watch.is_iterated
-            for name, value in held_values(watch.part)
+            for name, value in self._values_near(watch.part)
             if _is_unsaved_iterator(name, value)
         }
+
+    def _values_near(self, part: Any) -> Iterator[tuple[str, Any]]:
+        for name, value in held_values(part):
+            yield name, value
+            # A dataset, a loader or a stream is a part itself, and an iterator's insides are its own.
+            is_helper = not issubclass(type(value), Dataset | DataLoader | Iterator | ModuleType | type)
+            if is_helper and not self.is_watched(value):
+                yield from ((f"{name}.{inner_name}", inner) for inner_name, inner in held_values(value))
 
 
 class KeptIterators:
@@ -105,6 +114,7 @@ class KeptIterators:
     def __init__(self, attributes: ChangedAttributes) -> None:
         self._attributes = attributes
         self._at_start: dict[str, Iterator[Any]] = {}
+        self._had_items: set[str] = set()
         self._kept: set[str] = set()
         self._renewed: set[str] = set()
         self._unfinished: set[str] = set()
@@ -114,12 +124,14 @@ class KeptIterators:
 
     def pass_began(self) -> None:
         self._at_start = self._attributes.iterators()
+        self._had_items = {name for name, iterator in self._at_start.items() if _has_items_left(iterator)}
 
     def first_batch_given(self) -> None:
         """By now a part that makes an iterator for each pass has done so."""
         now, before = self._attributes.iterators(), self._at_start
         self._kept |= {name for name in before if now.get(name) is before[name]}
-        self._renewed |= before.keys() - self._kept
+        # One that was used up would have been replaced in any case.
+        self._renewed |= self._had_items - self._kept
         self._at_start, self._unfinished = {}, set()
 
     def pass_ran_out(self) -> None:
@@ -131,6 +143,8 @@ class KeptIterators:
 def _is_unsaved_iterator(name: str, value: Any) -> bool:
     if not issubclass(type(value), Iterator) or type(value).__module__.partition(".")[0] not in _ITERATOR_PACKAGES:
         return False
+    if inspect.isgenerator(value) and value.gi_running:
+        return False  # It is taking batches from this pass, as `forever()` does.
     # torch keeps persistent workers in "_iterator", and the state of our `EndlessIterator` is saved.
     is_torchs_own = name == "_iterator" and type(value).__module__.startswith(("torch.", "torchdata."))
     return not is_torchs_own and type(value).__name__ != "EndlessIterator"

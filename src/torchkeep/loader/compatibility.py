@@ -60,7 +60,7 @@ def warn_of_unsaved(state: Mapping[str, Any], pipeline: Pipeline) -> None:
     if state["epoch"] > 0 and any(inner.persistent_workers for inner in pipeline.replayed_stateful_loaders()):
         warn_inexact(
             f"The persistent workers of the StatefulDataLoader in {pipeline.name()} start anew, so the resume is not "
-            "exact if they draw random numbers. Put a plain DataLoader in its place for an exact run."
+            "exact: they and training get other random numbers. Put a plain DataLoader in its place for an exact run."
         )
     for name in state.get("unsaved", ()):
         warn_inexact(

@@ -284,7 +284,8 @@ def describe_order(division: Division, recording: Mapping[str, Any], samples: in
         return {"seed": int(sampler.initial_seed + epoch)}
     if type(sampler) is RandomSampler and sampler.generator is None:
         return {"seed_from": before_first_item["torch"]}
-    if type(sampler) is RandomSampler or _class_of(sampler) == "torchdata.stateful_dataloader.sampler.RandomSampler":
+    is_torchdatas = _class_of(sampler) == "torchdata.stateful_dataloader.sampler.RandomSampler"
+    if (type(sampler) is RandomSampler or is_torchdatas) and sampler.generator.device.type == "cpu":
         return {"generator": before_first_item[f"{division.path}.generator"]}
     return None
 

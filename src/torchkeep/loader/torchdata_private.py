@@ -2,14 +2,16 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DistributedSampler, IterableDataset, SequentialSampler
 
 from torchkeep.errors import warn_inexact
-from torchkeep.loader.datasets_private import is_hub_stream
+from torchkeep.loader.datasets_private import forget_loaded_state, functions_of, has_whole_state, is_hub_stream
+from torchkeep.loader.loader_iterator import outermost_sampler
 from torchkeep.loader.part_states import PartStates, Snapshot, global_states, has_state, walk_parts
 from torchkeep.state.randomness import generators_kept
 
@@ -39,12 +41,34 @@ def continue_as_entry(loader: Any, path: str) -> None:
         with generators_kept():
             if loader.num_workers and lacking is None:
                 return _WorkerDraws(loader, path).watched_iterator(loader)
-            return loader._get_iterator()
+            iterator = loader._get_iterator()
+        if not loader.num_workers:
+            _finish_in_this_process(loader)
+        return iterator
 
     loader._get_iterator = make_iterator_once
     lacking = _what_its_state_lacks(loader)
     if lacking is not None:
         _warn(path, lacking)
+
+
+def _finish_in_this_process(loader: Any) -> None:
+    """Mend what a loader without workers gets wrong when it goes on from a loaded state."""
+    if _shares_generator(loader):
+        # The saved iterator drew a seed after the order, and loading has drawn only the order again.
+        torch.empty((), dtype=torch.int64, device=loader.generator.device).random_(generator=loader.generator)
+    if _hub_streams(loader) or hasattr(_sampler_of(loader), "next_yielded"):
+        loader._get_iterator = partial(_begin_next_pass, loader)
+
+
+def _begin_next_pass(loader: Any) -> Iterator[Any]:
+    """Take the loaded state away from the parts that would apply it to this pass too, and skip samples."""
+    del loader._get_iterator
+    for stream in _hub_streams(loader):
+        forget_loaded_state(stream)
+    if hasattr(_sampler_of(loader), "next_yielded"):  # It is a `StatefulDistributedSampler`.
+        _sampler_of(loader).next_yielded = None
+    return loader._get_iterator()
 
 
 class _WorkerDraws:
@@ -53,7 +77,7 @@ class _WorkerDraws:
     def __init__(self, loader: Any, path: str) -> None:
         self._path = path
         self._dataset, self._collate_fn, self._worker_init_fn = loader.dataset, loader.collate_fn, loader.worker_init_fn
-        self._has_drawn = torch.zeros((), dtype=torch.bool).share_memory_()
+        self._has_drawn = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
         self._at_start: Snapshot = {}
 
     def watched_iterator(self, loader: Any) -> Iterator[Any]:
@@ -100,8 +124,69 @@ def _warn(path: str, lacking: str) -> None:
 
 
 def _what_its_state_lacks(loader: Any) -> str | None:
-    if any(is_hub_stream(part) for _, part in walk_parts({"dataset": loader.dataset})):
-        return "reads a Hugging Face stream, whose state has no shuffle buffer and cuts later epochs short"
-    if isinstance(loader.sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler):
-        return f"does not save the order of its {type(loader.sampler).__name__}"
+    state = loader.next_iter_state
+    if not state:
+        return None
+    if isinstance(loader.dataset, IterableDataset):
+        lacking = _what_stream_lacks(loader, state)
+    else:
+        lacking = _what_order_lacks(loader, state.get("_snapshot", {}).get("_main_snapshot", state))
+    if lacking is not None:
+        return lacking
+    if loader.num_workers:
+        if loader.generator is not None and not _shares_generator(loader):
+            return "does not save the `generator` that seeds its workers"
+    elif not has_state(loader.dataset):
+        for path in PartStates({"dataset": loader.dataset, "collate_fn": loader.collate_fn}).own_generators():
+            return f"does not save the generator `{path}`"
     return None
+
+
+def _what_order_lacks(loader: Any, state: Mapping[str, Any]) -> str | None:
+    sampler = _sampler_of(loader)
+    if _shares_generator(loader) and (sampler.replacement or len(sampler) > len(loader.dataset)):
+        return "does not save what it draws from the `generator` that its sampler uses all through an epoch"
+    of_iterator = state.get("_sampler_iter_state")
+    is_only_count = isinstance(of_iterator, Mapping) and of_iterator.keys() == {"samples_yielded"}
+    is_saved = state.get("_index_sampler_state") is not None or not (of_iterator is None or is_only_count)
+    is_fixed = (
+        isinstance(sampler, SequentialSampler | Sequence) or type(sampler).__iter__ is DistributedSampler.__iter__
+    )
+    if is_fixed or is_saved:
+        return None
+    return f"does not save the order of its {type(sampler).__name__}"
+
+
+def _what_stream_lacks(loader: Any, state: Mapping[str, Any]) -> str | None:
+    streams = _hub_streams(loader)
+    if not all(map(has_whole_state, streams)):
+        return "reads a Hugging Face stream whose state leaves something out, such as a shuffle buffer"
+    if streams and loader.persistent_workers:
+        return "has persistent workers, in which a Hugging Face stream's state can cut later epochs short"
+    if any(functions_of(stream, only_ahead=True) for stream in streams):
+        return "does not save what a batched or interleaved Hugging Face `map` draws or keeps"
+    if loader.num_workers:
+        of_iterator = (state["_snapshot"]["_worker_snapshots"]["worker_0"] or {}).get("fetcher_state")
+    else:
+        of_iterator = state["fetcher_state"]
+    if not hasattr(loader.dataset, "state_dict") and (of_iterator or {}).get("dataset_iter_state") is None:
+        return f"saves only a count of the batches of its {type(loader.dataset).__name__}, which has no `state_dict`"
+    return None
+
+
+def _sampler_of(loader: Any) -> Any:
+    sampler = outermost_sampler(loader)
+    if type(sampler).__name__ == "BatchSampler" and type(sampler).__module__.startswith(("torch.", "torchdata.")):
+        return sampler.sampler
+    return sampler
+
+
+def _shares_generator(loader: Any) -> bool:
+    """Return whether the loader draws its seeds from the generator that torchdata's `RandomSampler` saves."""
+    sampler = _sampler_of(loader)
+    is_torchdatas = isinstance(sampler, sys.modules["torchdata.stateful_dataloader.sampler"].RandomSampler)
+    return is_torchdatas and sampler.generator is loader.generator
+
+
+def _hub_streams(loader: Any) -> list[Any]:
+    return [part for _, part in walk_parts({"dataset": loader.dataset}) if is_hub_stream(part)]

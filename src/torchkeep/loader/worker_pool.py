@@ -264,7 +264,7 @@ class WorkerPool:
         generator = loader.generator
         if seed is not None:
             # A saved seed comes from a generator of its own, because the run's generator has made this draw already.
-            generator = torch.Generator().set_state(from_bytes(seed))
+            generator = torch.Generator(getattr(generator, "device", "cpu")).set_state(from_bytes(seed))
         prefetch_factor = None
         if self.size > 0:
             prefetch_factor = loader.prefetch_factor or 2
