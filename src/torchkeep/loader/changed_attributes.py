@@ -44,18 +44,21 @@ class ChangedAttributes:
 
     def __init__(self, *, counters_only: bool = False) -> None:
         self._watches: dict[str, _PartWatch] = {}
+        self._by_id: dict[int, _PartWatch] = {}
+        self._of_wrappers: dict[str, _PartWatch] = {}
         self._counters_only = counters_only  # Then no list is copied, which a worker would pay for in memory.
 
     def watch(self, parts: Mapping[str, Any]) -> None:
         """Watch these parts, by path, from now on. A part that is watched already keeps its starting point."""
-        known = {id(watch.part): watch for watch in self._watches.values()}
         self._watches = {
-            path: known.get(id(part)) or _PartWatch(part, path, counters_only=self._counters_only)
+            path: self._by_id.get(id(part)) or _PartWatch(part, path, counters_only=self._counters_only)
             for path, part in parts.items()
         }
+        self._by_id = {id(watch.part): watch for watch in self._watches.values()}
+        self._of_wrappers = {path: watch for path, watch in self._watches.items() if is_wrapper(path)}
 
     def is_watched(self, part: Any) -> bool:
-        return any(watch.part is part for watch in self._watches.values())
+        return id(part) in self._by_id
 
     def changes(self) -> Changes:
         """Return every attribute that has changed and can safely be set again."""
@@ -67,12 +70,11 @@ class ChangedAttributes:
 
         These are what a resume cannot work out from the start of the pass. Unlike `changes`, this is quick.
         """
-        counters = {}
-        for path, watch in self._watches.items():
-            if of_wrappers and is_wrapper(path):
-                counters[path] = watch.changed_integers()
-            elif not of_wrappers and not watch.is_iterated:
-                counters[path] = only_counters({path: watch.changed_integers()})[path]
+        if of_wrappers:
+            counters = {path: watch.changed_integers() for path, watch in self._of_wrappers.items()}
+        else:
+            called = {path: watch for path, watch in self._watches.items() if not watch.is_iterated}
+            counters = only_counters({path: watch.changed_integers() for path, watch in called.items()})
         return {path: changed for path, changed in counters.items() if changed}
 
     def undo_changes(self, *, but: Mapping[str, Mapping[str, Any]], saved_generators: Container[str]) -> None:

@@ -8,7 +8,7 @@ the script is stored with the place in the data.
 
 import dis
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -372,8 +372,8 @@ class _WatchedIterator(Iterator[Any]):
     def __len__(self) -> int:
         return len(self._watcher.epochs.pipeline.iterable)
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then the name `sys` may be gone.
             self._watcher.leave(self._watched)
 
 

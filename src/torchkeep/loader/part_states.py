@@ -7,6 +7,7 @@ import copy
 import ctypes
 import gc
 import logging
+import operator
 import pickle
 import random
 import struct
@@ -177,7 +178,16 @@ class PartStates:
                 if type(getattr(part, "__dict__", {}).get(name)) is int:
                     self._counters[f"{path}.{name}"] = (part, name)
         self._nested_generators: dict[str, Any] = {}
+        self._values_seen: list[Any] = []
         self.find_generators()
+
+    def has_new_attributes(self) -> bool:
+        """Return whether any part has had an attribute set since the last call. This is quick even for many parts."""
+        before = self._values_seen
+        self._values_seen = []
+        for part in self._parts.values():
+            self._values_seen += getattr(part, "__dict__", {}).values()
+        return len(before) != len(self._values_seen) or any(map(operator.is_not, before, self._values_seen))
 
     def find_generators(self, *, nested: bool = True) -> dict[str, Any]:
         """Look for the generators again, since a part may make one when it is first used. Return them by path.

@@ -155,6 +155,7 @@ def one_epoch(loader: ResumableLoader[Batch]) -> Generator[Batch, None, None]:
     epochs = watcher.epochs
     current = watcher.open_for_training()
     loads = watcher.loads
+    is_finalizing = sys.is_finalizing  # At exit, the name `sys` may be gone before this generator is.
     try:
         while True:
             if loads != watcher.loads:
@@ -163,7 +164,7 @@ def one_epoch(loader: ResumableLoader[Batch]) -> Generator[Batch, None, None]:
     except StopIteration:
         return
     finally:
-        if not sys.is_finalizing():
+        if not is_finalizing():
             watcher.end(current)
 
 

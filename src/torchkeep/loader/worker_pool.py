@@ -70,6 +70,7 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
             self._source = SeekableStream(self._dataset)
         self._is_persistent = loader.persistent_workers
         self._attributes: ChangedAttributes | None = None  # Only in a worker.
+        self._counters: Changes = {}
         self._collate_fn = loader.collate_fn
         self._worker_init_fn = loader.worker_init_fn
         self._is_batched = loader.batch_sampler is not None
@@ -111,10 +112,13 @@ class BatchReader(Dataset[tuple[Any, TaskResult]]):
 
     def state(self) -> dict[str, Any]:
         part_states = self.part_states()
-        part_states.find_generators(nested=False)
+        if part_states.has_new_attributes():
+            part_states.find_generators(nested=False)
+            if self._attributes is not None:
+                self._counters = self._attributes.counters(of_wrappers=False)
         state = {"sources": part_states.snapshot(), "stream": self._stream}
         if self._attributes is not None:
-            state["counters"] = self._attributes.counters(of_wrappers=False)
+            state["counters"] = self._counters
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
