@@ -183,6 +183,19 @@ class Records(nn.Module):
         return attention * self.mask[:length]
 
 
+class BuildsItsMaskInAHelper(nn.Linear):
+    mask = None
+
+    def _causal_mask(self, length):
+        return torch.log(torch.tril(torch.ones(length, length)))
+
+    def forward(self, inputs):
+        self.device = inputs.device
+        if self.mask is None or self.mask.size(0) != len(inputs):
+            self.mask = self._causal_mask(len(inputs)).to(inputs.device)
+        return self.mask.softmax(-1) @ super().forward(inputs)
+
+
 def always_frozen():
     model = small()
     model[1].eval()
@@ -225,6 +238,7 @@ TORCH = {
     "LBFGS": with_lbfgs,
     "hand-written caches": hand_written,
     "records and a mask built on first use": lambda: trainer(Records()),
+    "a mask from a helper, and the input's device": lambda: trainer(BuildsItsMaskInAHelper(4, 2)),
     "a frozen teacher": with_teacher,
     "a layer that is frozen from the start": always_frozen,
     "a model that freezes a layer itself": freezes_itself,

@@ -126,7 +126,7 @@ def test_a_buffer_that_never_changes_is_not_stored_and_follows_the_script(run):
     path = save_once(run, {"model": Memory("ones", in_place, persistent=False)})
     assert "memory" not in (path / "model.index.json").read_text()
     model = Memory("empty", in_place, persistent=False)
-    with tk.Checkpointer(run, {"model": model}) as ckpt:
+    with tk.Checkpointer(run, {"model": model}) as ckpt, pytest.warns(tk.InexactWarning, match=r"model\.memory"):
         ckpt.resume()
     assert model.memory.shape == (0, 4)
 

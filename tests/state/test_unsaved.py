@@ -347,7 +347,7 @@ def test_the_watch_keeps_no_tensor_or_layer_alive(run):
     model.table = torch.ones(3)
     references = [weakref.ref(model.table), weakref.ref(model[2])]
     with tk.Checkpointer(run, {"model": model}) as ckpt:
-        model.table, model[2] = torch.ones(3), nn.Identity()
+        model.table, model[2] = torch.ones(3), nn.Dropout(0.1)
         gc.collect()
         assert [reference() for reference in references] == [None, None]
         ckpt.save(1)
@@ -419,6 +419,49 @@ class DrawsAMaskOnce(nn.Module):
         return inputs * self.mask
 
 
+class CachesTheLastBatch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
+    def forward(self, inputs):
+        outputs = inputs + self.cache.get("last", 0)
+        self.cache["last"] = inputs.detach()
+        return outputs
+
+
+class CachesItsFirstMean(nn.Module):
+    cached_mean = None
+
+    def forward(self, inputs):
+        if self.cached_mean is None:
+            mean = inputs.mean(0)
+            self.cached_mean = mean.detach()
+        return inputs - self.cached_mean
+
+
+class CachesADraw(nn.Module):
+    noise_cache = None
+
+    def forward(self, inputs):
+        if self.noise_cache is None:
+            self.noise_cache = torch.randn(2)
+        return inputs + self.noise_cache
+
+
+def with_last_mean(layer, inputs):
+    return inputs + layer.last
+
+
+class IsReadByAFunction(nn.Module):
+    last = 0.0
+
+    def forward(self, inputs):
+        outputs = with_last_mean(self, inputs)
+        self.last = inputs.detach().mean()
+        return outputs
+
+
 class ReadsItsLastLoss(nn.Module):
     last = 0.0
 
@@ -446,6 +489,10 @@ class CountsOnAParameter(nn.Module):
         (HiddenInAChild, "cell.hidden"),
         (AveragesInACache, "mean_cache"),
         (DrawsAMaskOnce, "mask"),
+        (CachesTheLastBatch, "cache"),
+        (CachesItsFirstMean, "cached_mean"),
+        (CachesADraw, "noise_cache"),
+        (IsReadByAFunction, "last"),
         (ReadsItsLastLoss, "last"),
         (CountsOnAParameter, "scale.uses"),
     ],
@@ -532,6 +579,17 @@ def test_a_layer_that_training_puts_in_eval_mode_is_noticed(tmp_path):
         return {"model": model}, step
 
     assert_warned_and_mended(tmp_path, set_up, "model.1.training")
+
+
+def test_a_layer_that_is_replaced_by_another_kind_is_noticed_and_one_that_is_wrapped_is_not(run):
+    model = small()
+    with collected_warnings() as warnings, tk.Checkpointer(run, {"model": model}) as ckpt:
+        model[0], model[2] = nn.DataParallel(model[0]), nn.Tanh()
+        ckpt.save(1)
+        ckpt.save(2)
+    (warning,) = warnings
+    assert "model.2 (" in warning
+    assert "replace it again" in warning
 
 
 class SavesAnothersCount(nn.Sequential):

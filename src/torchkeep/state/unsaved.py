@@ -33,6 +33,8 @@ from torchkeep.tree import Captured
 _SOURCES_OF_A_WEIGHT = ("_orig", "_g")
 """Pruning and the older weight and spectral norms work out `weight` before each call, from a parameter named so."""
 _MOST_SPELT_OUT = 3
+_ADVICE_FOR_AN_ITERATOR = "An iterator cannot be stored: work its values out from a count, and save that."
+_ADVICE_FOR_A_NEW_LAYER = "Which class a layer has cannot be stored: have the script replace it again when it resumes."
 _ONLY_FOR_MESSAGES = re.compile(r"(^|_)warned($|_)")
 
 _open_watches: "weakref.WeakValueDictionary[int, UnsavedWatch]" = weakref.WeakValueDictionary()
@@ -46,7 +48,8 @@ class Loss(NamedTuple):
     owner_class: type
     name: str | None
     route: list[Link]
-    is_an_iterator: bool = False
+    advice: str | None = None
+    """What to do, if no entry could save it."""
 
 
 class LossWarning(NamedTuple):
@@ -212,7 +215,7 @@ def _keys_in(encoded: Any) -> Iterator[str]:
 def _is_harmless(change: Change) -> bool:
     """Tell whether the new value is a cache or a result, which the next step does not need to find there."""
     owner, name, parts = change.owner.value, change.name, list(change.parts.values())
-    if change.owner.link_name(name) is None:
+    if change.is_a_new_layer or change.owner.link_name(name) is None:
         return False
     if name == "training" and isinstance(owner, nn.Module):
         return _is_mode_harmless(change.owner)
@@ -266,8 +269,10 @@ def _uses_by_holders(change: Change) -> set[str | None]:
 
 
 def _is_used_as_a_cache(parts: list[Any], use: AttributeUse) -> bool:
-    """A cache is filled by its owner, only when it lacks the answer, and never from what it held."""
+    """A cache is filled by its owner, only when it lacks the answer, and never from what it held or from a batch."""
     if any(usage.accumulates or (usage.reads_earlier and usage.replaces_in_training) for usage in use.anywhere):
+        return False
+    if any(usage.reads_earlier for usage in use.in_forward) and use.keeps_data():
         return False
     return any(usage.writes for usage in use.anywhere) or not any(isinstance(it, torch.Tensor | float) for it in parts)
 
@@ -303,6 +308,8 @@ def _belongs_to_a_held_optimizer(value: object, owner: object) -> bool:
 
 def _loss_in(change: Change, stored: _Stored) -> Loss | None:
     """Return what would be lost of a changed attribute, if anything."""
+    if change.is_a_new_layer:
+        return Loss(change.owner.place, type(change.owner.value), change.name, change.route(), _ADVICE_FOR_A_NEW_LAYER)
     if stored.has_value(change.value) or (change.parts and all(map(stored.has_value, change.parts.values()))):
         return None
     route = change.route()
@@ -323,7 +330,7 @@ def _loss_in(change: Change, stored: _Stored) -> Loss | None:
 
     place, owner, name = change.owner.place, change.owner.value, change.name
     if any(map(is_iterator, change.parts.values())):
-        return Loss(place, type(owner), name, route, is_an_iterator=True)
+        return Loss(place, type(owner), name, route, _ADVICE_FOR_AN_ITERATOR)
     for keys, part in change.parts.items():
         if is_indirect(keys):  # the attribute itself is code, which `attributes()` would not take
             return Loss(place.extended(f".{name}{way_to(keys)}"), type(part), None, route)
@@ -368,7 +375,7 @@ def _first_link_not_saved(change: Change, stored: _Stored) -> int | None:
 
 
 def _message(losses: list[Loss]) -> str:
-    place, owner_class, name, route, is_an_iterator = losses[0]
+    place, owner_class, name, route, advice = losses[0]
     suffix = ""
     if name is not None:
         suffix = f".{name}"
@@ -376,8 +383,8 @@ def _message(losses: list[Loss]) -> str:
     fact = (
         f"Training has changed {paths} (of {owner_class.__name__}), which is not saved, so a resume would be inexact."
     )
-    if is_an_iterator:
-        return f"{fact} An iterator cannot be stored: work its values out from a count, and save that."
+    if advice is not None:
+        return f"{fact} {advice}"
     if hasattr(type(route[0].holder.value), "on_save_checkpoint"):  # Lightning's callback makes the state itself
         return f"{fact} Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
 

@@ -26,9 +26,10 @@ _SETS_BY_NAME = frozenset({"__dict__", "__setattr__", "setattr", "vars"})
 _FORM = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
 _CASTS = frozenset({"to", "type", "type_as"})
 _PUTS = frozenset({"__setitem__", "add", "append", "extend", "setdefault", "update"})
-_MAKES_A_TABLE = re.compile("arange|eye|linspace|tri[lu]_?")
+_MAKES_A_TABLE = re.compile("arange|eye|linspace|tri[lu]_?|generate_square_subsequent_mask")
+_DRAWS = re.compile("rand(n|int|perm)?(_like)?|(normal|uniform|bernoulli)_?|multinomial")
 _IS_NOT_REPEATABLE = re.compile("rand|normal|uniform|bernoulli|multinomial|dropout|empty")
-_PURE_GLOBALS = frozenset({"torch", "math", "bool", "float", "int", "len", "max", "min", "range"})
+_PURE_GLOBALS = frozenset({"torch", "nn", "math", "bool", "float", "int", "len", "max", "min", "range"})
 
 _KINDS = {
     "attribute": "LOAD_(SUPER_)?(ATTR|METHOD)",
@@ -190,6 +191,7 @@ class AttributeUse:
         elif isinstance(owner, nn.Module):
             forward = _members(classes, "forward", "training_step") + hooks
         self.in_forward = [self._usage(function, ()) for function in forward]
+        self._in_forward_pass = set(self._called)
         others = [function for function in self._functions if function not in self._called]
         self.anywhere = self.in_forward + [self._usage(function, ()) for function in others]
 
@@ -198,6 +200,10 @@ class AttributeUse:
         writers = [usage for usage in self.anywhere if usage.writes]
         are_tables = [is_table for function in self._functions for is_table in self._writes_of_tables(function)]
         return bool(are_tables) and all(are_tables) and all(usage.tests_earlier for usage in writers)
+
+    def keeps_data(self) -> bool:
+        """Tell whether a forward pass stores its input or a random draw there, which no later pass could make again."""
+        return any(self._stores_data(function) for function in self._in_forward_pass)
 
     def _usage(self, function: FunctionType, callers: tuple[FunctionType, ...]) -> Usage:
         self._called.add(function)
@@ -210,14 +216,13 @@ class AttributeUse:
         for operation, second, third in _with_next_two(_operations(function.__code__)):
             is_earlier = operation.offset >= replaced_until
             done = []
-            if isinstance(operation.argument, str) and operation.argument == name:
+            is_form_of_another = name in _FORM and operation.kind == "attribute" and not operation.is_on_self
+            if isinstance(operation.argument, str) and operation.argument == name and not is_form_of_another:
                 done = [_usage_at(operation, second, third)]
                 has_just_read |= is_earlier and done[0].reads_earlier and not second.is_attribute(_CASTS)
-            elif (
-                operation.kind == "attribute" and operation.is_on_self and operation.argument not in _NO_PART_OF_A_STEP
-            ):
-                helpers = set(_members([type(self._owner)], operation.argument)) - {function, *callers}
-                calls += [self._usage(helper, (*callers, function)) for helper in helpers if len(callers) < 4]
+            elif len(callers) < 4:
+                helpers = set(self._helpers_named_by(operation, function)) - {function, *callers}
+                calls += [self._usage(helper, (*callers, function)) for helper in helpers]
             if operation.kind in _ENDS:  # a call comes after its arguments, and before its result is stored
                 done, calls = calls + done, []
             for each in done:
@@ -241,11 +246,64 @@ class AttributeUse:
             before = operation
         return usage
 
+    def _helpers_named_by(self, operation: _Operation, caller: FunctionType) -> list[FunctionType]:
+        """Return the owner's methods of that name, or the global function if it mentions the attribute."""
+        if operation.kind == "attribute" and operation.is_on_self and operation.argument not in _NO_PART_OF_A_STEP:
+            return _members([type(self._owner)], operation.argument)
+        if operation.kind == "global" and self._name not in _FORM:
+            function = caller.__globals__.get(operation.argument)
+            if isinstance(function, FunctionType):
+                return [each for each in _functions_in(function) if self._name in each.__code__.co_names]
+        return []
+
+    def _stores_data(self, function: FunctionType) -> bool:
+        from_input = set(inspect.getargs(function.__code__).args[1:2])
+        kept: set[str] = set()
+        for statement in _statements(function.__code__):
+            used = {
+                each.argument
+                for each, after, _ in _with_next_two(statement)
+                if each.kind == "local" and not after.is_attribute(_FORM)
+            }
+            methods = [each.argument for each in statement if each.kind == "attribute"]
+            is_data = bool(used & kept or (used & from_input and "detach" in methods))
+            is_data |= any(map(_DRAWS.fullmatch, methods))
+            # What is put under a key that varies may well be the one answer for that key.
+            target, key, store = [_NOTHING, _NOTHING, *statement][-3:]
+            is_put = target.is_attribute([self._name]) and (key.kind, store.kind) == ("constant", "set item")
+            if is_data and (is_put or _sets(statement, self._name)):
+                return True
+            changed = {each.argument for each in statement if each.kind == "set local"}
+            if is_data:
+                kept |= changed
+            elif used & from_input:
+                from_input |= changed
+        return False
+
     def _writes_of_tables(self, function: FunctionType) -> Iterator[bool]:
         """For each assignment to the attribute, yield whether it is of a mask or a table that no data goes into."""
-        code, settings = function.__code__, attributes_of(self._owner)
+        code = function.__code__
         arguments = inspect.getargs(code)
         from_data = {*arguments.args[1:], arguments.varargs, arguments.varkw, *code.co_freevars}
+        for statement, is_table in self._tables_in(code, from_data, may_call=True):
+            if _sets(statement, self._name):
+                yield is_table
+
+    def _returns_a_table(self, method: str) -> bool:
+        """Tell whether a method of the owner's makes one, given that no data goes into its arguments."""
+        returned = [
+            is_table
+            for function in _members([type(self._owner)], method)
+            for statement, is_table in self._tables_in(function.__code__, {*function.__code__.co_freevars})
+            if statement[-1].kind == "return"
+        ]
+        return bool(returned) and all(returned)
+
+    def _tables_in(
+        self, code: CodeType, from_data: set[str | None], may_call: bool = False
+    ) -> Iterator[tuple[list[_Operation], bool]]:
+        """Yield each statement, and whether it makes a table that nothing of the variables `from_data` goes into."""
+        settings = attributes_of(self._owner)
         tables: set[str] = set()
         for statement in _statements(code):
             uses_data = is_table = False
@@ -256,6 +314,8 @@ class AttributeUse:
                     is_table |= argument in tables
                 elif kind == "global":
                     uses_data |= argument not in _PURE_GLOBALS
+                elif kind == "attribute" and is_on_self and may_call and self._returns_a_table(argument):
+                    is_table = True
                 elif kind == "attribute" and is_on_self:
                     is_setting = argument in settings and type(settings[argument]) in PLAIN
                     uses_data |= not (is_setting or is_only_measured or _is_test_for_none(after))
@@ -269,8 +329,11 @@ class AttributeUse:
                 from_data |= changed
             elif is_table:
                 tables |= changed
-            if any(each.kind == "set attribute" and each.argument == self._name for each in statement):
-                yield is_table and not uses_data
+            yield statement, is_table and not uses_data
+
+
+def _sets(statement: Iterable[_Operation], name: str) -> bool:
+    return any(each.kind == "set attribute" and each.argument == name for each in statement)
 
 
 def _usage_at(operation: _Operation, second: _Operation, third: _Operation) -> Usage:

@@ -75,6 +75,8 @@ class Change:
     has_unchanged_parts: bool = False
     is_in_place: bool = False
     """Whether a tensor has been written to, rather than replaced."""
+    is_a_new_layer: bool = False
+    """Whether a layer has been replaced by one of another class."""
 
     def route(self) -> list[Link]:
         """Return the links from an entry's object down to the attribute."""
@@ -104,7 +106,11 @@ class WatchedObject:
         self._held: object = None
         self._weakly_held: weakref.ref[nn.Module] | None = None
         self._has_been_training = False
+        self._layers: dict[str, tuple[weakref.ref[nn.Module], type]] = {}
+        """Each of its layers, with the class that it had."""
         if isinstance(value, nn.Module):
+            layers = torch_private.own_children(value).items()
+            self._layers = {name: (weakref.ref(layer), type(layer)) for name, layer in layers if layer is not None}
             self._weakly_held = weakref.ref(value)  # a layer that the script drops must give its memory back
             self._has_been_training = value.training
         else:
@@ -205,12 +211,29 @@ class WatchedObject:
             changes = self._compare(attributes, saved_ids)
         elif self._other_names:
             changes = self._compare({name: attributes.get(name) for name in self._other_names}, saved_ids)
+        if self._layers:
+            changes += self._replaced_layers(torch_private.own_children(value))
         # Scripts switch whole models to and fro. Only a layer that has stopped while its model goes on is frozen.
         if self._weakly_held is not None and value.training:
             self._has_been_training = True
         elif self._has_been_training and any(parent.training for parent in self.parents()):
             self._has_been_training = False
             changes.append(Change(self, "training", False))
+        return changes
+
+    def _replaced_layers(self, layers: Mapping[str, nn.Module | None]) -> list[Change]:
+        """Wrapping a layer does not replace it. One of the same class counts as new weights, which are saved."""
+        changes = []
+        for name, (reference, old_class) in self._layers.items():
+            layer = layers.get(name)
+            if layer is None or layer is reference():
+                continue
+            self._layers[name] = weakref.ref(layer), type(layer)
+            old_layer = reference()
+            if old_layer is not None:
+                old_class = type(unwrap(old_layer))
+            if type(unwrap(layer)) is not old_class:
+                changes.append(Change(self, name, layer, is_a_new_layer=True))
         return changes
 
     def _is_same_at_a_glance(self, attributes: dict[str, Any]) -> bool:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchkeep import torch_private
+from torchkeep.names import listed
 from torchkeep.state import gradients
 from torchkeep.state.baseline import ModuleBaseline, has_values
 from torchkeep.state.handlers import torchmetrics_private
@@ -84,7 +85,7 @@ class ModuleHandler(Handler):
         module = module_of(live)
         changes = ChangesPlanner(saved, module, path, context)
         weights = WeightsPlanner(context, module, saved.state, f"{path}.", is_wanted, changes.replaced)
-        weights.run(saved.details.get("versions"), detail(saved, "buffers", dict), changes.unchanged_buffers_differ)
+        weights.run(saved.details.get("versions"), detail(saved, "buffers", dict))
         changes.run()
         metrics = detail(saved, "metrics", dict)
         torchmetrics_private.plan_running_values(metrics, context.names.contents_of(module), path, context)
@@ -141,13 +142,26 @@ class ChangesPlanner:
             self._baseline.note_changes(self._contents)
         self.replaced = (self._saved_replaced - self._buffers.keys()) | self._baseline.replaced_buffers
         """The buffers whose live shape says nothing about what fits."""
-        unchanged = self._baseline.fingerprint_of_unchanged(self._buffers)
-        self.unchanged_buffers_differ = saved.details.get("unchanged", unchanged) != unchanged
+        self._saved_fingerprint = saved.details.get("unchanged")
 
     def run(self) -> None:
         for name in self._buffers:
             self._plan_buffer(str(name))
+        self._compare_unchanged_buffers()
         self._context.plan.then("module", self._path, self._restore)
+
+    def _compare_unchanged_buffers(self) -> None:
+        """Warn if the script has built them otherwise this time, which it may not have meant to."""
+        if self._saved_fingerprint in (None, self._baseline.fingerprint_of_unchanged(self._buffers)):
+            return
+        plan = self._context.plan
+        paths = [f"{self._path}.{name}" for name in self._baseline.first_values if name not in self._buffers]
+        if paths:
+            plan.inexact.append(
+                f"The model in {plan.report.source} had other values in some of these non-persistent buffers, which "
+                f"no file holds: {listed(paths)}. Unless you meant that, build them as it did: compute them after "
+                "to_empty(), and seed any that are random."
+            )
 
     def _plan_buffer(self, name: str) -> None:
         plan, path = self._context.plan, f"{self._path}.{name}"

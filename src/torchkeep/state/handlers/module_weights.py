@@ -73,23 +73,17 @@ class WeightsPlanner:
     def _state_dict(self) -> dict[str, Any]:
         return self._module.state_dict()
 
-    def run(
-        self,
-        saved_versions: Mapping[str, Any] | None,
-        other_buffers: Collection[str] = (),
-        unsaved_buffers_differ: bool = False,
-    ) -> None:
+    def run(self, saved_versions: Mapping[str, Any] | None, other_buffers: Collection[str] = ()) -> None:
         """Add the load to the plan.
 
         Args:
             saved_versions: It is `None` if the file has no versions of its modules.
             other_buffers: The non-persistent buffers that the caller restores.
-            unsaved_buffers_differ: Whether the rest of them are known to have had other values in the saved model.
         """
         misfits = self._take_out_statistics()
         new_buffers = self._take_out_reshaped()
         differences = self._compare(saved_versions, misfits, new_buffers)
-        self._name_buffers_without_values(other_buffers, unsaved_buffers_differ)
+        self._name_buffers_without_values(other_buffers)
         left_out = {*differences.unexpected, *differences.misfits}
         values = {name: self._plan_value(name) for name in self._stored if name not in left_out}
         self._report(differences, values)
@@ -145,7 +139,7 @@ class WeightsPlanner:
             self._context.plan.load_by("module", path, partial(slot.set, new_buffers[name]))
         return new_buffers
 
-    def _name_buffers_without_values(self, restored: Collection[str], differ: bool) -> None:
+    def _name_buffers_without_values(self, restored: Collection[str]) -> None:
         """Name the non-persistent buffers of a model that was built on the meta device, since no file holds them."""
         plan, parameters = self._context.plan, self._contents.parameters
         unsaved = {}
@@ -163,8 +157,6 @@ class WeightsPlanner:
         if not on_meta:
             # Unwritten parameters are only a sign of `to_empty()`. The note is added last, so it counts as no misfit.
             plan.then("module", self._prefix[:-1], partial(plan.report.notes.append, note))
-            if differ:
-                plan.inexact.append(f"Some buffers differ from those of the model in {plan.report.source}: {note}.")
         elif any(parameter.is_meta for name, parameter in parameters.items() if self._is_wanted(name)):
             plan.report.notes.append(note)
         else:
