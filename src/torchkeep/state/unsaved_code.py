@@ -487,10 +487,15 @@ def _meanings(instruction: dis.Instruction) -> list[tuple[str, Any]]:
     if "_FAST" in name and isinstance(argument, tuple):  # from Python 3.13, one instruction may do two things
         kinds = [{"LOAD": "local", "STORE": "set local"}[word] for word in re.findall("LOAD|STORE", name)]
         return list(zip(kinds, argument, strict=True))
-    kind = next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), "other")
+    kind = _kind_of_instruction(name)
     if not kind:
         return []
     return [(kind, argument)]
+
+
+@lru_cache(maxsize=256)
+def _kind_of_instruction(name: str) -> str:
+    return next((kind for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), "other")
 
 
 def _operations(code: CodeType) -> list[_Operation]:

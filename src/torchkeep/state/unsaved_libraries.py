@@ -152,6 +152,14 @@ def harmless_names(value_class: type) -> frozenset[str]:
     return frozenset(names)
 
 
+def names_known_to_be_saved(value_class: type) -> frozenset[str]:
+    """Return the counters of a scheduler that torch's code saves, which spares a run's first save reading that code."""
+    methods = [getattr(value_class, name, None) for name in ("state_dict", "load_state_dict")]
+    if all(getattr(method, "__module__", None) == "torch.optim.lr_scheduler" for method in methods):
+        return frozenset({"last_epoch", "_last_lr", "_step_count"})
+    return frozenset()
+
+
 def may_be_state_of_a_parameter(name: str, value: object) -> bool:
     """Libraries hang flags on parameters, and the gradients of one step. DeepSpeed notes where their shards are."""
     return (

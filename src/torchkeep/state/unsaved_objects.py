@@ -18,7 +18,12 @@ from torch.optim import Optimizer
 from torchkeep import torch_private
 from torchkeep.state import live
 from torchkeep.state.selections import Attributes, Subset
-from torchkeep.state.unsaved_libraries import harmless_names, is_watched, may_be_state_of_a_parameter
+from torchkeep.state.unsaved_libraries import (
+    harmless_names,
+    is_watched,
+    may_be_state_of_a_parameter,
+    names_known_to_be_saved,
+)
 from torchkeep.state.unsaved_marks import (
     PLAIN,
     Keys,
@@ -414,7 +419,7 @@ def _always_in_state_dict(value_class: type) -> frozenset[str]:
 @lru_cache(maxsize=256)
 def _ignored_names(value_class: type, is_saved: bool) -> frozenset[str]:
     if is_saved:
-        return harmless_names(value_class) | _always_in_state_dict(value_class)
+        return harmless_names(value_class) | _always_in_state_dict(value_class) | names_known_to_be_saved(value_class)
     return harmless_names(value_class) - _always_in_state_dict(value_class)
 
 
