@@ -47,6 +47,8 @@ second = tk.Checkpointer(directory + "/second", {"noise": noise if fault != "noi
 with first, second:
     step = first.resume().step
     second.resume()
+    if fault == "an extra step":
+        scheduler.step()
     for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
         optimizer.zero_grad()
         (model(batch) - noise.random()).square().mean().backward()
@@ -143,7 +145,12 @@ def test_an_endless_unseeded_script_with_two_runs_is_exact_and_its_spare_and_mir
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("loader", "is not wrapped"), ("scheduler", "(CosineAnnealingLR) is not in"), ("optimizer", "(SGD) is not in")],
+    [
+        ("loader", "is not wrapped"),
+        ("scheduler", "(CosineAnnealingLR) is not in"),
+        ("optimizer", "(SGD) is not in"),
+        ("an extra step", "another number of steps"),
+    ],
 )
 def test_an_omission_is_found_and_named(fault, cause):
     outcome = check("-c", SCRIPT, "{dir}", fault, json=False)

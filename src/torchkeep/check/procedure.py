@@ -297,9 +297,7 @@ def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) ->
     about_others = [text for kind, text in advice.items() if kind != "scheduler"]
     if any(difference.name.endswith(".lr") for difference in differences):
         if not about_scheduler and "accumulation count" not in left_out:
-            about_scheduler = [
-                "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."
-            ]
+            about_scheduler = [_why_the_rate_differs(differences)]
         return unsaved + about_scheduler + about_others
     if advice or unsaved:
         return about_others + unsaved + about_scheduler
@@ -309,6 +307,15 @@ def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) ->
             "skips work there, such as a validation. Seed before resume(), and start the loop from what it returns."
         ]
     return [f"Something that training changes is not in the state, or is reset after resume(): {_OFTEN_UNSAVED}."]
+
+
+def _why_the_rate_differs(differences: list[Difference]) -> str:
+    if any(difference.name.endswith(".last_epoch") for difference in differences):
+        return (
+            "The scheduler is saved, but has taken another number of steps, so after resume() the script repeats or "
+            "skips a call to its step(). Step it after each batch, or after an epoch's last, and before the save."
+        )
+    return "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."
 
 
 def _causes_of_variation(differences: list[Difference], left_out: Mapping[str, str]) -> list[str]:
