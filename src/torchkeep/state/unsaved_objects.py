@@ -111,11 +111,9 @@ class WatchedObject:
         self._held: object = None
         self._weakly_held: weakref.ref[nn.Module] | None = None
         self._has_been_training = False
-        self._layers: dict[str, tuple[weakref.ref[nn.Module], type]] = {}
-        """Each of its layers, with the class that it had."""
+        self._layer_classes: dict[str, type] = {}
         if isinstance(value, nn.Module):
-            layers = torch_private.own_children(value).items()
-            self._layers = {name: (weakref.ref(layer), type(layer)) for name, layer in layers if layer is not None}
+            self._layer_classes = _classes_of(torch_private.own_children(value))
             self._weakly_held = weakref.ref(value)  # a layer that the script drops must give its memory back
             self._has_been_training = value.training
         else:
@@ -216,7 +214,7 @@ class WatchedObject:
             changes = self._compare(attributes, saved_ids)
         elif self._other_names:
             changes = self._compare({name: attributes.get(name) for name in self._other_names}, saved_ids)
-        if self._layers:
+        if self._layer_classes:
             changes += self._replaced_layers(torch_private.own_children(value))
         # Scripts switch whole models to and fro. Only a layer that has stopped while its model goes on is frozen.
         if self._weakly_held is not None and value.training:
@@ -227,19 +225,14 @@ class WatchedObject:
         return changes
 
     def _replaced_layers(self, layers: Mapping[str, nn.Module | None]) -> list[Change]:
-        """Wrapping a layer does not replace it. One of the same class counts as new weights, which are saved."""
-        changes = []
-        for name, (reference, old_class) in self._layers.items():
-            layer = layers.get(name)
-            if layer is None or layer is reference():
-                continue
-            self._layers[name] = weakref.ref(layer), type(layer)
-            old_layer = reference()
-            if old_layer is not None:
-                old_class = type(unwrap(old_layer))
-            if type(unwrap(layer)) is not old_class:
-                changes.append(Change(self, name, layer, is_a_new_layer=True))
-        return changes
+        before, self._layer_classes = self._layer_classes, _classes_of(layers)
+        if before == self._layer_classes:
+            return []
+        return [
+            Change(self, name, layer, is_a_new_layer=True)
+            for name, layer in layers.items()
+            if layer is not None and name in before and not _descends_from(layer, before[name])
+        ]
 
     def _is_same_at_a_glance(self, attributes: dict[str, Any]) -> bool:
         """Tell whether the plain data and the inert values are as they were. That is all that most layers have."""
@@ -384,6 +377,19 @@ def _attributes_of_layer(layer: nn.Module) -> dict[str, Any]:
                 if may_be_state_of_a_parameter(own_name, own):
                     attributes = attributes | {f"{name}.{own_name}": own}
     return attributes
+
+
+def _classes_of(layers: Mapping[str, nn.Module | None]) -> dict[str, type]:
+    return dict(zip(layers, map(type, layers.values()), strict=True))
+
+
+def _descends_from(layer: nn.Module, old_class: type) -> bool:
+    """Tell whether a layer of the old class becomes this one by being initialised, parametrised, sharded or wrapped."""
+    candidates = [layer]
+    if unwrap(layer) is not layer:
+        candidates = list(layer.modules())
+    classes = (old_class, getattr(old_class, "cls_to_become", None) or old_class)
+    return any(isinstance(each, classes) or type(each) in old_class.__bases__ for each in candidates)
 
 
 def _differs(keys: Keys, mark: Any, old: dict[Keys, Any]) -> bool:
