@@ -36,7 +36,7 @@ class RunLocations:
         spare: Where they are saved when the directory cannot take them. The two are listed and pruned as one.
         mirror: Where `Mirror` uploads them. Here it is only read, by a resume.
         damaged: The paths of checkpoints that failed verification, which retention must neither count nor delete.
-        head_of_another_run: That of the mirror, if it holds another run than the directory, and so is left out.
+        furthest_of_another_run: The mirror's furthest checkpoint, if the mirror is left out as another run's.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class RunLocations:
                 f"spare= and mirror= must be other places than {directory.location()}, and than each other."
             )
         self.damaged: set[str] = set()
-        self.head_of_another_run: StoredCheckpoint | None = None
+        self.furthest_of_another_run: StoredCheckpoint | None = None
         self._listings = {store: Listing() for store in self.all}
         self._has_seen_another_job = False
         self._old_leftovers: dict[Store, set[str]] = {}
@@ -134,7 +134,7 @@ class RunLocations:
         for folder, checkpoint in listing.committed.items():  # reading them is worth the usual patience
             listing.committed[folder] = StoredCheckpoint(self.mirror, folder, checkpoint.manifest)
         if _are_different_runs(listing, self.listing):
-            self.head_of_another_run, listing = listing.head, Listing()
+            self.furthest_of_another_run, listing = listing.by_age[-1], Listing()
         self._listings[self.mirror] = listing
 
     def fetch(self, mirrored: StoredCheckpoint) -> StoredCheckpoint:

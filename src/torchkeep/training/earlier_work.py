@@ -33,7 +33,7 @@ def warn_of_other_lines(locations: RunLocations) -> None:
     if not tips:
         return
     head, others = tips[0], tips[1:]
-    stranger = locations.head_of_another_run
+    stranger = locations.furthest_of_another_run
     if stranger is not None and stranger.manifest.step > head.manifest.step:
         warn(
             f"The mirror holds {_described(stranger)}, which is further than {_described(head)} but was started "
