@@ -163,6 +163,15 @@ def test_going_back_in_a_running_job_undoes_later_changes(run, first, change, pe
     assert flags(model) == [True, True]
 
 
+def test_buffers_that_are_built_in_another_order_get_no_warning(run):
+    def build(*names):
+        return nn.ModuleDict({name: Memory("ones", in_place, persistent=False) for name in names})
+
+    save_once(run, {"model": build("a", "b")})
+    with tk.Checkpointer(run, {"model": build("b", "a")}) as ckpt:
+        assert ckpt.resume().step == 1
+
+
 def test_a_load_into_a_meta_model_names_the_buffers_that_no_file_holds(run):
     trained = Memory("ones", in_place, persistent=False)
     save_once(run, {"model": trained})

@@ -71,7 +71,7 @@ class ModuleBaseline:
         pairs = [f"{name} {first.fingerprint}" for name, first in self.first_values.items() if name not in changed]
         if not pairs:
             return ""
-        return digest(" ".join(pairs).encode())
+        return digest(" ".join(sorted(pairs)).encode())
 
     def _has_other_form(self, name: str, buffer: torch.Tensor | None, contents: ModuleContents) -> bool:
         if name not in self._forms:
