@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.runs", "tests.sameness")
+pytest.register_assert_rewrite("tests.overlapping", "tests.runs", "tests.sameness")
 
 # As in the tests' child processes: a sum's last bit can depend on the number of threads.
 torch.set_num_threads(1)

@@ -6,8 +6,9 @@ import traceback
 import warnings
 
 # The server has imported the libraries and nothing of the tests, which makes a new process cost milliseconds.
+PRELOADED = ["torch", "torch._dynamo", "numpy", "pytest", "torchkeep.training.checkpointer"]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "pytest", "torchkeep.training.checkpointer"])
+_CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 class Died(Exception):

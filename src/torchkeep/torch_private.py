@@ -1,5 +1,6 @@
 """Every use of torch's private parts. It is tested with torch 2.6 to 2.14."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, get_worker_info
 
 
@@ -147,14 +149,40 @@ def ddp_rebuild_buckets(ddp: Any) -> None:
     ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
 
 
+class _WithoutMemory(TorchDispatchMode):
+    """Makes `zeros_like` return a tensor on the meta device, also when C++ calls it."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is torch.ops.aten.zeros_like.default:
+            kwargs["device"] = torch.device("meta")
+        return function(*args, **kwargs)
+
+
 def ddp_parameters_in_bucket_order(ddp: Any) -> list[torch.Tensor]:
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    with _WithoutMemory():  # the buckets come with zeros as large as all the gradients
+        buckets = ddp.reducer._get_zeros_like_grad_buckets()
     return [parameter for bucket in buckets for parameter in bucket.parameters()]
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor], *, non_blocking: bool = False) -> None:
     """Copy each source into its target in one call, which is far cheaper than a call for each."""
     torch._foreach_copy_(targets, sources, non_blocking=non_blocking)
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a clone that shares the tensor's memory. Whichever of the two is written to first moves to a copy."""
+    return torch._lazy_clone(tensor)
+
+
+def has_cuda_context(index: int) -> bool:
+    return torch._C._cuda_hasPrimaryContext(index)
+
+
+def has_compiled_code() -> bool:
+    """Tell whether `torch.compile` has compiled anything in this process."""
+    dynamo_utils = sys.modules.get("torch._dynamo.utils")
+    return dynamo_utils is not None and dynamo_utils.counters["stats"]["unique_graphs"] > 0
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -24,8 +24,9 @@ from torchkeep.state.wrappers import held_elsewhere
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
 from torchkeep.storage.threads import run_all
-from torchkeep.tensors import dtypes, raw, shards
+from torchkeep.tensors import devices, dtypes, shards
 from torchkeep.tensors.data_file import DataFile, FileLayout, Spec, lay_out
+from torchkeep.tensors.late_copy import LateCopy
 from torchkeep.torch_private import versions_of
 from torchkeep.tree import Captured
 
@@ -58,6 +59,7 @@ def save(
     communicator = _communicator_for(entries)
     with communicator.together("saving"):
         captured = capture(entries, per_rank=per_rank)
+        wait_for_devices(captured)
     contents = RankContents(Sharing(communicator).share_of(captured), {}, communicator)
     communicator.ask_rank_0("saving", lambda: commit.make_room(store))
     try:
@@ -67,6 +69,11 @@ def save(
         if communicator.is_rank_0:
             commit.clear_leftovers(store, "")
         raise
+
+
+def wait_for_devices(captured: Mapping[str, Captured]) -> None:
+    """Any stream may still be updating the state. This is for the training thread, before the first tensor is read."""
+    devices.synchronize(tensor.device for entry in captured.values() for tensor in entry.tensors.values())
 
 
 def is_sharded(entries: Mapping[str, Any]) -> bool:
@@ -115,6 +122,8 @@ class RankContents:
             file_layouts = _layouts_for(stem, entry.specs, layouts)
             self._files_by_entry[name] = [DataFile(layout, entry.tensors) for layout in file_layouts]
         self.files = [file for files in self._files_by_entry.values() for file in files]
+        self.late_copy: LateCopy | None = None
+        """The part of the snapshot that is still to be copied."""
 
     def write(self, store: Store, folder: str, manifest: Manifest) -> Manifest:
         """Make everything but the manifest durable. All ranks call this, and rank 0 gets the manifest to commit."""
@@ -136,11 +145,14 @@ class RankContents:
         return manifest
 
     def _write_data(self, store: Store, folder: str) -> None:
-        raw.synchronize(tensor.device for file in self.files for tensor in file.tensors.values())
+        if self.late_copy is not None:
+            self.late_copy.raise_if_wrong()
+        live_devices = (tensor.device for file in self.files for tensor in file.tensors.values())
+        threads = _THREADS if devices.allow_several_threads(live_devices) else 1
         largest_first = sorted(self.files, key=lambda file: -file.layout.size)
         if not self._communicator.is_rank_0:  # on a mounted bucket, rank 0's new folder may exist only on its machine
             store.make_folder(folder)
-        run_all([job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))], _THREADS)
+        run_all([job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))], threads)
 
     def _report(self) -> dict[str, Any]:
         """Return what rank 0 has to know of this rank's files in order to write the indexes."""

@@ -174,7 +174,7 @@ class Sharing:
                 whole_slots.append(slot)
                 whole_tensors.append(tensor)
         slots = sampled_slots + whole_slots
-        hashes = fingerprints.of_samples(sampled_tensors) + [fingerprints.of_whole(tensor) for tensor in whole_tensors]
+        hashes = fingerprints.of_samples(sampled_tensors) + fingerprints.of_whole_in_place(whole_tensors)
         numbers = [int(hashed[:_FINGERPRINT_DIGITS], 16) for hashed in hashes]
         own_numbers = torch.tensor(numbers, dtype=torch.int64, device=raw.CPU)
 

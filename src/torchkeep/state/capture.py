@@ -7,6 +7,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Container, Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,7 +25,7 @@ from torchkeep.state.handlers.protocol import Handler, StateNames
 from torchkeep.state.selections import PerRank
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import unwrap
-from torchkeep.tensors import dtypes, raw, shards, special, subclasses
+from torchkeep.tensors import devices, dtypes, raw, shards, special, subclasses
 from torchkeep.tensors.boxes import Shape
 from torchkeep.tensors.data_file import Spec
 from torchkeep.tree import SEQUENCES, Captured, Flattened, child
@@ -389,6 +390,10 @@ class Encoder:
             encoded["shard"] = [list(node.shard.offset), list(node.shard.shape)]
         return encoded
 
+    @cached_property
+    def _main_device(self) -> torch.device:
+        return devices.main_device()
+
     def _tensor_name(self, path: str) -> str:
         """Return a tensor's name in its file: its path within the entry, made unique."""
         tensors = self._captured.tensors
@@ -401,7 +406,7 @@ class Encoder:
         name = self._tensor_name(path)
         reference: dict[str, Any] = {"$": "tensor", "name": name}
         if not tensor.is_cpu:
-            reference["device"] = tensor.device.type
+            reference["device"] = devices.name_to_store(tensor.device, self._main_device)
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])

@@ -10,26 +10,21 @@ import numpy as np
 import torch
 
 from torchkeep.errors import warn_inexact
+from torchkeep.tensors.devices import cuda_indexes_in_use
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
 
 
 class GlobalGenerators:
-    """The generators of Python, NumPy, torch and the current accelerator. Reading them draws nothing."""
+    """The generators of Python, NumPy, torch and each accelerator in use. Reading them draws nothing."""
 
     def state_dict(self) -> dict[str, Any]:
-        state = host_state()
-        for device_type in _ACCELERATORS:
-            if _in_use(device_type):
-                device_state = getattr(torch, device_type).get_rng_state()
-                state["accelerator"] = {"type": device_type, "state": to_bytes(device_state)}
-                break
-        return state
+        return host_state() | accelerator_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         set_host_state(state)
         if "accelerator" in state:
-            _set_accelerator_state(state["accelerator"]["type"], state["accelerator"]["state"])
+            _set_accelerator_state(state["accelerator"])
 
 
 @contextmanager
@@ -51,6 +46,18 @@ def host_state() -> dict[str, Any]:
         "numpy": pack_arrays(np.random.get_state(legacy=False)),
         "torch": to_bytes(torch.get_rng_state()),
     }
+
+
+def accelerator_state() -> dict[str, Any]:
+    """Return the state of the accelerators' generators under the key "accelerator", or nothing if none is in use."""
+    device_type = next(filter(_in_use, _ACCELERATORS), None)
+    if device_type is None:
+        return {}
+    state: dict[str, Any] = {"type": device_type, "state": to_bytes(getattr(torch, device_type).get_rng_state())}
+    if device_type == "cuda":
+        state["current"] = torch.cuda.current_device()
+        state["devices"] = {index: to_bytes(torch.cuda.get_rng_state(index)) for index in cuda_indexes_in_use()}
+    return {"accelerator": state}
 
 
 def set_host_state(state: Mapping[str, Any]) -> None:
@@ -104,7 +111,8 @@ def _in_use(device_type: str) -> bool:
     return backend.is_initialized()
 
 
-def _set_accelerator_state(device_type: str, state: bytes) -> None:
+def _set_accelerator_state(saved: Mapping[str, Any]) -> None:
+    device_type = saved["type"]
     if device_type not in _ACCELERATORS or not getattr(torch, device_type).is_available():
         warn_inexact(
             f"The checkpoint holds the random generator of a {device_type} device, and this machine has none. "
@@ -115,4 +123,32 @@ def _set_accelerator_state(device_type: str, state: bytes) -> None:
     if device_type != "mps":
         # Before the device starts, torch queues the call, and then runs an earlier `manual_seed` after it.
         backend.init()
-    backend.set_rng_state(from_bytes(state))
+    if "devices" in saved:
+        _set_cuda_states(saved["devices"], saved["current"])
+        return
+    backend.set_rng_state(from_bytes(saved["state"]))
+    if device_type == "cuda" and cuda_indexes_in_use() != [torch.cuda.current_device()]:
+        warn_inexact(
+            f"The checkpoint holds the random generator of cuda:{torch.cuda.current_device()} alone, and other devices "
+            "are in use. Training goes on with other random numbers on those. Checkpoints from now on hold them all."
+        )
+
+
+def _set_cuda_states(states: Mapping[int, bytes], saved_current: int) -> None:
+    """Each device gets its own state back. If the run is on other devices now, they take the states in order."""
+    indexes = cuda_indexes_in_use()
+    # Some devices may not have been touched yet, or only by accident.
+    is_placed_alike = (
+        saved_current == torch.cuda.current_device()
+        and max(states) < torch.cuda.device_count()
+        and (states.keys() <= set(indexes) or states.keys() >= set(indexes))
+    )
+    if is_placed_alike:
+        indexes = list(states)
+    elif len(indexes) != len(states):
+        warn_inexact(
+            f"The checkpoint holds the random generators of {len(states)} CUDA devices, and this process uses "
+            f"{len(indexes)}. Training goes on with other random numbers; use as many as before for an exact run."
+        )
+    for index, state in zip(indexes, states.values(), strict=False):
+        torch.cuda.set_rng_state(from_bytes(state), index)

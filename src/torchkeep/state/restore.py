@@ -24,7 +24,7 @@ from torchkeep.state.live import ParameterNames, holds_state, items_of, kind_of,
 from torchkeep.state.plan import ABSENT, PHASES, RestorePlan
 from torchkeep.state.report import LoadReport
 from torchkeep.state.selections import module_of
-from torchkeep.tensors import raw, shards
+from torchkeep.tensors import devices, raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import (
     DICTS,
@@ -250,9 +250,9 @@ class ValuePlanner:
     def _device_for(self, saved: LazyTensor, guide: object) -> torch.device:
         if isinstance(guide, torch.Tensor) and not guide.is_meta:
             return guide.device
-        if self._only_reading or saved.device == "cpu":
+        if self._only_reading:
             return raw.CPU
-        return raw.accelerator()
+        return devices.from_stored_name(saved.device)
 
     def _trainable(self, saved: Trainable, live: Any, path: str, in_place: bool) -> Any:
         if self._only_reading:

@@ -1,8 +1,10 @@
 """Computes fingerprints: short hashes that tell whether tensors are equal."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import nn
@@ -14,6 +16,8 @@ from torchkeep.tensors import raw, shards, special
 from torchkeep.tensors.data_file import blocks_of
 
 _SAMPLES = 64
+_WORDS_AT_ONCE = 1 << 19
+_INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
 def of_whole(value: object) -> str:
@@ -25,7 +29,8 @@ def of_whole(value: object) -> str:
     with raw.untracked():
         for tensor in dense_parts(value):
             if shards.is_sharded(tensor):
-                tensor = tensor.full_tensor()
+                # An offloaded shard is on the CPU, where NCCL cannot gather it.
+                tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
             hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
             if raw.is_plain_memory(tensor):
                 hasher.update(raw.bytes_of(tensor))
@@ -34,6 +39,34 @@ def of_whole(value: object) -> str:
                 for block in blocks_of(tensor, scratch):
                     hasher.update(block)
     return hasher.hexdigest()
+
+
+def of_whole_in_place(tensors: Sequence[torch.Tensor]) -> list[str]:
+    """Return a fingerprint of every element of each dense tensor, without bringing a GPU's tensors to the host.
+
+    They are for comparing between the ranks of one job, and not for storing: they depend on the kind of device.
+    """
+    multipliers: dict[torch.device, torch.Tensor] = {}
+    sums: dict[int, torch.Tensor] = {}
+    with raw.untracked():
+        for position, tensor in enumerate(tensors):
+            if tensor.is_cuda and tensor.numel():
+                if tensor.device not in multipliers:
+                    multipliers[tensor.device] = _odd_multipliers().to(tensor.device)
+                sums[position] = _weighted_sums(tensor, multipliers[tensor.device])
+    return [of_whole(sums.get(position, tensor)) for position, tensor in enumerate(tensors)]
+
+
+@cache
+def _odd_multipliers() -> torch.Tensor:
+    return torch.from_numpy(np.random.PCG64(0).random_raw(_WORDS_AT_ONCE).view(np.int64) | 1)
+
+
+def _weighted_sums(tensor: torch.Tensor, multipliers: torch.Tensor) -> torch.Tensor:
+    """Return a 64-bit sum for each block of the tensor's bits. Two that differ agree less than once in 2**32."""
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    words = flat.view(_INTEGERS.get(tensor.itemsize, torch.int32))
+    return torch.stack([(block * multipliers[: len(block)]).sum() for block in words.split(_WORDS_AT_ONCE)])
 
 
 def of_samples(tensors: Sequence[torch.Tensor]) -> list[str]:

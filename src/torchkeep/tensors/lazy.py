@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from torchkeep.storage.threads import cores, run_all
-from torchkeep.tensors import raw, shards
+from torchkeep.tensors import devices, raw, shards
 from torchkeep.tensors.boxes import Box, Shape
 
 Read = tuple[int, Callable[[], None]]
@@ -27,7 +27,7 @@ class LazyTensor:
     dtype: torch.dtype
     shape: Shape
     device: str = "cpu"
-    """The type of device that it was saved from."""
+    """The device that it was saved from, as `devices.name_to_store` spells it."""
     order: Shape | None = None
     """Its dimensions from the slowest to the fastest in memory, if not row-major."""
 
@@ -57,10 +57,12 @@ class LazyTensor:
         return tensor
 
 
-def run_reads(reads: Iterable[Read]) -> None:
-    """Run the steps of reading on several threads, and return once all are done."""
-    # More threads than cores, so that some hash while others wait for the disk.
-    run_all([_as_job(batch) for batch in _batches(reads)], threads=min(2 * cores(), 12))
+def run_reads(reads: Iterable[Read], target_devices: Iterable[torch.device] = ()) -> None:
+    """Run the steps of reading, on several threads if the devices allow, and return once all are done."""
+    threads = 1
+    if devices.allow_several_threads(target_devices):
+        threads = min(2 * cores(), 12)  # more than cores, so that some hash while others wait for the disk
+    run_all([_as_job(batch) for batch in _batches(reads)], threads)
     vars(_thread_buffers).clear()  # the other threads' buffers went with them
 
 
@@ -191,7 +193,7 @@ def _read(to_fill: Collection[_SourceAndTarget], to_check: Collection[_SourceAnd
         for source, target in to_check:
             yield from source.reads(shards.box_of(target), None)
 
-    devices = {target.device for _, target in to_fill}
-    raw.synchronize(devices)
-    run_reads(reads())
-    raw.synchronize(devices)
+    target_devices = {target.device for _, target in to_fill}
+    devices.synchronize(target_devices)
+    run_reads(reads(), target_devices)
+    devices.synchronize(target_devices)

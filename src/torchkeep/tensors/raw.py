@@ -5,16 +5,20 @@ import mmap
 import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeGuard
 
 import torch
 
 from torchkeep import torch_private
 from torchkeep.storage.pages import ALIGNMENT, round_up
+from torchkeep.storage.threads import Job, run_all
 from torchkeep.tensors import shards
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+_LARGEST_MEMMOVE = 64 << 20
+_MOST_COPY_THREADS = 8
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -89,21 +93,18 @@ def prefer_huge_pages(tensor: torch.Tensor) -> None:
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def accelerator() -> torch.device:
-    """Return this process's accelerator, or the CPU if it has none."""
-    if not torch.accelerator.is_available():
-        return CPU
-    return torch.accelerator.current_accelerator() or CPU
+def memmove_jobs(targets_and_sources: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[Job]:
+    """Copy plain memory with the C library, which writes large blocks past the CPU's cache. Torch's kernel does not."""
+    jobs: list[Job] = []
+    for target, source in targets_and_sources:
+        for start in range(0, target.nbytes, _LARGEST_MEMMOVE):
+            count = min(_LARGEST_MEMMOVE, target.nbytes - start)
+            jobs.append(partial(ctypes.memmove, target.data_ptr() + start, source.data_ptr() + start, count))
+    return jobs
 
 
-def synchronize(devices: Iterable[torch.device]) -> None:
-    """Wait for all work that is queued on these devices.
-
-    Streams belong to threads, so work on a device must be over before another thread touches its memory.
-    """
-    for device in set(devices) - {CPU}:
-        if device.type == accelerator().type:
-            torch.accelerator.synchronize(device)
+def run_memmoves(jobs: list[Job]) -> None:
+    run_all(jobs, min(torch.get_num_threads(), _MOST_COPY_THREADS))
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class Checkpointer:
         every: The number of steps, or the time, between the saves of `maybe_save`.
         background: Whether `save` copies the state and writes behind training. Otherwise, and whenever memory is too
             short for the copy, it writes from the live tensors and returns when they are safely stored.
+        overlap: Whether parameters and optimizer state are copied behind the next forward and backward pass, and the
+            next optimizer step waits for that. It has not been run on a real GPU.
         spare: A second directory, for the saves that `directory` cannot take.
         mirror: A place, such as a bucket, to which checkpoints are uploaded behind training.
         storage_options: For fsspec, wherever a place is a URL.
@@ -61,6 +63,7 @@ class Checkpointer:
         keep: Rule | Iterable[Rule] | None = None,
         every: int | timedelta | None = None,
         background: bool = True,
+        overlap: bool = False,
         spare: PathLike | None = None,
         mirror: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -75,6 +78,7 @@ class Checkpointer:
             keep=keep,
             every=every,
             background=background,
+            overlap=overlap,
             spare=spare,
             mirror=mirror,
             storage_options=storage_options,

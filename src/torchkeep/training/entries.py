@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
+from torchkeep import torch_private
 from torchkeep.catalog.retention import Rule, entries_named_by
 from torchkeep.checkpoint.restoring import RNG
-from torchkeep.errors import UsageError
+from torchkeep.errors import UsageError, warn_inexact
 from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.names import listed
 from torchkeep.state import live
@@ -15,7 +18,7 @@ from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import module_of
 from torchkeep.state.wrappers import optimized_parameters, with_own_state
-from torchkeep.tensors import shards
+from torchkeep.tensors import raw, shards
 
 
 class Entries:
@@ -38,6 +41,7 @@ class Entries:
                 for optimizer in (value, *with_own_state(value).values()):
                     self.gradients.watch(optimizer)
         self.note_set_up()
+        self._has_looked_for_recurrent_dropout = False
 
     def note_set_up(self) -> None:
         """Take the state as the script has set it up, so that later changes count as training's.
@@ -71,9 +75,42 @@ class Entries:
         loaders = [name for name, value in self._state.items() if isinstance(value, ResumableLoader)]
         return {RNG, *loaders, *live.per_rank_names(self._state)}
 
+    def changed_by_steps_alone(self) -> set[int]:
+        """The addresses of the parameters and of the optimizers' state, which a forward or backward pass only reads."""
+        tensors: list[object] = []
+        for _, value in live.walk(live.entries_of(self._state)):
+            if isinstance(value, Optimizer):
+                tensors += [item for state in value.state.values() for item in live.items_of(state).values()]
+            # Compiled kernels ask for their inputs' addresses, which torch has to take for a write.
+            elif live.kind_of(value) == "module" and not torch_private.has_compiled_code():
+                tensors += module_of(value).parameters()
+        return {shards.local(tensor).data_ptr() for tensor in tensors if raw.can_fill(tensor)}
+
+    def warn_of_recurrent_dropout(self) -> None:
+        """cuDNN keeps a generator of its own for the dropout between a recurrent network's layers."""
+        if self._has_looked_for_recurrent_dropout or not torch.cuda.is_initialized():
+            return
+        self._has_looked_for_recurrent_dropout = True
+        paths = []
+        for path, value in live.walk(live.entries_of(self._state)):
+            if live.kind_of(value) == "module":
+                paths += [name for name, layer in module_of(value).named_modules(prefix=path) if _drops_in_cudnn(layer)]
+        if paths:
+            warn_inexact(
+                f"The dropout in {listed(paths)} is cuDNN's, whose random state cannot be saved, so a resumed run "
+                "gets other masks. For an exact run, use single layers with nn.Dropout between them, or set "
+                "torch.backends.cudnn.enabled = False."
+            )
+
     def epoch(self) -> int | None:
         """The epochs that the first resumable loader has completed, if there is such a loader."""
         for value in self._state.values():
             if isinstance(value, ResumableLoader):
                 return completed_epochs(value)
         return None
+
+
+def _drops_in_cudnn(layer: nn.Module) -> bool:
+    if not isinstance(layer, nn.RNNBase) or layer.num_layers == 1 or not layer.dropout:
+        return False
+    return torch.backends.cudnn.enabled and any(parameter.is_cuda for parameter in layer.parameters())

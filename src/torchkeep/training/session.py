@@ -17,7 +17,7 @@ from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import CheckpointInfo, Source
 from torchkeep.catalog.retention import whole_number
 from torchkeep.checkpoint.restoring import Request
-from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded
+from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded, wait_for_devices
 from torchkeep.distributed.communicator import ranks_of
 from torchkeep.distributed.ranks import Ranks
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
@@ -222,7 +222,9 @@ class Session:
                 entries = self._entries.now()
                 self._check_may_save(step, entries)
                 captured = capture(entries, self._entries.gradients, self._entries.per_rank())
+                wait_for_devices(captured)
                 self._unsaved.warn_of_losses(entries, captured)
+                self._entries.warn_of_recurrent_dropout()
             self._has_begun = True
 
             # 2. Agree with the other ranks on the step, on any signals, and on who writes which tensor.
@@ -233,7 +235,7 @@ class Session:
             # 3. Copy this rank's tensors. After that, training may change them.
             with communicator.together("copying the state"):
                 contents = RankContents(share, self._layouts, self._ranks.writer_communicator)
-                is_copied = self._buffer is not None and self._buffer.take(contents.files)
+                is_copied = self._copy(contents)
             del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
 
             # 4. Describe the checkpoint, and hand it to the writer. With no copy, training waits for the write.
@@ -319,14 +321,23 @@ class Session:
         is_a_clean_exit = isinstance(error, SystemExit) and not error.code
         self.close(None if is_a_clean_exit else error)
 
+    def _copy(self, contents: RankContents) -> bool:
+        """Give the contents a snapshot, and return whether there is one."""
+        if self._buffer is None:
+            return False
+        steady = self._entries.changed_by_steps_alone() if self._settings.overlap else ()
+        is_copied = self._buffer.take(contents.files, steady)
+        contents.late_copy = self._buffer.late_copy
+        return is_copied
+
     def _take_over_after_fork(self) -> None:
         """The parent's threads do not exist here, so nothing may wait for them."""
         self._process, self._lock = os.getpid(), threading.RLock()
+        if self._buffer is not None:  # a fork leaves its memory blank
+            self._buffer = SnapshotBuffer()
         self._take_write_result()
         self._writer = BackgroundWriter(self._locations, self._settings.timeout)
         self._signals.received.clear()
-        if self._buffer is not None:  # a fork leaves its memory blank
-            self._buffer = SnapshotBuffer()
         if self._ranks.communicator.size > 1:  # the connections are the parent's
             self._closed = self._is_forked_rank = True
 
@@ -371,6 +382,8 @@ class Session:
         result = self._writer.take_result()
         if result is None:
             return
+        if self._buffer is not None:
+            self._buffer.settle()
         if result.committed is not None:
             self._lineage.note_committed(result.committed)
         self._best.best_checkpoints = result.best_checkpoints

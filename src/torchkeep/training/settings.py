@@ -45,6 +45,7 @@ class Settings:
     rules: tuple[Rule, ...] | None
     every: int | timedelta | None
     background: bool
+    overlap: bool
     config: dict[Any, Any] | None
     collective: bool
     group: Any
@@ -67,6 +68,7 @@ def checked_settings(
     keep: Rule | Iterable[Rule] | None = None,
     every: int | timedelta | None = None,
     background: bool = True,
+    overlap: bool = False,
     spare: PathLike | None = None,
     mirror: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -77,6 +79,8 @@ def checked_settings(
     signals: Signals = DEFAULT_SIGNALS,
 ) -> Settings:
     """Check the arguments that `Checkpointer` documents. No storage is touched."""
+    if overlap and not background:
+        raise UsageError("overlap=True is about the copy that background=False does without. Leave one of them out.")
     settings = Settings(
         directory=store_at(directory, storage_options),
         spare=None if spare is None else store_at(spare, storage_options),
@@ -85,6 +89,7 @@ def checked_settings(
         rules=as_rules(keep),
         every=checked_every(every),
         background=background,
+        overlap=overlap,
         config=as_plain(config),
         collective=collective,
         group=group,

@@ -179,6 +179,8 @@ class BackgroundWriter:
 
     def _write(self, job: WriteJob) -> None:
         """Write to the directory or, if that fails, to the spare."""
+        if job.contents.late_copy is not None:  # first, since training's next step waits for it
+            job.contents.late_copy.finish()
         result, spare = WriteResult(), self._locations.spare
         try:
             self._write_to(self._locations.directory, job, result)

@@ -1,0 +1,88 @@
+"""Each case has a new process, which has touched no device yet."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchkeep as tk
+from tests.gpu.devices import devices_touched, imitation_only, on_gpu, record, train, two_devices
+from tests.processes import in_new_process
+from tests.ranks import on_ranks
+from tests.runs import collected_warnings
+
+pytestmark = two_devices
+
+
+def _run(run, model_devices, current=None, **options):
+    """Resume, train, save and train on. Returns the losses after step 1, the devices touched and the warnings."""
+    if current is not None:
+        torch.cuda.set_device(current)
+    parts = [on_gpu(device) for device in model_devices]
+    with collected_warnings() as warnings, tk.Checkpointer(run, {"parts": parts}, **options) as ckpt:
+        if ckpt.resume().step == 0:
+            for part in parts:
+                train(part)
+            ckpt.save(1)
+        losses = [train(part) for part in parts]
+    return losses, devices_touched(), warnings
+
+
+@pytest.mark.parametrize("options", [{}, {"background": False}, {"overlap": True}])
+@pytest.mark.parametrize("current", [None, 1])
+def test_a_model_on_the_second_device_resumes_exactly_and_leaves_the_first_alone(run, current, options):
+    unbroken = in_new_process(_run, run, ["cuda:1"], current, **options)
+    assert in_new_process(_run, run, ["cuda:1"], current, **options) == unbroken
+    assert unbroken[1:] == ([1], [])
+
+
+def test_a_model_across_two_devices_resumes_exactly(run):
+    assert in_new_process(_run, run, ["cuda:0", "cuda:1"]) == in_new_process(_run, run, ["cuda:0", "cuda:1"])
+
+
+@pytest.mark.parametrize("current", [None, 1])
+def test_a_run_that_moves_to_another_device_takes_its_random_numbers_along(run, current):
+    losses, _, _ = in_new_process(_run, run, ["cuda:1"], current)
+    assert in_new_process(_run, run, ["cuda:0"]) == (losses, [0], [])
+
+
+def test_a_run_that_moves_to_fewer_devices_is_warned(run):
+    in_new_process(_run, run, ["cuda:0", "cuda:1"])
+    _, _, (warning,) = in_new_process(_run, run, ["cuda:1", "cuda:1"], 1)
+    assert "generators of 2 CUDA devices, and this process uses 1" in warning
+
+
+def _keep_a_memory(run, model_device, memory_devices):
+    state = on_gpu(model_device) | {"memory": []}
+    with tk.Checkpointer(run, state) as ckpt:
+        if ckpt.resume().step == 0:
+            state["memory"] += [torch.ones(2, device=device) for device in memory_devices]
+            ckpt.save(1)
+    return [str(tensor.device) for tensor in state["memory"]]
+
+
+@pytest.mark.parametrize(("model", "memory"), [("cuda:0", ["cuda:1", "cpu", "cuda:0"]), ("cuda:1", ["cuda:1"])])
+def test_a_tensor_that_the_script_has_not_made_yet_comes_back_to_its_own_device(run, model, memory):
+    in_new_process(_keep_a_memory, run, model, memory)
+    assert in_new_process(_keep_a_memory, run, model, []) == memory
+
+
+def _save_an_average(run, difference):
+    rank = torch.distributed.get_rank()
+    torch.cuda.set_device(rank)
+    average = nn.Linear(1024, 1024, bias=False, device="cuda").requires_grad_(False)
+    average.weight.fill_(1.0)
+    average.weight[700, 701] += difference * rank
+    with collected_warnings() as warnings, tk.Checkpointer(run, {"average": average}) as ckpt:
+        record.bytes_copied_to_host = 0
+        ckpt.save(1)
+    return record.bytes_copied_to_host >> 20, len(warnings), devices_touched()
+
+
+@imitation_only
+def test_an_average_outside_ddp_comes_to_the_host_only_on_the_rank_that_writes_it(run):
+    assert on_ranks(2, _save_an_average, run, 0.0) == [(4, 0, [0]), (0, 0, [1])]
+
+
+@imitation_only
+def test_one_bit_that_differs_between_the_ranks_is_noticed_on_the_gpu(run):
+    assert on_ranks(2, _save_an_average, run, 2.0**-23) == [(4, 1, [0]), (4, 1, [1])]
