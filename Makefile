@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test quick lint bench fuzz torture s3-server always
+.PHONY: demo test quick lint bench gpu fuzz torture s3-server always
 
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
@@ -28,6 +28,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev s3-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It needs nothing of the development set-up but pytest, and safetensors as a peer.
+gpu: $(VENV)/.core
+	$(PIP) pytest safetensors
+	$(BIN)/python -m tests.gpu
+	$(BIN)/python -m benchmarks gpu --rounds 7
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzzing $(ARGS)

@@ -22,6 +22,7 @@ from benchmarks import disk, workload
 from torchkeep import Checkpointer
 
 OURS = "torchkeep"
+OVERLAP = "torchkeep, overlap=True"
 FLOOR = "floor: copy, raw write behind"
 NO_SYNC = " (no sync)"
 
@@ -68,8 +69,8 @@ def floor(state, directory):
 
 
 @contextmanager
-def torchkeep(state, directory):
-    with Checkpointer(directory, state) as ckpt:
+def torchkeep(state, directory, **options):
+    with Checkpointer(directory, state, **options) as ckpt:
 
         def save(step):
             ckpt.save(step)
@@ -145,6 +146,23 @@ def torchsnapshot(state, directory):
 
 
 @contextmanager
+def torch_checkpointing(state, directory):
+    from torch_checkpointing import CheckpointManager
+    from torch_checkpointing.config import AsyncCheckpointSaverConfig
+    from torch_checkpointing.staging import CheckpointStagerConfig
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+    # Staging must be over before the optimizer's next step, so it counts as blocking.
+    saving = AsyncCheckpointSaverConfig(staging_config=CheckpointStagerConfig(use_async_staging=False))
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)  # ext4 refuses its direct writes
+    manager = CheckpointManager.Config(save=saving, storage_config=storage).build()
+    try:
+        yield lambda step: manager.save(str(directory / str(step)), workload.state_dicts(state)).result
+    finally:
+        manager.close()
+
+
+@contextmanager
 def group_of_one():
     """DCP's process mode needs a process group, and an address for its child's."""
     with socket.socket() as probe:
@@ -161,6 +179,7 @@ def group_of_one():
 
 SAVERS = {
     OURS: torchkeep,
+    OVERLAP: partial(torchkeep, overlap=True),
     FLOOR: floor,
     "torch.save" + NO_SYNC: partial(torch_save, sync=False),
     "torch.save + fsync": partial(torch_save, sync=True),
@@ -169,5 +188,11 @@ SAVERS = {
     "dcp.async_save": dcp_async,
     "dcp.async_save, reused stager": partial(dcp_with_stager, in_process=False),
     "dcp.async_save, process mode": partial(dcp_with_stager, in_process=True),
-    **({"torchsnapshot, async" + NO_SYNC: torchsnapshot} if find_spec("torchsnapshot") else {}),
 }
+if find_spec("torchsnapshot"):
+    SAVERS["torchsnapshot, async" + NO_SYNC] = torchsnapshot
+if find_spec("torch_checkpointing"):
+    SAVERS["torch_checkpointing" + NO_SYNC] = torch_checkpointing
+
+KEEP_BUFFERS = ("torchkeep", "stager", "process", "torch_checkpointing")
+"""Savers with one of these in their label are timed from their second save on."""

@@ -36,7 +36,7 @@ class Transformer(nn.Module):
 
     def forward(self, tokens):
         hidden = self.tokens(tokens) + self.positions.weight[: len(tokens)]
-        mask = nn.Transformer.generate_square_subsequent_mask(len(tokens))
+        mask = nn.Transformer.generate_square_subsequent_mask(len(tokens), device=tokens.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         return self.norm(hidden) @ self.tokens.weight.T
@@ -62,9 +62,11 @@ def trained(size, device="cpu"):
     return state
 
 
-def train_step(state):
-    tokens = torch.randint(state["model"].tokens.num_embeddings, (17,))
-    nn.functional.cross_entropy(state["model"](tokens[:-1]), tokens[1:]).backward()
+def train_step(state, length=16, passes=1):
+    embedding = state["model"].tokens
+    tokens = torch.randint(embedding.num_embeddings, (length + 1,), device=embedding.weight.device)
+    for _ in range(passes):
+        nn.functional.cross_entropy(state["model"](tokens[:-1]), tokens[1:]).backward()
     state["optimizer"].step()
     state["optimizer"].zero_grad()
 

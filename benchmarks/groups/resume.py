@@ -1,8 +1,10 @@
 """How long a process that has just started takes to get its state back, with a warm page cache and a cold one."""
 
+import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 
 import safetensors.torch
 import torch
@@ -16,6 +18,7 @@ from torchkeep import Checkpointer
 OURS = "torchkeep, verified"
 TORCH = "torch.load + load_state_dict"
 RAW = "floor: raw read"
+INTO_MEMORY = "floor: read into new memory"
 
 
 def with_torchkeep(state, source):
@@ -51,6 +54,17 @@ def with_raw_read(state, source):
         list(pool.map(partial(disk.read_piece, source / "1"), range(0, (source / "1").stat().st_size, disk.PIECE)))
 
 
+def with_read_into_memory(state, source):
+    """The weights go to memory that is there already, as in any resume, and the optimizer's state to new memory."""
+    weights = [memoryview(parameter.detach().view(-1).numpy()).cast("B") for parameter in state["model"].parameters()]
+    new = memoryview(disk.aligned_buffer(2 * sum(map(len, weights))))
+    pieces = [whole[at : at + disk.PIECE] for whole in [*weights, new] for at in range(0, len(whole), disk.PIECE)]
+    with open(source / "1", "rb", buffering=0) as file, ThreadPoolExecutor(4) as pool:
+        starts = accumulate(map(len, pieces), initial=0)
+        list(pool.map(lambda piece, start: os.preadv(file.fileno(), [piece], start), pieces, starts))
+    return new  # freeing it is no part of the read
+
+
 LOADERS = {
     OURS: (peers.OURS, with_torchkeep),
     TORCH: ("torch.save + fsync", with_torch_load),
@@ -58,6 +72,7 @@ LOADERS = {
     "safetensors": ("safetensors + fsync", with_safetensors),
     "dcp.load": ("dcp.save", with_dcp),
     RAW: ("torch.save + fsync", with_raw_read),
+    INTO_MEMORY: ("torch.save + fsync", with_read_into_memory),
 }
 
 
@@ -75,7 +90,7 @@ def time_restore(size, label, source):
     state = workload.fresh(size)
     back_free_memory(4 * workload.held_bytes(state))
     elapsed = stopwatch()
-    LOADERS[label][1](state, source)
+    _kept = LOADERS[label][1](state, source)
     return elapsed(), workload.digest(state)
 
 
@@ -89,14 +104,18 @@ def run(setup):
             if cache == "warm":
                 disk.warm(source)
             found[cache, label], restored = in_new_process(time_restore, setup.size, label, source)
-            if restored != saved and label != RAW:
+            if restored != saved and label not in (RAW, INTO_MEMORY):
                 raise RuntimeError(f"{label} did not restore the state that was saved.")
         return found
 
     samples = interleave(setup, [partial(contender, label) for label in LOADERS])
-    warm = Target("Warm resume: torch.load / torchkeep", ratio(samples["warm"], TORCH, OURS), at_least=2)
-    cold = Target("Cold resume: torchkeep / raw read", ratio(samples["cold"], OURS, RAW), at_most=1.2)
+    warm, cold = samples["warm"], samples["cold"]
+    warm_targets = [
+        Target("Warm resume: torch.load / torchkeep", ratio(warm, TORCH, OURS), at_least=2),
+        Target("Warm resume: safetensors / torchkeep", ratio(warm, "safetensors", OURS), at_least=1.5),
+    ]
+    cold_target = Target("Cold resume: torchkeep / read into memory", ratio(cold, OURS, INTO_MEMORY), at_most=1.15)
     return [
-        Table("Resume, warm cache", "ms", samples["warm"], [warm]),
-        Table("Resume, cold cache", "ms", samples["cold"], [cold]),
+        Table("Resume, warm cache", "ms", warm, warm_targets),
+        Table("Resume, cold cache", "ms", cold, [cold_target]),
     ]

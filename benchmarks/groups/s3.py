@@ -1,9 +1,11 @@
 """A save to an S3 server on loopback until it is durable, and a resume from it in a process that has just started."""
 
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import fsspec
+import obstore
 import torch
 
 from benchmarks import workload
@@ -14,6 +16,7 @@ from torchkeep import Checkpointer, checkpoints
 
 OURS = "torchkeep"
 TORCH = "torch through fsspec"
+FLOOR = "floor: the same bytes through obstore"
 
 
 def save_with_torchkeep(state, url, options):
@@ -37,6 +40,34 @@ def resume_with_torch(state, url, options):
             state[name].load_state_dict(saved)
 
 
+def raw_store(url, options):
+    return obstore.store.S3Store.from_url(
+        url,
+        endpoint=options["endpoint_url"],
+        access_key_id=options["key"],
+        secret_access_key=options["secret"],
+        client_options={"allow_http": True},
+    )
+
+
+def save_raw(state, url, options):
+    """One object for each tensor, straight from its memory, several at a time."""
+    store, arrays = raw_store(url, options), [tensor.reshape(-1).numpy() for tensor in workload.tensors(state)]
+
+    def put(number):
+        store.put(str(number), memoryview(arrays[number]).cast("B"), chunk_size=16 << 20)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(put, range(len(arrays))))
+
+
+def resume_raw(state, url, options):
+    """Download every object into new memory. It restores nothing."""
+    store = raw_store(url, options)
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(lambda listed: store.get(listed["path"]).bytes(), store.list().collect()))
+
+
 def time_one(size, build, action, url, options):
     state = build(size)
     # Both contenders have imported the client and connected.
@@ -44,7 +75,7 @@ def time_one(size, build, action, url, options):
     fsspec.filesystem("s3", **options).exists(url)
     back_free_memory(4 * sum(parameter.nbytes for parameter in state["model"].parameters()))
     elapsed = stopwatch()
-    action(state, url, options)
+    _kept = action(state, url, options)
     return elapsed(), workload.digest(state)
 
 
@@ -60,13 +91,14 @@ def run(setup):
         setup.settle()
         resuming, restored = in_new_process(time_one, setup.size, workload.fresh, resume, *place)
         system.rm(bucket, recursive=True)
-        if restored != saved:
+        if restored != saved and label != FLOOR:
             raise RuntimeError(f"{label} did not restore the state that was saved.")
         return {("Save to", label): saving, ("Resume from", label): resuming}
 
     contenders = [
         partial(contender, OURS, save_with_torchkeep, resume_with_torchkeep),
         partial(contender, TORCH, save_with_torch, resume_with_torch),
+        partial(contender, FLOOR, save_raw, resume_raw),
     ]
     with serving(setup.directory) as server:
         measures = interleave(setup, contenders)
@@ -75,7 +107,10 @@ def run(setup):
             f"{measure} S3 ({server.name} on loopback)",
             "ms",
             samples,
-            [Target(f"{measure} S3: torch / torchkeep", ratio(samples, TORCH, OURS), at_least=1)],
+            [
+                Target(f"{measure} S3: torch / torchkeep", ratio(samples, TORCH, OURS), at_least=1),
+                Target(f"{measure} S3: torchkeep / floor", ratio(samples, OURS, FLOOR), at_most=1.2),
+            ],
         )
         for measure, samples in measures.items()
     ]

@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks import disk, peers, workload
 from benchmarks.measure import back_free_memory, interleave, stopwatch
-from benchmarks.peers import FLOOR, NO_SYNC, OURS
+from benchmarks.peers import FLOOR, NO_SYNC, OURS, OVERLAP
 from benchmarks.report import Table, Target, ratio
 
 FIRST = "torchkeep, first save"
@@ -72,7 +72,7 @@ def run(setup):
             place = setup.directory / f"saver-{number}"
             place.mkdir()
             save, counter = stack.enter_context(saver(state, place)), iter(range(1, 1 << 30))
-            if label == OURS or "stager" in label or "process" in label:  # they keep buffers, which are now warm
+            if any(word in label for word in peers.KEEP_BUFFERS):
                 save(next(counter))()
                 for path in place.iterdir():
                     if path.is_dir():
@@ -81,7 +81,7 @@ def run(setup):
         samples = interleave(setup, contenders)
 
     lost, blocked, durable = samples["lost"], samples["blocked"], samples["durable"]
-    rivals = [label for label in durable if label not in (OURS, FLOOR)]
+    rivals = [label for label in durable if label not in (OURS, OVERLAP, FLOOR)]
     best = min(rivals, key=lambda label: median(lost[label]))
     return [
         Table(
@@ -89,8 +89,9 @@ def run(setup):
             "ms",
             lost,
             [
-                Target(f"Lost: best peer that syncs ({best}) / torchkeep", ratio(lost, best, OURS), at_least=2),
-                Target("Lost: torchkeep / floor", ratio(lost, OURS, FLOOR), at_most=1.2),
+                Target(f"Lost: best peer that syncs ({best}) / torchkeep", ratio(lost, best, OURS), at_least=3),
+                Target("Lost: torchkeep / floor", ratio(lost, OURS, FLOOR), at_most=1.1),
+                Target("Lost: with overlap / without", ratio(lost, OVERLAP, OURS), at_most=1),
             ],
         ),
         Table(
@@ -100,6 +101,7 @@ def run(setup):
             [
                 Target("Blocked: torchkeep / copy", ratio(blocked, OURS, FLOOR), at_most=1.15),
                 Target("Blocked: first save / copy", ratio(blocked, FIRST, FLOOR), at_most=2),
+                Target("Blocked: copy / with overlap", ratio(blocked, FLOOR, OVERLAP), at_least=10),
             ],
         ),
         Table(

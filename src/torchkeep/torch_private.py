@@ -176,7 +176,7 @@ def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def has_cuda_context(index: int) -> bool:
-    return torch._C._cuda_hasPrimaryContext(index)
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
 
 
 def has_compiled_code() -> bool:

@@ -94,3 +94,16 @@ def broken_and_unbroken(folder, as_view):
 @pytest.mark.parametrize("as_view", [False, True])
 def test_ddp_sums_in_the_same_order_after_a_resume_on_more_than_two_ranks(tmp_path, as_view):
     on_ranks(3, broken_and_unbroken, tmp_path, as_view)
+
+
+def largest_allocation_of_a_first_save(run):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(512, 512))
+    for _ in range(2):  # DDP regroups its buckets at the second
+        model(torch.ones(1, 512)).sum().backward()
+    with tk.Checkpointer(run, {"model": model}) as ckpt, torch.profiler.profile(profile_memory=True) as profile:
+        ckpt.save(1)
+    return max(event.cpu_memory_usage for event in profile.events())
+
+
+def test_learning_the_order_of_ddps_buckets_takes_no_copy_of_the_gradients(run):
+    assert max(on_ranks(3, largest_allocation_of_a_first_save, run)) < 512 * 512 * 4 // 10

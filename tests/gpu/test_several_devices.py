@@ -3,6 +3,9 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchkeep as tk
 from tests.gpu.devices import devices_touched, imitation_only, on_gpu, record, train, two_devices
@@ -86,3 +89,39 @@ def test_an_average_outside_ddp_comes_to_the_host_only_on_the_rank_that_writes_i
 @imitation_only
 def test_one_bit_that_differs_between_the_ranks_is_noticed_on_the_gpu(run):
     assert on_ranks(2, _save_an_average, run, 2.0**-23) == [(4, 1, [0]), (4, 1, [1])]
+
+
+class GathersAsNccl(TorchDispatchMode):
+    """The imitation has no NCCL. This gathers over gloo, and refuses a tensor on the CPU as NCCL does."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "all_gather_into_tensor" in function.name():
+            shard, count, _ = args
+            assert shard.is_cuda, "No backend type associated with device type cpu"
+            gathered = [torch.empty_like(shard, device="cpu") for _ in range(count)]
+            torch.distributed.all_gather(gathered, shard.cpu())
+            return torch.cat(gathered).to(shard.device)
+        return function(*args, **(kwargs or {}))
+
+
+def _resume_a_subset_that_is_offloaded(run, base):
+    torch.cuda.set_device(torch.distributed.get_rank())
+    model = nn.Linear(4, 4)
+    nn.init.constant_(model.weight, base).requires_grad_(False)
+    fully_shard(
+        model, mesh=DeviceMesh.from_group(torch.distributed.group.WORLD, "cuda"), offload_policy=CPUOffloadPolicy()
+    )
+    assert model.weight.to_local().is_cpu
+    with GathersAsNccl(), tk.Checkpointer(run, {"model": tk.subset(model)}) as ckpt:
+        step = ckpt.resume().step
+        ckpt.save(step + 1)
+    return step
+
+
+@imitation_only
+def test_a_subset_under_fsdp2_with_cpu_offload_resumes_onto_its_own_base_alone(run):
+    assert [on_ranks(2, _resume_a_subset_that_is_offloaded, run, 1.0) for _ in range(2)] == [[0, 0], [1, 1]]
+    with pytest.raises(tk.TorchkeepError, match="another base model"):
+        on_ranks(2, _resume_a_subset_that_is_offloaded, run, 2.0)
