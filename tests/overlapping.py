@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 import torchkeep as tk
-from tests.runs import contents, steps_in
+from tests.runs import contents, save_once, steps_in
 from tests.sameness import assert_same
 from torchkeep.tensors.late_copy import LateCopy
 
@@ -123,6 +123,30 @@ class OverlapCases:
             ckpt.save(1)
             afterwards(state)
         assert addresses(state) == before
+
+    def test_another_save_or_a_load_moves_no_tensor(self, run, tmp_path):
+        state = self.trained()
+        before, final = addresses(state), tmp_path / "final"
+        others = [
+            lambda: tk.save(final, state),
+            lambda: save_once(tmp_path / "second", state, background=False),
+            lambda: tk.load_weights(state["model"], final),
+        ]
+        with tk.Checkpointer(run, state, overlap=True) as ckpt:
+            for number, other in enumerate(others):
+                ckpt.save(number)
+                other()
+        assert addresses(state) == before
+
+    def test_a_step_gets_an_argument_that_is_no_closure_as_it_is(self, run):
+        class TakesTheModel(torch.optim.SGD):
+            def step(self, model):
+                return model
+
+        state = self.trained()
+        with tk.Checkpointer(run, state, overlap=True) as ckpt:
+            ckpt.save(1)
+            assert TakesTheModel(state["model"].parameters()).step(state["model"]) is state["model"]
 
     def test_a_tensor_that_changed_early_is_copied_at_once_from_then_on(self, run):
         state, moved = self.trained(), []

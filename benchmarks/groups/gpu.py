@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -37,7 +38,7 @@ def run(setup):
     def contender(label, directory):
         with peers.SAVERS[label](state, directory) as save:
             save(1)()
-            usual = min(timed_step() for _ in range(3))
+            usual = median(timed_step() for _ in range(3))
             elapsed = stopwatch()
             finish = save(2)
             blocked = elapsed()

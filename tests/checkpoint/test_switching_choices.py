@@ -83,10 +83,12 @@ def test_a_scheduler_may_be_pickled_whole_but_not_of_another_class(run, tmp_path
         switch(run, state("StepLR"), tmp_path / "a.pt")
 
 
-def test_import_names_a_part_that_loses_its_name_to_another(tmp_path):
+def test_import_keeps_both_of_two_parts_that_would_get_one_name(tmp_path):
     (tmp_path / "old").mkdir()
     saved = {"state_dict": network().state_dict(), "model": network().state_dict(), "step": 3}
     torch.save(saved, tmp_path / "old" / "last.pt")
     result = torchkeep("import", tmp_path / "old", tmp_path / "run")
     assert result.status == 0
-    assert "Only in the originals: state_dict" in result.out
+    imported = tk.read(tmp_path / "run")
+    for name in ("state_dict", "model"):
+        assert torch.equal(imported[name]["fc.weight"], saved[name]["fc.weight"])

@@ -130,6 +130,7 @@ def _reset_peak_memory_stats(device=None):
     record.peak_bytes_allocated = record.bytes_allocated
 
 
+_DEFAULT_STREAMS = [torch.Stream(stream_id=0, device_index=index, device_type=1) for index in range(2)]
 _RUNTIME = SimpleNamespace(
     cudaHostRegister=lambda address, size, flags: _device.imitation_pin(address, size),
     cudaHostUnregister=_device.imitation_unpin,
@@ -149,6 +150,7 @@ _TORCH_CUDA = {
     "Stream": Stream,
     "Event": Event,
     "current_stream": lambda device=None: torch.accelerator.current_stream(_index(device)),
+    "default_stream": lambda device=None: _DEFAULT_STREAMS[_index(device)],
     "set_stream": torch.accelerator.set_stream,
     "synchronize": _synchronize,
     "is_current_stream_capturing": lambda: False,

@@ -1,5 +1,6 @@
 """Saving and resuming a state that is on a GPU."""
 
+import random
 from functools import partial
 
 import pytest
@@ -105,26 +106,31 @@ def test_one_thread_copies_to_and_from_a_device_that_is_not_known_to_bear_more(r
             assert record.threads_that_copied == 1
 
 
-def with_a_loader_on_the_default_device(shuffle):
+def _with_noise(numbers):
+    return [number + random.random() for number in numbers]
+
+
+def with_a_loader_on_the_default_device(shuffle, workers):
     torch.set_default_device("cuda")
     generator = torch.Generator("cuda").manual_seed(3) if shuffle else None
-    loader = DataLoader(torch.arange(40.0).view(10, 4), batch_size=2, shuffle=shuffle, generator=generator)
+    loader = DataLoader(range(10), 2, shuffle, num_workers=workers, collate_fn=_with_noise, generator=generator)
     return on_gpu() | {"data": tk.resumable(loader)}
 
 
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_a_loader_resumes_exactly_when_the_gpu_is_the_default_device(run, shuffle):
-    in_new_process(_stop_and_resume, run, shuffle)
+def test_a_loader_resumes_exactly_when_the_gpu_is_the_default_device(run, shuffle, workers):
+    in_new_process(_stop_and_resume, run, shuffle, workers)
 
 
-def _stop_and_resume(run, shuffle):
+def _stop_and_resume(run, shuffle, workers):
     def steps(stop_at):
-        state, seen = with_a_loader_on_the_default_device(shuffle), []
+        state, seen = with_a_loader_on_the_default_device(shuffle, workers), []
         with tk.Checkpointer(run, state) as ckpt:
             resumed = ckpt.resume()
             for _ in range(resumed.epoch, 3):
                 for batch in state["data"]:
-                    seen.append((batch.tolist(), train(state)))
+                    seen.append((batch, train(state)))
                     if len(seen) == stop_at:
                         ckpt.save(stop_at)
         return seen

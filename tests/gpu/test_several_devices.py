@@ -48,6 +48,21 @@ def test_a_run_that_moves_to_another_device_takes_its_random_numbers_along(run, 
     assert in_new_process(_run, run, ["cuda:0"]) == (losses, [0], [])
 
 
+def _move_after_resuming(run):
+    state = on_gpu("cpu")
+    with tk.Checkpointer(run, state) as ckpt:
+        is_first = ckpt.resume().step == 0
+        state["model"].to("cuda:1")
+        if is_first:
+            torch.rand(1, device="cuda:1")
+            ckpt.save(1)
+    return train(state)
+
+
+def test_a_model_that_goes_to_its_device_only_after_the_resume_continues_exactly(run):
+    assert in_new_process(_move_after_resuming, run) == in_new_process(_move_after_resuming, run)
+
+
 def test_a_run_that_moves_to_fewer_devices_is_warned(run):
     in_new_process(_run, run, ["cuda:0", "cuda:1"])
     _, _, (warning,) = in_new_process(_run, run, ["cuda:1", "cuda:1"], 1)

@@ -27,8 +27,8 @@ def test_the_limit_of_a_parent_cgroup_counts_less_its_file_cache(tmp_path, run, 
     copies = []
     take = SnapshotBuffer.take
 
-    def recording_take(buffer, files):
-        was_copied = take(buffer, files)
+    def recording_take(*arguments):
+        was_copied = take(*arguments)
         copies.append(was_copied)
         return was_copied
 

@@ -26,7 +26,7 @@ from torchkeep.storage.store import Store, join
 from torchkeep.storage.threads import run_all
 from torchkeep.tensors import devices, dtypes, shards
 from torchkeep.tensors.data_file import DataFile, FileLayout, Spec, lay_out
-from torchkeep.tensors.late_copy import LateCopy
+from torchkeep.tensors.late_copy import LateCopy, settle_those_of_this_thread
 from torchkeep.torch_private import versions_of
 from torchkeep.tree import Captured
 
@@ -56,6 +56,7 @@ def save(
         entries, per_rank = {"model": state}, set[str]()
     else:
         entries, per_rank = live.entries_of(state), live.per_rank_names(state)
+    settle_those_of_this_thread()
     communicator = _communicator_for(entries)
     with communicator.together("saving"):
         captured = capture(entries, per_rank=per_rank)
@@ -73,7 +74,8 @@ def save(
 
 def wait_for_devices(captured: Mapping[str, Captured]) -> None:
     """Any stream may still be updating the state. This is for the training thread, before the first tensor is read."""
-    devices.synchronize(tensor.device for entry in captured.values() for tensor in entry.tensors.values())
+    tensors = (tensor for entry in captured.values() for tensor in entry.tensors.values())
+    devices.synchronize(tensor.device for tensor in tensors if not tensor.is_cpu)
 
 
 def is_sharded(entries: Mapping[str, Any]) -> bool:

@@ -23,12 +23,20 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from torchkeep.loader.datasets_private import SeekableStream, functions_of, is_hub_stream
-from torchkeep.state.randomness import from_bytes, host_state, pack_arrays, set_host_state, to_bytes, unpack_arrays
+from torchkeep.state.randomness import (
+    GlobalGenerators,
+    accelerator_state,
+    from_bytes,
+    host_state,
+    pack_arrays,
+    to_bytes,
+    unpack_arrays,
+)
 
 Snapshot = dict[str, Any]
 """States by name: "python", "numpy", "torch", and paths such as "order.sampler.generator"."""
 
-_GLOBAL_GENERATORS = ("python", "numpy", "torch")
+_GLOBAL_GENERATORS = ("python", "numpy", "torch", "accelerator")
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _INNER_PART_NAMES = ("sampler", "batch_sampler", "samplers", "dataset", "datasets", "transform", "transforms")
 _COUNTER_NAMES = ("epoch", "iteration", "initial_seed")  # The last is new in each process unless the script seeds.
@@ -50,6 +58,14 @@ _without_spare: dict[str, Any] = {}
 
 
 def global_states() -> Snapshot:
+    """Return the states of the global generators that a data pipeline draws from."""
+    # A `DataLoader` draws its seed on the default device.
+    if torch.cuda.is_initialized() and torch.get_default_device().type == "cuda":
+        return _quick_host_state() | accelerator_state()
+    return _quick_host_state()
+
+
+def _quick_host_state() -> Snapshot:
     """Return what `host_state` does, quickly enough to be called with every batch.
 
     Python and NumPy hand out a state word by word, which takes 20 times as long as a copy of the generator's memory.
@@ -245,7 +261,7 @@ class PartStates:
                 _set_generator_state(generator, snapshot[path])
         saved_globals = {name: snapshot[name] for name in _GLOBAL_GENERATORS if name in snapshot}
         if saved_globals:
-            set_host_state(global_states() | saved_globals)
+            GlobalGenerators().load_state_dict(_quick_host_state() | saved_globals)
 
     def _add_generator(self, path: str, state: Any) -> None:
         part_path, _, name = path.rpartition(".")

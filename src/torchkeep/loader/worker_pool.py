@@ -222,7 +222,7 @@ class _TaskSampler:
     """The sampler of our `DataLoader`. It refers to nothing that owns workers, so they stop as soon as dropped."""
 
     def __init__(self, generator: torch.Generator | None) -> None:
-        self._generator = generator or torch.default_generator
+        self._generator = generator
         self.seed: bytes | None = None
         self.pass_number = -1
         self.open_items: Callable[[], None] | None = None
@@ -236,9 +236,17 @@ class _TaskSampler:
         if self.open_items is not None:
             self.open_items()
         if self.seed is None:
-            # torch draws the workers' seed next.
-            self.seed = to_bytes(self._generator.get_state())
+            self.seed = to_bytes(self._state_that_draws_the_seed())
         return self
+
+    def _state_that_draws_the_seed(self) -> torch.Tensor:
+        """torch draws the workers' seed next, on the default device."""
+        if self._generator is not None:
+            return self._generator.get_state()
+        device = torch.get_default_device()
+        if device.type == "cpu":
+            return torch.get_rng_state()
+        return torch.get_device_module(device).get_rng_state(device)
 
     def __next__(self) -> ReadTask | None:
         if not self.first_tasks:
@@ -268,7 +276,8 @@ class WorkerPool:
         generator = loader.generator
         if seed is not None:
             # A saved seed comes from a generator of its own, because the run's generator has made this draw already.
-            generator = torch.Generator(getattr(generator, "device", "cpu")).set_state(from_bytes(seed))
+            device = getattr(generator, "device", torch.get_default_device())
+            generator = torch.Generator(device).set_state(from_bytes(seed))
         prefetch_factor = None
         if self.size > 0:
             prefetch_factor = loader.prefetch_factor or 2

@@ -20,14 +20,12 @@ from contextlib import suppress
 from types import FrameType, GeneratorType
 from typing import Any
 
-import torch
-
 from torchkeep.loader.changed_attributes import Changes, is_wrapper
 from torchkeep.loader.loader_iterator import MOST_REDONE, LoaderIterator
 from torchkeep.loader.part_states import Snapshot, global_states
 from torchkeep.loader.pipeline import Pipeline
 from torchkeep.loader.replaying import batch_fingerprint
-from torchkeep.state.randomness import GlobalGenerators, to_bytes
+from torchkeep.state.randomness import GlobalGenerators, accelerator_state
 
 _COUNTING_ITERATORS = (enumerate, itertools.islice, itertools.count, type(iter(range(0))))
 _HARMLESS_COUNTERS = ("accelerate", "tqdm")  # No batch depends on what these packages count.
@@ -43,7 +41,7 @@ class WrapperFeed(Iterator[Any]):
         self._iterator: LoaderIterator | None = None
         self._thread = threading.current_thread()  # What another thread draws cannot be repeated in any case.
         self._notes: deque[Snapshot | None] = deque()  # The generators just after each of the latest batches.
-        self._accelerator = _accelerator_in_use()
+        self._uses_accelerator = bool(accelerator_state())
         self._lookahead: int | None = None  # The number of batches that the wrapper read for its first.
         self._is_read_by_thread = False
         self.is_in_step = True
@@ -149,7 +147,7 @@ class WrapperFeed(Iterator[Any]):
         held = self._iterator.held_count()  # The batch just yielded is among them.
         if self._lookahead is None:
             self._lookahead = held
-            self._accelerator = _accelerator_in_use()
+            self._uses_accelerator = bool(accelerator_state())
         has_dropped = held > self._lookahead and not self._is_read_by_thread
         self.is_in_step = self._iterator.consume() and not has_dropped
         while len(self._notes) > held + MOST_REDONE:
@@ -215,9 +213,8 @@ class WrapperFeed(Iterator[Any]):
 
     def _generators(self) -> Snapshot:
         states = global_states() | self._pipeline.part_states.own_generators(_belongs_to_wrapper)
-        if self._accelerator is not None:
-            device_state = getattr(torch, self._accelerator).get_rng_state()
-            states["accelerator"] = {"type": self._accelerator, "state": to_bytes(device_state)}
+        if self._uses_accelerator:
+            states |= accelerator_state()
         return states
 
     def _set_generators(self, states: Snapshot) -> None:
@@ -275,7 +272,3 @@ def _variables_of(iterator: Any) -> Mapping[str, Any]:
 def _belongs_to_wrapper(generator_path: str) -> bool:
     """Return whether a generator is a wrapper's own. The loader's `generator` is for its sampler and its workers."""
     return is_wrapper(generator_path.partition(".")[0]) and generator_path != "loader.generator"
-
-
-def _accelerator_in_use() -> str | None:
-    return GlobalGenerators().state_dict().get("accelerator", {}).get("type")

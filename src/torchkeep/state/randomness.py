@@ -136,6 +136,9 @@ def _set_accelerator_state(saved: Mapping[str, Any]) -> None:
 
 def _set_cuda_states(states: Mapping[int, bytes], saved_current: int) -> None:
     """Each device gets its own state back. If the run is on other devices now, they take the states in order."""
+    for index, state in states.items():
+        if index < torch.cuda.device_count():
+            torch.cuda.set_rng_state(from_bytes(state), index)
     indexes = cuda_indexes_in_use()
     # Some devices may not have been touched yet, or only by accident.
     is_placed_alike = (
@@ -144,8 +147,8 @@ def _set_cuda_states(states: Mapping[int, bytes], saved_current: int) -> None:
         and (states.keys() <= set(indexes) or states.keys() >= set(indexes))
     )
     if is_placed_alike:
-        indexes = list(states)
-    elif len(indexes) != len(states):
+        return
+    if len(indexes) != len(states):
         warn_inexact(
             f"The checkpoint holds the random generators of {len(states)} CUDA devices, and this process uses "
             f"{len(indexes)}. Training goes on with other random numbers; use as many as before for an exact run."

@@ -111,10 +111,20 @@ def run_all(jobs: Iterable[Job], threads: int) -> None:
             except BaseException as error:
                 failures.append(error)
 
-    started = []
+    def work_holding(lock: threading.Lock) -> None:
+        with lock:
+            work()
+
+    def wait_for_others() -> None:
+        waiting.clear()
+        for lock in locks:
+            with lock:
+                pass
+
+    started, locks = [], [threading.Lock() for _ in range(min(threads, len(waiting)) - 1)]
     try:
-        for _ in range(min(threads, len(waiting)) - 1):
-            thread = threading.Thread(target=work, name="torchkeep-io")
+        for lock in locks:
+            thread = threading.Thread(target=work_holding, args=(lock,), name="torchkeep-io")
             try:
                 thread.start()
             except RuntimeError:  # no new threads at exit on Python 3.12, nor past a process limit
@@ -122,7 +132,12 @@ def run_all(jobs: Iterable[Job], threads: int) -> None:
             started.append(thread)
         work()
     finally:
-        waiting.clear()
+        try:
+            wait_for_others()
+        finally:
+            # A Ctrl-C may have ended that wait, and the caller is about to free memory that the jobs write to.
+            # `Thread.join` would not do: once interrupted, it takes the thread for finished.
+            wait_for_others()
         for thread in started:
             thread.join()
     if failures:

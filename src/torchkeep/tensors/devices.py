@@ -57,13 +57,10 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
     Streams belong to threads, so work on a device must be over before another thread touches its memory.
     """
-    kind = accelerator().type
-    if kind == "cpu":
-        return
-    for device in set(devices):
+    for device in set(devices) - {CPU}:
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # the generic function also touches the thread's current device
-        elif device.type == kind:
+        elif device.type == accelerator().type:
             torch.accelerator.synchronize(device)
 
 

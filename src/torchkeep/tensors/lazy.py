@@ -7,7 +7,7 @@ from math import prod
 import torch
 
 from torchkeep.storage.threads import cores, run_all
-from torchkeep.tensors import devices, raw, shards
+from torchkeep.tensors import devices, late_copy, raw, shards
 from torchkeep.tensors.boxes import Box, Shape
 
 Read = tuple[int, Callable[[], None]]
@@ -121,6 +121,7 @@ class Transfer:
     """
 
     def __init__(self) -> None:
+        late_copy.settle_those_of_this_thread()
         self._new: dict[Hashable, _SourceAndTarget] = {}
         self._live: dict[Hashable, _SourceAndTarget] = {}
         self._reused: dict[LazyTensor, torch.Tensor] = {}

@@ -49,8 +49,8 @@ class SnapshotBuffer:
         self._memory = memoryview(b"")
         self._touched = 0  # how many of its first bytes are faulted in
         self._pinned: _PinnedMemory | None = None
-        self._preparing: threading.Thread | None = None
-        self._stop_preparing = threading.Event()
+        self._to_touch = 0  # how many `prepare` wants faulted in
+        self._touching = threading.Lock()  # unlike `Thread.join`, a wait for this can be repeated after a Ctrl-C
         self._views: dict[str, _FileViews] = {}  # by file name
         self.late_copy: LateCopy | None = None
         """What the last `take` has left to copy, if anything."""
@@ -113,16 +113,16 @@ class SnapshotBuffer:
         is_worth_it = _SMALLEST_TO_PREPARE <= size <= memory_for_buffer() / 3 and size > self._touched
         if not is_worth_it or not self._allocate(size):
             return
-        self._stop_preparing = threading.Event()
-        self._preparing = threading.Thread(target=self._touch, args=(size,), name="torchkeep-buffer", daemon=True)
+        self._to_touch = size
+        thread = threading.Thread(target=self._touch, name="torchkeep-buffer", daemon=True)
         with suppress(RuntimeError):  # no thread can be started, so the first save faults the memory in
-            threads.start_daemon(self._preparing, self.stop_preparing)
+            threads.start_daemon(thread, self.stop_preparing)
 
     def stop_preparing(self) -> None:
         """Stop what `prepare` started, and wait until it has stopped."""
-        self._stop_preparing.set()
-        if self._preparing is not None and self._preparing.is_alive():
-            self._preparing.join()
+        self._to_touch = 0
+        with self._touching:
+            pass
 
     def release(self) -> None:
         """Give the memory back."""
@@ -133,17 +133,17 @@ class SnapshotBuffer:
         self._touched = 0
         self._views = {}
 
-    def _touch(self, size: int) -> None:
-        address = _address_of(self._memory)
-        while self._touched < size and not self._stop_preparing.is_set():
-            count = min(_TOUCHED_AT_ONCE, size - self._touched)
-            ctypes.memset(address + self._touched, 0, count)
-            self._touched += count
+    def _touch(self) -> None:
+        with self._touching:
+            while (left := self._to_touch - self._touched) > 0:
+                count = min(_TOUCHED_AT_ONCE, left)
+                ctypes.memset(_address_of(self._memory) + self._touched, 0, count)
+                self._touched += count
 
     def _those_that_can_wait(
         self, copies: dict[int, TensorCopy], steady: Collection[int], pinned: bool
     ) -> dict[int, TensorCopy]:
-        gpu_can_wait = bool(copies) and pinned and not late_copy.has_cuda_graphs()
+        gpu_can_wait = bool(copies) and pinned and late_copy.gpu_can_wait()
         return {
             position: copy
             for position, copy in copies.items()

@@ -30,6 +30,7 @@ from torchkeep.state.gradients import impose_bucket_order
 from torchkeep.state.unsaved import UnsavedWatch
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
+from torchkeep.tensors.late_copy import settle_those_of_this_thread
 from torchkeep.tensors.snapshot import SnapshotBuffer
 from torchkeep.training import earlier_work, loader_workers, provenance, resuming
 from torchkeep.training.entries import Entries
@@ -218,6 +219,7 @@ class Session:
             with communicator.together("saving"):
                 self.wait()
                 self._writer.wait_for_other_sessions()
+                settle_those_of_this_thread()
                 step, epoch = whole_number("step", step, least=0), self._epoch_to_record(epoch)
                 entries = self._entries.now()
                 self._check_may_save(step, entries)
