@@ -320,9 +320,9 @@ def resume_into_failing_code(run):
     fragile = Fragile()
     with tk.Checkpointer(run, {"fragile": fragile}) as ckpt:
         ckpt.save(1)
-        fragile.breaks = dist.get_rank() == 1
+        Fragile.breaks = dist.get_rank() == 1
         errors = failure(ckpt.resume), failure(ckpt.save, 2)
-        fragile.breaks = False
+        Fragile.breaks = False
         ckpt.save(ckpt.resume().step + 2)
     return errors
 

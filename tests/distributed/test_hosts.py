@@ -54,8 +54,8 @@ def save_eight_megabytes(folder, memory):
     with tk.Checkpointer(folder / "run", {"weights": tk.per_rank(weights)}) as ckpt:
         take = SnapshotBuffer.take
 
-        def recording_take(buffer, files):
-            is_in_background.append(take(buffer, files))
+        def recording_take(*arguments):
+            is_in_background.append(take(*arguments))
             return is_in_background[-1]
 
         SnapshotBuffer.take = recording_take
