@@ -1,24 +1,26 @@
 """`KeepCheckpoint`, the Lightning callback that saves and resumes through a `Session`."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import torch
+from fsspec import url_to_fs
 
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, search_at
 from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules, whole_number
 from torchkeep.checkpoint.opening import newest_at, open_checkpoint
 from torchkeep.errors import DamagedError, UnsupportedError, UsageError
-from torchkeep.lightning import ckpt_dict
+from torchkeep.lightning import ckpt_dict, stock_callbacks
 from torchkeep.lightning.fit_call import FitCall, ResumeSource
-from torchkeep.lightning.lightning_private import replaced
-from torchkeep.lightning.packages import Checkpoint
+from torchkeep.lightning.lightning_private import intercept_last, replaced
+from torchkeep.lightning.packages import INSTALLED, Checkpoint, is_lightnings
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.training.policy import FrameworkLoop
@@ -26,7 +28,7 @@ from torchkeep.training.settings import Settings, checked_every, checked_setting
 
 
 class KeepCheckpoint(Checkpoint):
-    """Replaces `ModelCheckpoint`. Start or resume with `trainer.fit(model, ckpt_path=callback.resume_path())`.
+    """Replaces `ModelCheckpoint`. Start or resume with `trainer.fit(model, ckpt_path="last")`.
 
     Args:
         keep: Retention rules. `Best` follows what is logged, after each validation and each epoch.
@@ -39,7 +41,7 @@ class KeepCheckpoint(Checkpoint):
         >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> saver = KeepCheckpoint("run", keep=[tk.Last(2)], every=2)
         >>> trainer = Trainer(max_steps=6, callbacks=[saver], enable_progress_bar=False, enable_model_summary=False)
-        >>> trainer.fit(BoringModel(), ckpt_path=saver.resume_path())
+        >>> trainer.fit(BoringModel(), ckpt_path="last")
         >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
         [4, 6]
     """
@@ -110,10 +112,15 @@ class KeepCheckpoint(Checkpoint):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         _check_trainer(trainer)
         self._patches = patches = ExitStack()
+        adapters, strategy = stock_callbacks.adapt(trainer, patches), trainer.strategy
         if stage == "fit" and not trainer.fast_dev_run:
-            self._fit = FitCall(trainer, self._directory, self._options, self._loop, patches)
-        load = partial(self._load_checkpoint, trainer, patches, trainer.strategy.load_checkpoint)
-        patches.enter_context(replaced(trainer.strategy, "load_checkpoint", load))
+            self._fit = FitCall(trainer, self._directory, self._options, self._loop, adapters, patches)
+        # Such a callback cannot follow a resume back to an earlier checkpoint, so damage has to be found beforehand.
+        verify = self._fit is not None and any(adapter.shapes_the_state for adapter in adapters.values())
+        load = partial(self._load_checkpoint, trainer, verify, strategy.load_checkpoint)
+        patches.enter_context(replaced(strategy, "load_checkpoint", load))
+        load_weights = partial(_load_unless_ours, strategy.load_model_state_dict)
+        patches.enter_context(replaced(strategy, "load_model_state_dict", load_weights))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._undo_setup(None)
@@ -131,10 +138,11 @@ class KeepCheckpoint(Checkpoint):
         else:
             patches.__exit__(type(error), error, error.__traceback__)
 
+    @ckpt_dict.advice_for_lightning()
     def _load_checkpoint(
         self,
         trainer: Any,
-        patches: ExitStack,
+        verify: bool,
         stock_load: Callable[..., Any],
         path: PathLike,
         *args: Any,
@@ -148,15 +156,18 @@ class KeepCheckpoint(Checkpoint):
         elif identify(store).is_ours:
             candidates = search_at(store).checkpoints
         else:
-            return stock_load(path, *args, **kwargs)
+            contents = stock_load(path, *args, **kwargs)
+            if self._fit is not None:
+                self._fit.will_resume(contents, None)
+            return contents
 
-        checkpoint, contents = _first_readable(candidates or [newest_at(store)], trainer.global_rank)
+        checkpoint, contents, damage = _first_readable(candidates or [newest_at(store)], trainer.global_rank, verify)
         if self._fit is not None:  # it resumes later, once the optimizers exist
-            self._fit.source = ResumeSource("last" if means_newest else checkpoint.info(), str(checkpoint.path))
+            which = "last" if means_newest else checkpoint.info()
+            self._fit.will_resume(contents, ResumeSource(which, checkpoint, damage))
         else:
             module = trainer.lightning_module
             ckpt_dict.load_model(module, checkpoint, contents, strict=module.strict_loading)
-        patches.enter_context(replaced(trainer.strategy, "load_model_state_dict", lambda *args, **kwargs: None))
         return ckpt_dict.for_lightning(contents, trainer)
 
     @property
@@ -178,6 +189,43 @@ class KeepCheckpoint(Checkpoint):
             self._fit.wait()
         candidates = self._listing(with_mirror=False).candidates(which, self._rules)
         return next((checkpoint.info() for checkpoint in candidates if checkpoint.has_its_files()), None)
+
+
+def _load_unless_ours(stock_load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    if ckpt_dict.ADAPTED not in checkpoint:
+        stock_load(checkpoint, *args, **kwargs)
+
+
+def _find_last(trainer: Any, lightnings_answer: Callable[[], Any]) -> Any:
+    """What `ckpt_path="last"` means. A trainer without a `KeepCheckpoint` is left to Lightning."""
+    keeper = next((callback for callback in trainer.callbacks if isinstance(callback, KeepCheckpoint)), None)
+    if keeper is None:
+        return lightnings_answer()
+    path, is_fit = keeper.resume_path(), trainer.state.fn == "fit"
+    if path is None and (not is_fit or len(trainer.checkpoint_callbacks) > 1):
+        return lightnings_answer()
+    for callback in trainer.callbacks:
+        if any(base.__name__ == "SaveConfigCallback" and is_lightnings(base) for base in type(callback).__mro__):
+            callback.setup = partial(_save_config_once, callback, is_resume=path is not None)
+    return path
+
+
+def _save_config_once(callback: Any, trainer: Any, pl_module: Any, stage: str, *, is_resume: bool) -> None:
+    """Stands in for the `setup` of `LightningCLI`'s callback, which fails on the file that it wrote last time."""
+    del callback.setup
+    is_saved = False
+    if callback.save_to_log_dir and not callback.overwrite:
+        filesystem, path = url_to_fs(os.path.join(trainer.log_dir, callback.config_filename))
+        if trainer.is_global_zero and filesystem.isfile(path):
+            # A run that was killed before its first checkpoint is known by its config.
+            is_saved = is_resume or filesystem.read_text(path) == callback.parser.dump(callback.config, skip_none=False)
+        is_saved = trainer.strategy.broadcast(is_saved)
+    with replaced(callback, "save_to_log_dir", callback.save_to_log_dir and not is_saved):
+        callback.setup(trainer, pl_module, stage)
+
+
+for _package in INSTALLED:
+    intercept_last(_package, _find_last)
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -210,9 +258,16 @@ def _furthest_ckpt_file(directory: Store) -> str | None:
     return max(positions, key=positions.__getitem__, default=None)
 
 
-def _first_readable(candidates: list[StoredCheckpoint], rank: int) -> tuple[StoredCheckpoint, dict[str, Any]]:
-    """Damage is passed over in silence here, because the resume itself warns of it."""
+def _first_readable(
+    candidates: list[StoredCheckpoint], rank: int, verify: bool
+) -> tuple[StoredCheckpoint, dict[str, Any], list[str]]:
+    """The checkpoint, its `without_tensors` and the damage before it. The resume is what warns of that damage."""
+    damage: list[str] = []
     for checkpoint in candidates[:-1]:
-        with suppress(DamagedError):
-            return checkpoint, ckpt_dict.without_tensors(checkpoint, rank)
-    return candidates[-1], ckpt_dict.without_tensors(candidates[-1], rank)
+        try:
+            if verify:
+                checkpoint.verify()
+            return checkpoint, ckpt_dict.without_tensors(checkpoint, rank), damage
+        except DamagedError as error:
+            damage.append(str(error))
+    return candidates[-1], ckpt_dict.without_tensors(candidates[-1], rank), damage

@@ -1,7 +1,8 @@
 """Lightning's checkpoint dict as entries of a torchkeep checkpoint, and back."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -9,10 +10,11 @@ import torch
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, store_of
 from torchkeep.checkpoint.opening import newest_at
 from torchkeep.checkpoint.reading import load_weights, read_entries
-from torchkeep.errors import UnsupportedError, UsageError
+from torchkeep.errors import TorchkeepError, UnsupportedError, UsageError
 from torchkeep.lightning import lightning_private
 from torchkeep.lightning.lightning_private import replaced
 from torchkeep.lightning.packages import package_of
+from torchkeep.lightning.stock_callbacks import Adapter
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.storage.atomic import written_whole
@@ -22,7 +24,50 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 VERSION = "pytorch-lightning_version"
 HPARAMS = "hparams"
+ADAPTED = "torchkeep_callbacks"
+"""The key of the adapters' states. It also marks a dict from `for_lightning`, whose weights torchkeep loads."""
 _HPARAMS_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+
+_LOAD_WHAT_FITS = "set strict_loading = False on the LightningModule"
+# The advice that an error gives to the user of a `Checkpointer`, and what a user of Lightning does instead.
+_ADVICE = {
+    "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone.": (
+        f"Build the model and its optimizers as they were, or {_LOAD_WHAT_FITS} to restore what fits."
+    ),
+    "Pass strict=False to load what fits, or leave names out with skip=[...].": (
+        f"Build the model as it was, or {_LOAD_WHAT_FITS} to load what fits."
+    ),
+    "or pass strict=False.": f"or {_LOAD_WHAT_FITS}.",
+    "Map entries with parts={...}.": "Start a new run, and take the weights with torchkeep.load_weights().",
+    "leave one of their entries out with without=[...]": "start a new run from torchkeep.load_weights()",
+    "leave the entry out with without=[...] and choose": "start a new run and choose",
+    "Count on from resume().step, or go back with resume(step).": (
+        'Continue with ckpt_path="last" or, to go back to an earlier checkpoint, pass its path as ckpt_path.'
+    ),
+    "pass another to resume()": "pass another as ckpt_path",
+    "take what one of them has with resume(step, strict=False)": "start a new run from torchkeep.load_weights()",
+    "Call resume() with no source": 'Pass ckpt_path="last"',
+    "Call resume() to continue": 'Pass ckpt_path="last" to continue',
+    "Name it in `without=` to start the data afresh.": "Start a new run from torchkeep.load_weights().",
+    "or give it state_dict and load_state_dict, or list its data with torchkeep.attributes().": (
+        "or have the state_dict or on_save_checkpoint that gave it store tensors and plain values instead."
+    ),
+    "Give its Checkpointer one": "Give its KeepCheckpoint one",
+}
+
+
+@contextmanager
+def advice_for_lightning() -> Iterator[None]:
+    """Reword the advice in any error from the block, since `KeepCheckpoint` has no `resume` to pass arguments to."""
+    try:
+        yield
+    except TorchkeepError as error:
+        if error.args and isinstance(error.args[0], str):
+            message = error.args[0]
+            for general, for_lightning_user in _ADVICE.items():
+                message = message.replace(general, for_lightning_user)
+            error.args = (message, *error.args[1:])
+        raise
 
 
 def numbered(name: str, index: int) -> str:
@@ -33,8 +78,8 @@ def numbered(name: str, index: int) -> str:
 class TrainerState:
     """All that Lightning would save, but for what has an entry of its own."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, adapters: Mapping[str, Adapter]) -> None:
+        self._trainer, self._adapters = trainer, adapters
         self.loaded: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,6 +92,7 @@ class TrainerState:
             state = lightning_private.dump_checkpoint(self._trainer)
         if state.get("state_dict") is weights:  # otherwise a hook has put others there, such as an average
             del state["state_dict"]
+        state[ADAPTED] = {key: adapter.state() for key, adapter in self._adapters.items()}
         left_out = (*_HPARAMS_KEYS, "hparams_type", "datamodule_hparams_type", "optimizer_states", "lr_schedulers")
         return {key: value for key, value in state.items() if key not in left_out}
 
@@ -72,10 +118,11 @@ def without_tensors(checkpoint: StoredCheckpoint, rank: int | None = None) -> di
 
 def for_lightning(contents: dict[str, Any], trainer: Any) -> dict[str, Any]:
     """`without_tensors`, filled out to what Lightning expects. Hooks look for weights, so they see the live ones."""
-    filler = {VERSION: package_of(trainer).__version__, "optimizer_states": [], "lr_schedulers": []}
+    filler = {VERSION: package_of(trainer).__version__, "optimizer_states": [], "lr_schedulers": [], ADAPTED: {}}
     return {**filler, "state_dict": trainer.lightning_module.state_dict(), **contents}
 
 
+@advice_for_lightning()
 def load_model(module: torch.nn.Module, checkpoint: StoredCheckpoint, contents: dict[str, Any], strict: bool) -> None:
     """Load the weights that Lightning would: any that a hook put in `contents`, such as an average, or the model's."""
     if contents.get("state_dict"):
@@ -130,6 +177,7 @@ def export(source: PathLike | CheckpointInfo, destination: PathLike) -> None:
     names = [name for name in manifest.entries if name.startswith(("model", "optimizer", "scheduler"))]
     entries = read_entries(checkpoint, names)
     contents = {"state_dict": entries["model"], "global_step": manifest.step, **contents}
+    contents.pop(ADAPTED, None)
     if manifest.complete:
         contents["optimizer_states"] = [_by_position(state) for state in _numbered_entries(entries, "optimizer")]
         contents["lr_schedulers"] = _numbered_entries(entries, "scheduler")

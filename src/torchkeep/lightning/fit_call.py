@@ -5,15 +5,18 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-from torchkeep.catalog.listing import Source
-from torchkeep.errors import MismatchError, UsageError
+from torchkeep.catalog.listing import Source, StoredCheckpoint
+from torchkeep.catalog.retention import Last, Rule
+from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.lightning import ckpt_dict, lightning_private
-from torchkeep.lightning.lightning_private import Loops
+from torchkeep.lightning.lightning_private import Loops, is_finished
+from torchkeep.lightning.stock_callbacks import BATCH_NORMS, Adapter, FinderAdapter, SwaAdapter, WeightAveragingAdapter
 from torchkeep.state.selections import per_rank
 from torchkeep.storage.locate import PathLike
 from torchkeep.training.policy import FrameworkLoop
@@ -26,26 +29,33 @@ log = logging.getLogger("torchkeep")
 
 class ResumeSource(NamedTuple):
     which: Source
-    read_by_lightning: str
-    """The path of the checkpoint from which Lightning has already taken its own part."""
+    read_by_lightning: StoredCheckpoint
+    """The checkpoint from which Lightning has already taken its own part."""
+    damage: list[str]
+    """What is wrong with the newer ones that were passed over."""
 
 
 class FitCall:
-    """`options` are those of `checked_settings`. Whatever is patched or opened is undone when `patches` closes.
-
-    Attributes:
-        source: What to resume from, if Lightning was given a `ckpt_path` of ours.
-    """
+    """`options` are those of `checked_settings`. Whatever is patched or opened is undone when `patches` closes."""
 
     def __init__(
-        self, trainer: Any, directory: PathLike, options: Mapping[str, Any], loop: FrameworkLoop, patches: ExitStack
+        self,
+        trainer: Any,
+        directory: PathLike,
+        options: Mapping[str, Any],
+        loop: FrameworkLoop,
+        adapters: Mapping[str, Adapter],
+        patches: ExitStack,
     ) -> None:
         self._trainer, self._directory, self._options, self._loop = trainer, directory, options, loop
-        self._patches = patches
+        self._adapters, self._patches = adapters, patches
+        self._finders = {key: adapter for key, adapter in adapters.items() if isinstance(adapter, FinderAdapter)}
         self._loops = Loops(trainer, patches)
         self._session: Session | None = None
         self._metrics_seen: dict[str, Any] = {}
-        self.source: ResumeSource | None = None
+        self._source: ResumeSource | None = None
+        self._adapted: Mapping[str, Any] | None = None
+        """The adapters' saved states, if the fit resumes."""
         # That call comes last before training, when the optimizers exist. Lightning's own SIGTERM handler must not be
         # installed beside ours, since it talks on the training group.
         self._install_lightnings_handlers = lightning_private.replace_signal_setup(trainer, self._start, patches)
@@ -54,26 +64,58 @@ class FitCall:
         if self._session is not None:
             self._session.wait()
 
+    def will_resume(self, contents: Mapping[str, Any], source: ResumeSource | None) -> None:
+        """Note the dict that Lightning has been given. `source` is `None` for a `.ckpt`, which it loads by itself."""
+        if self._is_searching():  # a finder is putting back what it saved before its search
+            return
+        self._source = source
+        self._adapted = adapted = contents.get(ckpt_dict.ADAPTED, {})
+        for key, finder in self._finders.items():
+            finder.resuming_from = adapted.get(key, {})
+
+    def _is_searching(self) -> bool:
+        return any(finder.is_searching for finder in self._finders.values())
+
+    @ckpt_dict.advice_for_lightning()
     def _start(self) -> None:
         trainer = self._trainer
-        trainer_state, hparams = ckpt_dict.TrainerState(trainer), ckpt_dict.hparams_of(trainer)
+        if self._adapted is not None:
+            for key, adapter in self._adapters.items():
+                adapter.before_resume(self._adapted.get(key, {}))
+        trainer_state, hparams = ckpt_dict.TrainerState(trainer, self._adapters), ckpt_dict.hparams_of(trainer)
         state = {"model": trainer.strategy.model}
         for index, optimizer in enumerate(trainer.optimizers):
             state[ckpt_dict.numbered("optimizer", index)] = optimizer
         for index, config in enumerate(trainer.lr_scheduler_configs):
             state[ckpt_dict.numbered("scheduler", index)] = config.scheduler
         state |= {"trainer": trainer_state, ckpt_dict.HPARAMS: hparams, "data": per_rank(self._loops)}
+        for adapter in self._adapters.values():
+            state |= adapter.entries()
 
         options = {"config": hparams.get("hyper_parameters"), **self._options, "signals": self._signals()}
+        if options["keep"] and self._has(WeightAveragingAdapter):
+            options["keep"] = [_with_average(rule) for rule in options["keep"]]
         settings = checked_settings(self._directory, **options)
         self._session = session = self._patches.enter_context(Session(settings, state, self._loop))
-        if self.source is not None:
-            self._resume(session, trainer_state, self.source)
+        if self._source is not None:
+            self._resume(session, trainer_state, self._source, state)
         elif trainer.strategy.broadcast(trainer.is_global_zero and bool(settings.locations().look().committed)):
             self._refuse_unless_second_fit(settings)
             session.continue_without_loading()
+        if self._adapted is not None:
+            self._resume_callbacks(self._adapted)
         session.policy.count_from(trainer.global_step)
         self._loops.watch(lambda validated: self._after_batch(session, validated), lambda: self._after_epoch(session))
+
+    def _has(self, kind: type[Adapter]) -> bool:
+        return any(isinstance(adapter, kind) for adapter in self._adapters.values())
+
+    def _left_alone(self, live: Collection[str], stored: Collection[str]) -> list[str]:
+        """The entries that a resume passes over. A callback's may be on one side only, and that is no misfit."""
+        optional = [BATCH_NORMS]
+        if self._has(SwaAdapter) and "scheduler" not in live:  # it has removed the scheduler that its own replaces
+            optional.append("scheduler")
+        return [ckpt_dict.HPARAMS, *(name for name in optional if (name in live) != (name in stored))]
 
     def _refuse_unless_second_fit(self, settings: Settings) -> None:
         """A run that has checkpoints goes on without a resume only if this trainer is itself at the newest one."""
@@ -82,32 +124,66 @@ class FitCall:
         if self._trainer.ckpt_path or not 0 < newest_step == self._trainer.global_step:
             raise UsageError(
                 f"{settings.directory.location()} already holds checkpoints. Continue that run with "
-                "fit(..., ckpt_path=callback.resume_path()), or give this run a new directory."
+                'fit(..., ckpt_path="last") or callback.resume_path(), or give this run a new directory.'
             )
 
-    def _resume(self, session: Session, trainer_state: ckpt_dict.TrainerState, source: ResumeSource) -> None:
+    def _resume(
+        self, session: Session, trainer_state: ckpt_dict.TrainerState, source: ResumeSource, live: Collection[str]
+    ) -> None:
         trainer = self._trainer
         strict = trainer.lightning_module.strict_loading
-        resumed = session.resume(source.which, without=[ckpt_dict.HPARAMS], strict=strict)
+        checkpoint = source.read_by_lightning
+        without = self._left_alone(live, checkpoint.manifest.entries)
+        try:
+            resumed = session.resume(source.which, without=without, strict=strict)
+        except MismatchError:
+            if not source.damage:
+                raise
+            # Names are compared before hashes, and callbacks have shaped the state for the sound checkpoint.
+            warn(f"{' '.join(source.damage)} Resuming from step {checkpoint.manifest.step}.")
+            resumed = session.resume(checkpoint.info(), without=without, strict=strict)
         if trainer_state.loaded is None:
             raise MismatchError(f"{resumed.path} has no trainer's state. Take its weights with load_weights().")
-        if str(resumed.path) != source.read_by_lightning:  # that was damaged further in, or fetched from the mirror
+        if str(resumed.path) != str(checkpoint.path):  # that was damaged further in, or fetched from the mirror
             lightning_private.restore_again(trainer, ckpt_dict.for_lightning(trainer_state.loaded, trainer))
-        self._loops.go_on()
+        self._adapted = adapted = trainer_state.loaded.get(ckpt_dict.ADAPTED, {})
+
+        def before_first_epoch() -> None:
+            for key, adapter in self._adapters.items():
+                adapter.before_first_epoch(adapted.get(key, {}))
+
+        self._loops.go_on(before_first_epoch)
         self._metrics_seen = dict(trainer.callback_metrics)
 
+    def _resume_callbacks(self, adapted: Mapping[str, Any]) -> None:
+        for key, adapter in self._adapters.items():
+            adapter.after_resume(adapted.get(key, {}))
+        if self._source is not None and is_finished(self._trainer):
+            for adapter in self._adapters.values():
+                adapter.finish(self._loops.resumes_mid_epoch)
+
+    @ckpt_dict.advice_for_lightning()
     def _after_batch(self, session: Session, validated: bool) -> None:
+        if self._is_searching():
+            return
+        for adapter in self._adapters.values():
+            adapter.before_save()
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        if session.policy.is_due_at_step(step) or self._loops.is_finished():
+        if session.policy.is_due_at_step(step) or is_finished(self._trainer):
             session.save(step, epoch, self._new_metrics())
         elif validated:
             session.maybe_save(step, epoch, self._new_metrics())
         else:  # without metrics, which would make the ranks wait for each other at every step
             session.maybe_save(step, epoch)
 
+    @ckpt_dict.advice_for_lightning()
     def _after_epoch(self, session: Session) -> None:
+        if self._is_searching():
+            return
+        for adapter in self._adapters.values():
+            adapter.before_save()
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
-        if session.policy.is_due_after_epoch(step, epoch) or self._loops.is_finished():
+        if session.policy.is_due_after_epoch(step, epoch) or is_finished(self._trainer):
             session.save(step, epoch, self._new_metrics())
         else:
             session.maybe_save(step, epoch, self._new_metrics())
@@ -147,6 +223,13 @@ class FitCall:
             subprocess.run(["scontrol", "requeue", job], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             log.error("The run is saved, but job %s could not be requeued: %s", job, error)
+
+
+def _with_average(rule: Rule) -> Rule:
+    """A checkpoint that is thinned to its model keeps the averaged weights too, which are in the trainer's entry."""
+    if isinstance(rule, Last) or not rule.entries or "model" not in rule.entries or "trainer" in rule.entries:
+        return rule
+    return replace(rule, entries=(*rule.entries, "trainer"))
 
 
 def _is_one_number(value: Any) -> bool:

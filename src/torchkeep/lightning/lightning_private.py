@@ -5,8 +5,12 @@ quite over, and its own restart guesses at the rest. So saves happen at two boun
 loop is entered as if it had never stopped.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -41,6 +45,37 @@ def replace_signal_setup(trainer: Any, instead: Callable[[], None], patches: Exi
     return install
 
 
+def intercept_last(package: ModuleType, find_last: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Have every trainer ask `find_last(trainer, lightnings_answer)` what `ckpt_path="last"` means.
+
+    Lightning settles that before it calls any hook, and asks only its own callbacks. So the class has to be patched.
+    """
+    connector_class = package.trainer.connectors.checkpoint_connector._CheckpointConnector
+    original = connector_class._parse_ckpt_path
+
+    @wraps(original)
+    def parse(connector: Any, state_fn: Any, ckpt_path: Any, *args: Any, **kwargs: Any) -> Any:
+        def lightnings_answer() -> Any:
+            return original(connector, state_fn, ckpt_path, *args, **kwargs)
+
+        trainer = connector.trainer
+        saves_on_exception = any(isinstance(c, package.callbacks.OnExceptionCheckpoint) for c in trainer.callbacks)
+        if ckpt_path == "last" or (ckpt_path is None and state_fn == "fit" and saves_on_exception):
+            return find_last(trainer, lightnings_answer)
+        return lightnings_answer()
+
+    connector_class._parse_ckpt_path = parse
+
+
+def is_finished(trainer: Any) -> bool:
+    """Whether the fit has reached one of its limits, or has been told to stop and may."""
+    return (
+        0 <= trainer.max_steps <= trainer.global_step
+        or 0 <= trainer.max_epochs <= trainer.current_epoch
+        or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+    )
+
+
 def cluster_environment(trainer: Any) -> Any:
     return trainer._accelerator_connector.cluster_environment
 
@@ -73,6 +108,52 @@ def build_module(kind: type, contents: dict[str, Any], overrides: Mapping[str, A
 def add_summary(writer: Any, summary: Any, step: int) -> None:
     """Write a ready-made record through the `SummaryWriter` of a `TensorBoardLogger`."""
     writer._get_file_writer().add_summary(summary, step)
+
+
+def learning_rate_attributes(finder: Any, module: Any) -> list[str]:
+    """The attribute that a `LearningRateFinder` sets, if it sets one."""
+    if not finder._update_attr:
+        return []
+    return [_tuner_module(finder)._determine_lr_attr_name(module, finder._attr_name)]
+
+
+def finished_search(finder: Any, results: Mapping[str, Any]) -> Any:
+    """The `optimal_lr` of a `LearningRateFinder` whose search gave these results."""
+    search = _tuner_module(finder)._LRFinder(finder._mode, finder._min_lr, finder._max_lr, finder._num_training_steps)
+    search.results = dict(results)
+    return search
+
+
+def _tuner_module(finder: Any) -> Any:
+    return import_module(f"{package_of(finder).__name__}.tuner.lr_finder")
+
+
+def batch_size_attribute(finder: Any) -> str:
+    return finder._batch_arg_name
+
+
+def restart_swa(swa: Any, trainer: Any) -> None:
+    """If a resumed `StochasticWeightAveraging` had begun, have it set itself up now, and do nothing more."""
+    if swa._scheduler_state is None or swa._initialized:
+        return
+    with replaced(swa, "_max_epochs", -1), replaced(swa, "_latest_update_epoch", math.inf):
+        package_of(swa).callbacks.StochasticWeightAveraging.on_train_epoch_start(swa, trainer, trainer.lightning_module)
+
+
+def swa_average(swa: Any) -> Any:
+    return swa._average_model
+
+
+def pruning_targets(pruning: Any) -> list[tuple[Any, str]]:
+    """The layers and the names of the parameters that a `ModelPruning` prunes."""
+    return list(pruning._parameters_to_prune)
+
+
+def unpruned_copy(pruning: Any, layer: Any) -> Any:
+    """The copy that a `ModelPruning` took of a layer before training, or `None` if it takes none."""
+    if pruning._original_layers is None:
+        return None
+    return pruning._original_layers[id(layer)]["data"]
 
 
 class TrainingLoader:
@@ -138,7 +219,7 @@ class Loops:
             nonlocal has_validated
             end_epoch()
             # One that `max_steps` cut short was saved as unfinished, so that a longer run can go on with it.
-            if not (self._mid_epoch and self.is_finished()):
+            if not (self._mid_epoch and is_finished(self._trainer)):
                 self._mid_epoch = has_validated = False
                 for loader in self._training_loaders():
                     loader._end_epoch()
@@ -147,13 +228,9 @@ class Loops:
         self._patch(self._epoch, "on_advance_end", on_batch_end)
         self._patch(self._fit, "on_advance_end", on_epoch_end)
 
-    def is_finished(self) -> bool:
-        trainer = self._trainer
-        return (
-            0 <= trainer.max_steps <= trainer.global_step
-            or 0 <= trainer.max_epochs <= trainer.current_epoch
-            or (trainer.should_stop and self._fit._can_stop_early)
-        )
+    @property
+    def resumes_mid_epoch(self) -> bool:
+        return bool(self._loaded and self._loaded["mid_epoch"])
 
     def state_dict(self) -> dict[str, Any]:
         if self._fit._data_fetcher is None:
@@ -175,7 +252,7 @@ class Loops:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state
 
-    def go_on(self) -> None:
+    def go_on(self, before_first_epoch: Callable[[], None]) -> None:
         """Call this after a resume. Whatever Lightning could still disturb is put in place when the epoch starts."""
         state, generators = self._loaded, GlobalGenerators().state_dict()
         if not state:
@@ -192,6 +269,7 @@ class Loops:
             if state["mid_epoch"]:
                 self._enter_mid_epoch(state["ahead"])
                 self._restore_sums(state)
+            before_first_epoch()
             original()
 
         self._once(self._fit, "on_advance_start", start_epoch)
@@ -233,14 +311,14 @@ class Loops:
 
     def _restore_sums(self, state: Mapping[str, Any]) -> None:
         for name, metric in self._metrics().items():
-            _put_sums(metric, state["module_sums"].get(name, {}))
+            put_sums(metric, state["module_sums"].get(name, {}))
         results, epoch = self._epoch._results, self._trainer.current_epoch
         update, pending = results.update_metrics, dict(state["logged_sums"])
 
         # Lightning makes the metric behind a name only when that name is first logged.
         def update_metrics(key: str, *args: Any) -> None:
             if key in pending and self._trainer.current_epoch == epoch:
-                _put_sums(results[key], pending.pop(key))
+                put_sums(results[key], pending.pop(key))
             update(key, *args)
 
         self._patch(results, "update_metrics", update_metrics)
@@ -280,6 +358,11 @@ def _sums_of(metrics: Mapping[str, Metric]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _put_sums(metric: Metric, sums: Mapping[str, Any]) -> None:
+def window_of(running: Any) -> dict[str, Any]:
+    """The values in the window of torchmetrics' `Running`, for `put_sums`."""
+    return {part: getattr(running, part) for part in (*running._defaults, "_update_count", "_num_vals_seen")}
+
+
+def put_sums(metric: Metric, sums: Mapping[str, Any]) -> None:
     for part, value in apply_to_collection(dict(sums), Tensor, lambda tensor: tensor.to(metric.device)).items():
         setattr(metric, part, value)

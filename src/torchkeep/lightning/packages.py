@@ -32,7 +32,7 @@ else:
         pass
 
 
-__all__ = ["INSTALLED", "Callback", "Checkpoint", "accepts", "package_of"]
+__all__ = ["INSTALLED", "Callback", "Checkpoint", "accepts", "is_lightnings", "package_of"]
 
 
 def package_of(thing: object) -> ModuleType:
@@ -43,6 +43,11 @@ def package_of(thing: object) -> ModuleType:
             if base.__module__.startswith(f"{package.__name__}."):
                 return package
     return INSTALLED[0]
+
+
+def is_lightnings(kind: type) -> bool:
+    """Whether Lightning itself defines this class."""
+    return any(kind.__module__.startswith(f"{package.__name__}.") for package in INSTALLED)
 
 
 def accepts(function: Callable[..., Any], name: str) -> bool:

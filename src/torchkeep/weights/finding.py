@@ -38,6 +38,7 @@ _USUAL = re.compile(r"(model|net|network|module|weights|params|state)?_?(state_d
 _AVERAGED = re.compile(r"(^|[._\W])(ema|swa|shadow|averaged?)(\d|[._\W]|$)", re.IGNORECASE)
 # Top-level keys whose values hold tensors, but no weights.
 _NO_WEIGHTS = re.compile(r"optim.*|.*rng.*|random_states.*|.*schedulers?(_state_dict)?|loops|hyper_parameters")
+_LIGHTNINGS_WEIGHTS = "trainer.state_dict"
 _DEEPEST_CANDIDATE = 4
 _DEEPEST_NAME = 64
 
@@ -152,6 +153,19 @@ def candidates_under(tree: Any, part: str, label: str) -> list[Weights]:
     if paths:
         advice = f"It has them under {listed(paths, 10)}."
     raise MismatchError(f"{label} has no weights under {part!r}. {advice}")
+
+
+def as_lightning_loads(tree: Any, weights: Weights) -> Weights:
+    """For the model of a Lightning run, return the weights that a callback has saved in its place, if one has.
+
+    Those are what `load_from_checkpoint` gives: an average, or pruned weights with their masks applied.
+    """
+    if weights.path != "model" or lookup(tree, "trainer.pytorch-lightning_version").rest:
+        return weights
+    node, rest = lookup(tree, _LIGHTNINGS_WEIGHTS)
+    if rest or not members(node):
+        return weights
+    return _flatten(node, _LIGHTNINGS_WEIGHTS)
 
 
 def outermost(options: list[Weights]) -> list[Weights]:

@@ -47,6 +47,8 @@ def choose_for_model(tree: Any, label: str, part: str | None, fitting: Fitting) 
     if AVERAGE_COUNTER in fitting.live:  # an EMA comes last for a plain model, but it is what an AveragedModel wants
         preferred = [weights for weights in options if AVERAGE_COUNTER in weights.values] or options
     chosen = _best_fit(preferred, fitting, label)
+    if not part:
+        chosen = finding.as_lightning_loads(tree, chosen)
     other_paths = [
         weights.path
         for weights in options
@@ -135,7 +137,7 @@ def _choose_without_model(tree: Any, label: str, part: str | None) -> Weights:
             f"{label} holds weights under {listed([weights.path for weights in best], 10)}. "
             f"Choose one with --part {best[0].path}, or part={best[0].path!r} in Python."
         )
-    return best[0]
+    return finding.as_lightning_loads(tree, best[0])
 
 
 def _best_fit(options: list[Weights], fitting: Fitting, label: str, entry: str | None = None) -> Weights:
