@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.dlpack import to_dlpack
 
 import torchkeep as tk
@@ -93,6 +94,11 @@ def addresses(state):
 
 class OverlapCases:
     device = None
+
+    @pytest.fixture(autouse=True)
+    def nothing_compiled(self, monkeypatch):
+        """An earlier test of this process may have compiled something, after which weights are copied at once."""
+        monkeypatch.setitem(counters["stats"], "unique_graphs", 0)
 
     def trained(self):
         model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, WIDTH)).to(self.device)
