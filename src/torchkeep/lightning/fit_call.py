@@ -166,8 +166,6 @@ class FitCall:
     def _after_batch(self, session: Session, validated: bool) -> None:
         if self._is_searching():
             return
-        for adapter in self._adapters.values():
-            adapter.before_save()
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
         if session.policy.is_due_at_step(step) or is_finished(self._trainer):
             session.save(step, epoch, self._new_metrics())
@@ -181,7 +179,7 @@ class FitCall:
         if self._is_searching():
             return
         for adapter in self._adapters.values():
-            adapter.before_save()
+            adapter.after_epoch()
         step, epoch = self._trainer.global_step, self._trainer.current_epoch
         if session.policy.is_due_after_epoch(step, epoch) or is_finished(self._trainer):
             session.save(step, epoch, self._new_metrics())

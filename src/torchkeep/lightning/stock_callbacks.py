@@ -17,7 +17,6 @@ from torchkeep.errors import warn_inexact
 from torchkeep.lightning import lightning_private as private
 from torchkeep.lightning.lightning_private import replaced
 from torchkeep.lightning.packages import is_lightnings, package_of
-from torchkeep.names import listed
 from torchkeep.state.selections import attributes
 
 log = logging.getLogger("torchkeep")
@@ -45,8 +44,8 @@ class Adapter:
         """Live objects to add to the session's state."""
         return {}
 
-    def before_save(self) -> None:
-        """Called wherever a save may follow, and so at most steps."""
+    def after_epoch(self) -> None:
+        """Called when an epoch is over, before any save."""
 
     def state(self) -> dict[str, Any]:
         """What the callback's own `state_dict` leaves out."""
@@ -91,35 +90,14 @@ class FinetuningAdapter(Adapter):
 
     shapes_the_state = True
 
-    def __init__(self, callback: Any, trainer: Any) -> None:
-        super().__init__(callback, trainer)
-        self._unknown_to_ddp: set[str] = set()
-
-    def set_up(self, patches: ExitStack) -> None:
-        is_ddp = isinstance(self.trainer.strategy, package_of(self.trainer).strategies.DDPStrategy)
-        if is_ddp and self.trainer.world_size > 1:
-            self._unknown_to_ddp = set(self._frozen())
-
     def entries(self) -> dict[str, Any]:
         layers = {name: layer for name, layer in self.module.named_modules() if hasattr(layer, "track_running_stats")}
         if not layers:
             return {}
         return {BATCH_NORMS: {name: attributes(layer, "track_running_stats") for name, layer in layers.items()}}
 
-    def before_save(self) -> None:
-        if not self._unknown_to_ddp:
-            return
-        unsynchronized = self._unknown_to_ddp.difference(self._frozen())
-        if unsynchronized:
-            self._unknown_to_ddp = set()
-            warn_inexact(
-                f"{self.name} has unfrozen {listed(sorted(unsynchronized))}, which DDP does not keep equal on all "
-                "ranks because it was frozen at the start. One copy is saved, so a resume would be inexact. "
-                "Train on one device, or end the run where it unfreezes and start another from its weights."
-            )
-
     def state(self) -> dict[str, Any]:
-        return {"frozen": self._frozen()}
+        return {"frozen": [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad]}
 
     def before_resume(self, saved: SavedState) -> None:
         if saved:
@@ -133,9 +111,6 @@ class FinetuningAdapter(Adapter):
                 f"{self.trainer.ckpt_path} does not say what {self.name} had unfrozen, and some of the optimizer's "
                 "parameters are frozen now. Unfreeze them in the module's on_fit_start, with make_trainable."
             )
-
-    def _frozen(self) -> list[str]:
-        return [name for name, parameter in self.module.named_parameters() if not parameter.requires_grad]
 
 
 class FinderAdapter(Adapter):
@@ -230,7 +205,7 @@ class SwaAdapter(Adapter):
 
     shapes_the_state = True
 
-    def before_save(self) -> None:
+    def after_epoch(self) -> None:
         self.callback.reset_momenta()  # it would, at the end of training; no save falls inside the added epoch
 
     def state(self) -> dict[str, Any]:
