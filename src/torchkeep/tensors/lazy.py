@@ -13,7 +13,8 @@ from torchkeep.tensors.boxes import Box, Shape
 Read = tuple[int, Callable[[], None]]
 """One step of reading: the number of bytes that it moves, and the function that does it."""
 
-_BATCH_SIZE = 8 << 20
+_SMALLEST_BATCH, _LARGEST_BATCH = 8 << 20, 64 << 20
+_FEWEST_BATCHES = 24
 _SMALL_READ = 32 << 10
 _thread_buffers = threading.local()
 
@@ -90,11 +91,13 @@ def _batches(reads: Iterable[Read]) -> Iterator[list[Callable[[], None]]]:
             large.append((size, step))
     if small:
         yield small
+    # The system reads ahead better in long stretches, but every thread should get some.
+    batch_size = min(max(sum(size for size, _ in large) // _FEWEST_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
     batch, total = [], 0
     for size, step in large:
         batch.append(step)
         total += size
-        if total >= _BATCH_SIZE:
+        if total >= batch_size:
             yield batch
             batch, total = [], 0
     if batch:
