@@ -113,6 +113,8 @@ class Captured:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     """For each tensor that is part of a larger one, the shape of the whole and the part's offset in it."""
+    devices: set[torch.device] = field(default_factory=set)
+    """Those that its tensors are on, other than the CPU."""
     per_rank: bool = False
     requires: set[str] = field(default_factory=set)
     """The features that a reader needs in order to decode `value`."""

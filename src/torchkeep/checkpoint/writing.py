@@ -74,8 +74,7 @@ def save(
 
 def wait_for_devices(captured: Mapping[str, Captured]) -> None:
     """Any stream may still be updating the state. This is for the training thread, before the first tensor is read."""
-    tensors = (tensor for entry in captured.values() for tensor in entry.tensors.values())
-    devices.synchronize(tensor.device for tensor in tensors if not tensor.is_cpu)
+    devices.synchronize(device for entry in captured.values() for device in entry.devices)
 
 
 def is_sharded(entries: Mapping[str, Any]) -> bool:

@@ -407,6 +407,7 @@ class Encoder:
         reference: dict[str, Any] = {"$": "tensor", "name": name}
         if not tensor.is_cpu:
             reference["device"] = devices.name_to_store(tensor.device, self._main_device)
+            self._captured.devices.add(tensor.device)
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])

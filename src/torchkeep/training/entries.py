@@ -18,7 +18,8 @@ from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import module_of
 from torchkeep.state.wrappers import optimized_parameters, with_own_state
-from torchkeep.tensors import raw, shards
+from torchkeep.tensors import shards
+from torchkeep.tree import Captured
 
 
 class Entries:
@@ -75,16 +76,19 @@ class Entries:
         loaders = [name for name, value in self._state.items() if isinstance(value, ResumableLoader)]
         return {RNG, *loaders, *live.per_rank_names(self._state)}
 
-    def changed_by_steps_alone(self) -> set[int]:
+    def changed_by_steps_alone(self, captured: Mapping[str, Captured]) -> set[int]:
         """The addresses of the parameters and of the optimizers' state, which a forward or backward pass only reads."""
-        tensors: list[object] = []
+        values: list[Any] = []
         for _, value in live.walk(live.entries_of(self._state)):
             if isinstance(value, Optimizer):
-                tensors += [item for state in value.state.values() for item in live.items_of(state).values()]
-            # Compiled kernels ask for their inputs' addresses, which torch has to take for a write.
-            elif live.kind_of(value) == "module" and not torch_private.has_compiled_code():
-                tensors += module_of(value).parameters()
-        return {shards.local(tensor).data_ptr() for tensor in tensors if raw.can_fill(tensor)}
+                values += [item for state in value.state.values() for item in live.items_of(state).values()]
+        parts = map(shards.local, values)
+        tensors = [part for part in parts if type(part) is torch.Tensor and part.layout is torch.strided]
+        # Compiled kernels ask for their inputs' addresses, which torch has to take for a write.
+        if not torch_private.has_compiled_code():
+            for entry in captured.values():
+                tensors += [entry.tensors[spec.name] for spec in entry.specs if spec.is_weight]
+        return {tensor.data_ptr() for tensor in tensors}
 
     def warn_of_recurrent_dropout(self) -> None:
         """cuDNN keeps a generator of its own for the dropout between a recurrent network's layers."""

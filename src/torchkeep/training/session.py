@@ -40,6 +40,7 @@ from torchkeep.training.resuming import Resumed
 from torchkeep.training.settings import Settings
 from torchkeep.training.signals import SignalRequests
 from torchkeep.training.writer import BackgroundWriter, Timing, WriteJob
+from torchkeep.tree import Captured
 
 log = logging.getLogger("torchkeep")
 
@@ -237,7 +238,7 @@ class Session:
             # 3. Copy this rank's tensors. After that, training may change them.
             with communicator.together("copying the state"):
                 contents = RankContents(share, self._layouts, self._ranks.writer_communicator)
-                is_copied = self._copy(contents)
+                is_copied = self._copy(contents, share)
             del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
 
             # 4. Describe the checkpoint, and hand it to the writer. With no copy, training waits for the write.
@@ -323,11 +324,11 @@ class Session:
         is_a_clean_exit = isinstance(error, SystemExit) and not error.code
         self.close(None if is_a_clean_exit else error)
 
-    def _copy(self, contents: RankContents) -> bool:
+    def _copy(self, contents: RankContents, share: Mapping[str, Captured]) -> bool:
         """Give the contents a snapshot, and return whether there is one."""
         if self._buffer is None:
             return False
-        steady = self._entries.changed_by_steps_alone() if self._settings.overlap else ()
+        steady = self._entries.changed_by_steps_alone(share) if self._settings.overlap else ()
         is_copied = self._buffer.take(contents.files, steady)
         contents.late_copy = self._buffer.late_copy
         return is_copied
