@@ -37,6 +37,9 @@ from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location, Store
 from torchkeep.training import earlier_work
 
+Initial = PathLike | CheckpointInfo | Mapping[str, PathLike | CheckpointInfo]
+"""What a run starts from: one checkpoint, or one for each of some entries."""
+
 _Address = tuple[int, str]
 """How rank 0 names a checkpoint to the others: a position in a list of stores that all of them have, and a folder."""
 
@@ -62,15 +65,21 @@ class Resumed:
 def choose(
     locations: RunLocations,
     source: Source | None,
-    initial: PathLike | CheckpointInfo | None,
+    initial: Initial | None,
     request: Request,
     options: Mapping[str, Any] | None,
+    *,
+    step: int | None = None,
+    epoch: int | None = None,
 ) -> Prepared | None:
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
     if initial is not None and not is_path(initial):
         raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
     attempts = itertools.count()
-    return looking_again(lambda: _choose(locations, source, initial, request, options, next(attempts) > 0))
+    chosen = looking_again(lambda: _choose(locations, source, initial, request, options, next(attempts) > 0))
+    if chosen is None or chosen.manifest is not None:
+        return chosen
+    return replace(chosen, step=chosen.step if step is None else step, epoch=chosen.epoch if epoch is None else epoch)
 
 
 def names_own_run(source: Source | None, locations: RunLocations) -> bool:
