@@ -41,7 +41,6 @@ OTHER = {
     "GGUF": b"GGUF\3\0\0\0" + bytes(40),
     "HDF5": b"\x89HDF\r\n\x1a\n" + bytes(40),
     "ONNX": b"\x08\x07\x12\x07pytorch\x1a\x052.1.0",
-    "NeMo": tar_of("./model_config.yaml"),
     "tar archive": tar_of("notes.txt"),
     "zip archive.*notes.txt": written(zip_notes),
     "not a checkpoint in any format": bytes(range(200, 256)),

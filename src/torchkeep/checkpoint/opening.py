@@ -114,12 +114,12 @@ def noticing_pruning(store: Store, folder: str, communicator: Communicator) -> I
 
 
 def locate(source: PathLike | CheckpointInfo | Store, options: Mapping[str, Any] | None = None) -> Store:
-    """Return a store whose root is `source`. An http(s) or hf URL is downloaded first, and a store is kept."""
+    """Return a store whose root is `source`. An http(s) or hf URL is downloaded first, and an archive is entered."""
     if isinstance(source, CheckpointInfo):
         return store_of(source)
     if isinstance(source, str):
         source = downloads.localise(source) or source
-    return store_at(source, options)
+    return formats.entered(store_at(source, options))
 
 
 def newest_at(store: Store) -> StoredCheckpoint:

@@ -1,10 +1,12 @@
 """Lists the members of zip and tar files as spans. Only an archive's directory is read until a member is needed."""
 
+import posixpath
 import struct
 import tarfile
 import threading
 import zipfile
 import zlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -67,9 +69,13 @@ def check_inflation(archive: Reader, size: int) -> None:
         )
 
 
-def tar_members(reader: Reader) -> dict[str, Span]:
-    """Return the files in an uncompressed tar by name."""
+def tar_members(reader: Reader, *, ordinary: bool = False) -> dict[str, Span]:
+    """Return the files in an uncompressed tar by name.
+
+    Nothing says which files an `ordinary` tar should have, so it must end properly, and its links are followed.
+    """
     members = {}
+    link_targets = {}
     try:
         with tarfile.open(fileobj=as_file(reader), mode="r:") as archive:
             previous_offset = -1
@@ -78,14 +84,32 @@ def tar_members(reader: Reader) -> dict[str, Span]:
                 if entry.size < 0 or entry.offset <= previous_offset:
                     raise tarfile.ReadError
                 previous_offset = entry.offset
+                if entry.issparse():
+                    raise UnsupportedError(f"{reader.location} holds {entry.name} as a sparse file. Unpack it first.")
                 if entry.isfile():
                     members[entry.name] = Span(reader, entry.offset_data, entry.size, name=entry.name)
+                elif entry.islnk():
+                    link_targets[entry.name] = entry.linkname
+                elif entry.issym():
+                    link_targets[entry.name] = posixpath.join(posixpath.dirname(entry.name), entry.linkname)
+            # tarfile takes a header that is missing or broken for the end, which should be a block of zeros.
+            if ordinary and any(Span(reader, archive.offset, tarfile.BLOCKSIZE).contents()):
+                raise tarfile.ReadError
     except TorchkeepError:
         raise
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError):
         fact = "its tar headers are broken, so it is probably cut short or only half downloaded"
         raise damaged(reader.location, fact) from None
+    if ordinary:
+        members |= _linked_members(members, link_targets)
     return members
+
+
+def _linked_members(members: Mapping[str, Span], link_targets: Mapping[str, str]) -> dict[str, Span]:
+    """Return the links that lead to a file in the same tar. No other link is followed."""
+    by_path = {posixpath.normpath(name): span for name, span in members.items()}
+    paths = {name: posixpath.normpath(target) for name, target in link_targets.items()}
+    return {name: by_path[path] for name, path in paths.items() if path in by_path}
 
 
 def _read_zip_directory(reader: Reader) -> list[zipfile.ZipInfo]:

@@ -1,7 +1,8 @@
 """The way in to every format that other tools write.
 
 A file is told by its content, in `single_file`. A folder is told here, by the names in it: it may hold a model's
-weights, the parts of one training checkpoint, or several checkpoints of which the user has to pick one.
+weights, the parts of one training checkpoint, or several checkpoints of which the user has to pick one. An ordinary
+zip or tar is read as the folder that it would unpack to.
 """
 
 import re
@@ -10,6 +11,7 @@ from dataclasses import replace
 
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
 from torchkeep.foreign import dcp, hugging_face, single_file
+from torchkeep.foreign.archive_store import ArchiveStore, open_archive
 from torchkeep.foreign.documents import inner_path, parse_json
 from torchkeep.foreign.parsing import Parsed, combined
 from torchkeep.storage.store import Store, join, read_bytes
@@ -19,7 +21,8 @@ _CHECKPOINT_NAME = re.compile(
 )
 _NOT_WORTH_OPENING = re.compile(r"\..*|events\.out\..*|.*\.(json|jsonl|txt|md|py|sh|ya?ml|csv|log|png|jpg|zip|tmp)")
 _UNFINISHED_SUFFIXES = (".part", ".partial", ".incomplete", ".crdownload")
-_UNREADABLE_SUFFIXES = (".onnx", ".gguf", ".h5", ".nemo", ".tflite", ".gz", ".tgz", ".zip", ".msgpack")
+_ARCHIVE_SUFFIXES = (".zip", ".nemo", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_UNREADABLE_SUFFIXES = (".onnx", ".gguf", ".h5", ".tflite", ".gz", ".msgpack")
 _MAX_OPENED = 200
 """How many files of unknown kind, and how many subfolders, are looked into."""
 
@@ -38,6 +41,10 @@ _POINT_IN_A_RUN = re.compile(r"\d|best|last|final")
 _FSDP_FOLDERS = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}
 """The parts that Accelerate saves with torch.distributed.checkpoint, by their keys in the tree."""
 
+_STABLE_BASELINES_MARK = "_stable_baselines3_version"
+_NEMO_CONFIG = "model_config.yaml"
+_NEMO_MODEL_PARALLEL_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+")
+
 _DEEPSPEED_STATES = "model_states.pt"
 _DEEPSPEED_LATEST = "latest"
 _MAX_TAG_BYTES = 255
@@ -45,8 +52,53 @@ _MAX_TAG_BYTES = 255
 
 def parse(store: Store) -> Parsed:
     """Read the structure of the file or folder at the store's root. Its tensors stay where they are."""
-    if not store.is_file():
-        return _parse_folder(store)
+    store = entered(store)
+    parsed = _parse_file(store) if store.is_file() else _parse_folder(store)
+    if isinstance(store, ArchiveStore) and not parsed.checksums:
+        # Unzipping would have noticed damage, so reading in place has to notice it too.
+        return replace(parsed, checksums=store.archive.check_opened_members())
+    return parsed
+
+
+def entered(store: Store) -> Store:
+    """Return the contents of an archive that may hold a checkpoint, or the place that a path inside an archive names.
+
+    Any other store is returned as it is, and so is an archive inside an archive.
+    """
+    if isinstance(store, ArchiveStore):
+        return store
+    if store.is_file():
+        contents = open_archive(store)
+        if contents is not None and _has_any_checkpoint_file(contents):
+            return contents
+        return store
+    segments = re.split(r"[/\\]", str(store.location()))
+    above = store
+    for count in range(1, _levels_below_an_archive_name(segments) + 1):
+        above = above.at("..")
+        if segments[-count - 1].endswith(_ARCHIVE_SUFFIXES) and above.is_file():
+            contents = open_archive(above)
+            if contents is not None:
+                return ArchiveStore(contents.archive, "/".join(segments[-count:]))
+    return store
+
+
+def _levels_below_an_archive_name(segments: list[str]) -> int:
+    for position, segment in enumerate(segments, 1):
+        if segment.endswith(_ARCHIVE_SUFFIXES):
+            return len(segments) - position
+    return 0
+
+
+def _has_any_checkpoint_file(contents: ArchiveStore) -> bool:
+    paths = list(contents.archive.members)
+    names = [path.rpartition("/")[2] for path in paths]
+    if dcp.recognises(names) or any(map(is_checkpoint_name, names)):
+        return True
+    return any(single_file.recognises(contents.archive.open(path)) for path in paths[:_MAX_OPENED])
+
+
+def _parse_file(store: Store) -> Parsed:
     reader = store.open("")
     if hugging_face.is_index(reader):
         return hugging_face.parse_index(store.at(".."), reader)
@@ -88,6 +140,12 @@ def _parse_folder(store: Store) -> Parsed:
     if dcp.recognises(files):
         return dcp.parse(store)
     folders = sorted(set(store.names()) - set(files))
+    if _STABLE_BASELINES_MARK in files:
+        return _parse_stable_baselines(store, files)
+    if _NEMO_CONFIG in files:
+        nemo = _parse_nemo(store, folders)
+        if nemo is not None:
+            return nemo
 
     weights = hugging_face.choose(files)
     fsdp_parts = {key: name for key, name in _FSDP_FOLDERS.items() if name in folders}
@@ -137,6 +195,28 @@ def _parse_parts(
     else:
         format = "checkpoint folder"
     return combined(format, {key: part.tree for key, part in parts.items()}, parts.values())
+
+
+def _parse_stable_baselines(store: Store, files: Collection[str]) -> Parsed:
+    """Read each state dict under its own name, such as "policy", and the algorithm's attributes under "data"."""
+    parts = {_stem(name): single_file.parse(store.open(name)) for name in files if name.endswith(".pth")}
+    if "data" in files:  # The objects in it are pickles in base64, which stay text.
+        parts["data"] = Parsed("JSON", parse_json(store.open("data")), checksums=True)
+    return combined("Stable-Baselines3", {key: part.tree for key, part in parts.items()}, parts.values())
+
+
+def _parse_nemo(store: Store, folders: Collection[str]) -> Parsed | None:
+    """Read the weights of a NeMo model. Without any, the folder is another tool's whose config has the same name."""
+    if store.is_file("model_weights.ckpt"):
+        return single_file.parse(store.open("model_weights.ckpt"))
+    if "model_weights" in folders and dcp.recognises(store.sizes("model_weights")):
+        return dcp.parse(store, "model_weights")
+    if "model_weights" in folders or any(map(_NEMO_MODEL_PARALLEL_FOLDER.fullmatch, folders)):
+        raise UnsupportedError(
+            f"{store.location()} holds a NeMo model that is split over ranks, or stored with zarr. "
+            "Have NeMo save it again, on one GPU or in its torch_dist format."
+        )
+    return None
 
 
 def _deepspeed_tag(store: Store, sizes: Mapping[str, int]) -> str | None:
@@ -190,6 +270,8 @@ def _parse_loose_files(store: Store, files: Collection[str], folders: list[str])
     checkpoint_folders = [f"{name}/" for name in folders[:_MAX_OPENED] if _may_hold_checkpoint(store, name)]
     if checkpoint_files and not checkpoint_folders:
         first = checkpoint_files[0]
+        if checkpoint_files == [first] and first.endswith(_ARCHIVE_SUFFIXES):
+            return parse(store.at(first))
         if set(checkpoint_files) <= set(hugging_face.all_shards(first)):  # one file, or the shards of one model
             return hugging_face.parse(store, first)
     if checkpoint_files or checkpoint_folders:
@@ -198,6 +280,11 @@ def _parse_loose_files(store: Store, files: Collection[str], folders: list[str])
     for name in unknown_files:
         if name.endswith(_UNFINISHED_SUFFIXES):
             raise DamagedError(f"{store.location(name)} is a download that has not finished. Get it again.")
+    archive_names = [name for name in files if name.endswith(_ARCHIVE_SUFFIXES)]
+    if len(archive_names) > 1:
+        raise _pick_one_error(store, archive_names)
+    if archive_names:
+        return parse(store.at(archive_names[0]))
     for name in sorted(files):
         if name.endswith(_UNREADABLE_SUFFIXES):  # Unless the suffix misleads, the error says what the file is.
             return single_file.parse(store.open(name))

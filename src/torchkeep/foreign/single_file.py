@@ -27,11 +27,6 @@ class _OtherFormat(NamedTuple):
 
 _OTHER_FORMATS = [
     _OtherFormat(
-        rb"(?=.{257}ustar).*(model_config\.yaml|model_weights(\.ckpt|/))\x00",
-        "a NeMo archive",
-        "Unpack it with tar, and give the model_weights inside.",
-    ),
-    _OtherFormat(
         rb"version https://(git-lfs|hawser)",
         "a Git LFS pointer",
         "Run `git lfs pull` in its repository, or download the file itself.",

@@ -6,7 +6,7 @@ torchkeep's own checkpoints are verified without torch, so whatever needs torch 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torchkeep.catalog.identify import Kind, identify
+from torchkeep.catalog.identify import Identified, Kind, identify
 from torchkeep.catalog.listing import (
     CheckpointInfo,
     StoredCheckpoint,
@@ -20,6 +20,7 @@ from torchkeep.errors import DamagedError, NotFoundError, StorageError
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
+from torchkeep.masking import masked
 from torchkeep.progress import Advance, bar
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store, join, read_bytes
@@ -46,7 +47,10 @@ class Verification:
 
 def verify(source: PathLike | CheckpointInfo) -> list[Verification]:
     """Verify one checkpoint of any format, or all those of a run, the abandoned ones too."""
-    place = identify(_locate(source))
+    try:
+        place = _identify(source)
+    except DamagedError as error:  # of an archive, or of a download
+        return [_unopened(masked(str(source)), error)]
     store = place.store
     if place.is_run:
         results = looking_again(lambda: _verify_run(store))
@@ -69,17 +73,25 @@ def _verify_run(store: Store) -> list[Verification]:
     return results + [_unreadable(store, folder, error) for folder, error in listing.unreadable.items()]
 
 
-def _locate(source: PathLike | CheckpointInfo) -> Store:
-    if isinstance(source, str) and source.lower().startswith(("hf://", "http://", "https://")):
-        from torchkeep.checkpoint.opening import locate
+def _identify(source: PathLike | CheckpointInfo) -> Identified:
+    is_download = isinstance(source, str) and source.lower().startswith(("hf://", "http://", "https://"))
+    if not is_download:
+        place = identify(store_of(source))
+        if place.is_ours:
+            return place
+    from torchkeep.checkpoint.opening import locate
 
-        return locate(source)  # downloads it
-    return store_of(source)
+    return identify(locate(source))  # downloads it, or enters an archive
 
 
 def _unreadable(store: Store, folder: str, error: DamagedError) -> Verification:
     """The result for a checkpoint whose manifest is damaged."""
     return Verification(str(store.location(folder)), damage=[Damage(str(error))])
+
+
+def _unopened(path: str, error: DamagedError) -> Verification:
+    """The result for what is too damaged to tell its format."""
+    return Verification(path, format=None, checksums=None, damage=[Damage(str(error))])
 
 
 def _verify_ours(checkpoints: list[StoredCheckpoint]) -> list[Verification]:
@@ -150,7 +162,7 @@ def _verify_foreign(store: Store) -> Verification:
     try:
         checkpoint = open_checkpoint(store)
     except DamagedError as error:
-        return Verification(str(store.location()), format=None, checksums=None, damage=[Damage(str(error))])
+        return _unopened(str(store.location()), error)
     values = {name: leaf.value for name, leaf in leaves.flatten(checkpoint.tree).items()}
     size_by_id = {id(value): leaves.stored_size(value) for value in values.values()}
     result = Verification(checkpoint.label, checkpoint.format, checkpoint.checksums, size=sum(size_by_id.values()))
