@@ -5,12 +5,12 @@ from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from torchkeep.catalog.listing import CheckpointInfo, Source
+from torchkeep.catalog.listing import Source
 from torchkeep.catalog.retention import Rule, check_mode
 from torchkeep.distributed.communicator import TIMEOUT
 from torchkeep.manifest.manifest import Extreme
 from torchkeep.storage.locate import PathLike
-from torchkeep.training.resuming import Resumed
+from torchkeep.training.resuming import Initial, Resumed
 from torchkeep.training.session import Session
 from torchkeep.training.settings import checked_settings
 from torchkeep.training.signals import DEFAULT_SIGNALS, Signals
@@ -94,20 +94,25 @@ class Checkpointer:
         self,
         source: Source | None = None,
         *,
-        initial: PathLike | CheckpointInfo | None = None,
+        initial: Initial | None = None,
         without: Iterable[str] = (),
         parts: Mapping[str, str] | None = None,
         strict: bool = True,
+        step: int | None = None,
+        epoch: int | None = None,
     ) -> Resumed:
         """Restore the newest good checkpoint; if the run has none, `initial`; otherwise start afresh.
 
         Args:
             source: "last", "best", a step or a path. It must exist, and the run rewinds to it every time.
-            initial: A checkpoint to start from while the run has none of its own. With it, `without` and `parts`
-                apply to that checkpoint alone.
+            initial: A checkpoint to start from while the run has none of its own, or a mapping from entries to the
+                checkpoints that they start from. With it, `without`, `parts`, `step` and `epoch` apply to that start
+                alone.
             without: Entries to leave alone.
             parts: For an entry, the name that it has in the file.
             strict: Whether anything that does not fit is an error. Otherwise what fits is restored, with a warning.
+            step: The steps that are completed, in place of those found in `initial` or in another tool's `source`.
+            epoch: The same for the epochs that are completed.
 
         Example:
             >>> for start in ("first", "second"):
@@ -117,7 +122,9 @@ class Checkpointer:
             first 0
             second 100
         """
-        return self._session.resume(source, initial=initial, without=without, parts=parts, strict=strict)
+        return self._session.resume(
+            source, initial=initial, without=without, parts=parts, strict=strict, step=step, epoch=epoch
+        )
 
     def save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         """Save now. It returns once the state is copied, and the write goes on behind training.

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torchkeep.catalog.lineage import Lineage
-from torchkeep.catalog.listing import CheckpointInfo, Source
+from torchkeep.catalog.listing import Source
 from torchkeep.catalog.retention import whole_number
 from torchkeep.checkpoint.restoring import Request
 from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded, wait_for_devices
@@ -28,7 +28,6 @@ from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import impose_bucket_order
 from torchkeep.state.unsaved import UnsavedWatch
-from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
 from torchkeep.tensors.late_copy import settle_those_of_this_thread
 from torchkeep.tensors.snapshot import SnapshotBuffer
@@ -36,7 +35,7 @@ from torchkeep.training import earlier_work, loader_workers, provenance, resumin
 from torchkeep.training.entries import Entries
 from torchkeep.training.metrics import BestTracker, as_numbers
 from torchkeep.training.policy import FrameworkLoop, SavePolicy
-from torchkeep.training.resuming import Resumed
+from torchkeep.training.resuming import Initial, Resumed
 from torchkeep.training.settings import Settings
 from torchkeep.training.signals import SignalRequests
 from torchkeep.training.writer import BackgroundWriter, Timing, WriteJob
@@ -101,10 +100,12 @@ class Session:
         self,
         source: Source | None = None,
         *,
-        initial: PathLike | CheckpointInfo | None = None,
+        initial: Initial | None = None,
         without: Iterable[str] = (),
         parts: Mapping[str, str] | None = None,
         strict: bool = True,
+        step: int | None = None,
+        epoch: int | None = None,
     ) -> Resumed:
         """One resume, from top to bottom."""
         self._refuse_if_closed()
@@ -135,7 +136,8 @@ class Session:
 
         # 2. Find the newest good checkpoint, match it to the live objects and verify it. Nothing live changes yet.
         with _garbage_collection_paused():
-            chosen = resuming.choose(self._locations, source, initial, request, self._settings.storage_options)
+            options = self._settings.storage_options
+            chosen = resuming.choose(self._locations, source, initial, request, options, step=step, epoch=epoch)
         if chosen is None:
             self._continue_from(None, step=0)
             return Resumed()
