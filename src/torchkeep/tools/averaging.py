@@ -15,6 +15,7 @@ from torchkeep.errors import MismatchError, NotFoundError, UsageError
 from torchkeep.names import as_names, listed
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
+from torchkeep.tensors.computed_tensors import ComputedTensor
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed
 from torchkeep.tools.destinations import ConfigSource, plan_destination
@@ -160,7 +161,7 @@ def _mean_weights(
             dtype = float_dtype
         tensors = tuple(weight_set[name] for weight_set in weight_sets)
         if tensors not in mean_of:
-            mean_of[tensors] = computed.ComputedTensor(dtype, value.shape, partial(_compute_mean, tensors, dtype))
+            mean_of[tensors] = ComputedTensor(dtype, value.shape, partial(_compute_mean, tensors, dtype))
         weights[name] = mean_of[tensors]
     return weights
 

@@ -5,8 +5,7 @@ A result is computed only when a writer gets to it, and arithmetic goes over a l
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ import torch
 from torchkeep.errors import UsageError
 from torchkeep.state.restore import plain_values
 from torchkeep.tensors import dtypes, raw
-from torchkeep.tensors.boxes import Box, Shape
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.computed_tensors import as_lazy, cast
+from torchkeep.tensors.lazy import LazyTensor
 
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
 _SLICE_ELEMENTS = 1 << 19
@@ -24,27 +23,6 @@ _MIN_BYTES_TO_TRIM = 128 << 10
 _malloc_trim = None
 if sys.platform == "linux":
     _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it
-
-
-class ComputedTensor(LazyTensor):
-    """A lazy tensor that a function computes each time that it is loaded."""
-
-    def __init__(self, dtype: torch.dtype, shape: Shape, compute: Callable[[], torch.Tensor]) -> None:
-        self.dtype = dtype
-        self.shape = shape
-        self._compute = compute
-
-    def load(self) -> torch.Tensor:
-        with raw.untracked():
-            return self._compute()
-
-    def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
-        def read() -> None:
-            tensor = self.load()
-            if into is not None:
-                into.copy_(box.of(tensor))
-
-        return [(self.nbytes, read)]
 
 
 def load_next(tensor: LazyTensor) -> torch.Tensor:
@@ -62,7 +40,7 @@ def as_writable(value: Any, label: str) -> Any:
     if not isinstance(value, LazyTensor):
         value = plain_values(value, label)
     if isinstance(value, torch.Tensor) and raw.can_fill(value):
-        return ComputedTensor(value.dtype, tuple(value.shape), value.detach)
+        return as_lazy(value)
     return value
 
 
@@ -90,16 +68,8 @@ def parse_float_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
 
 def cast_floats(weights: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     """The same weights with each float tensor cast when it is loaded. Tied tensors stay tied."""
-    cast_by_id = {
-        id(value): ComputedTensor(dtype, value.shape, partial(_load_as, value, dtype))
-        for value in weights.values()
-        if is_float_tensor(value)
-    }
+    cast_by_id = {id(value): cast(value, dtype) for value in weights.values() if is_float_tensor(value)}
     return {name: cast_by_id.get(id(value), value) for name, value in weights.items()}
-
-
-def _load_as(tensor: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.load().to(dtype)
 
 
 def flat_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

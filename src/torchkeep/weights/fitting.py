@@ -1,7 +1,7 @@
 """Fitting one set of weights to one model: where each name goes, whether that is good enough, and planning the load."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened
-from torchkeep.weights import matching
+from torchkeep.weights import matching, transformers_private
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 
 
@@ -33,6 +33,8 @@ class Match:
     adjustments: list[str]
     """Which entry was taken and how its names were changed, in a few words each."""
     notes: list[str]
+    is_translated: bool = False
+    """Whether transformers has renamed or joined some of the weights, so that their order says nothing."""
 
 
 class Overlap(NamedTuple):
@@ -74,10 +76,14 @@ class Fitting:
         adjustments += [f'without "{segment}."' for segment in _dropped_wrappers(targets)]
         targets = self._without_extras(targets, weights)
 
+        translated = self._translate(weights, targets)
+        if translated is not None:
+            weights, targets = translated
+            adjustments.append(matching.AS_TRANSFORMERS_READS)
         convention = matching.convention_of(self._model, self.live, set(targets.values()))
         if convention is not None:
             conventional = convention.apply(targets)
-            if conventional != targets:
+            if conventional != targets and convention.note not in adjustments:
                 adjustments.append(convention.note)
             targets = conventional
         targets = {name: target for name, target in targets.items() if self._selects(target)}
@@ -90,17 +96,31 @@ class Fitting:
                 return True
             if weights.is_subset or name.endswith("num_batches_tracked"):
                 return False
+            if transformers_private.is_left_out_of_files(self._model, name):
+                return False
             return convention is None or convention.expects(name)
 
         notes = [f"no name in the file starts with {prefix!r}, which rename= lists" for prefix in unused_prefixes]
         if weights.is_subset:
             notes.append("the file holds a subset of a model, and the rest is as it was")
-        return Match(weights, targets, expects, adjustments, notes)
+        return Match(weights, targets, expects, adjustments, notes, is_translated=translated is not None)
+
+    def _translate(self, weights: Weights, targets: dict[str, str]) -> tuple[Weights, dict[str, str]] | None:
+        """Return the weights and their targets as transformers loads them, or `None` if that changes nothing."""
+        values = {target: weights.values[name] for name, target in targets.items()}
+        if not transformers_private.is_transformers_model(self._model) or len(values) < len(targets):
+            return None
+        translation = transformers_private.from_file(self._model, self.live, values)
+        new_targets = {name: translation.renamed[old] for name, old in targets.items() if old in translation.renamed}
+        if new_targets == targets:
+            return None
+        new_targets |= {name: name for name in translation.computed}
+        return replace(weights, values=weights.values | translation.computed), new_targets
 
     def overlap(self, weights: Weights) -> Overlap:
         """Count what the weights and the model have in common."""
-        targets = self.match(weights).targets
-        saved = {target: weights.values[name] for name, target in targets.items() if target in self.live}
+        match = self.match(weights)
+        saved = {target: match.weights.values[name] for name, target in match.targets.items() if target in self.live}
         right_shape = [name for name, value in saved.items() if _shape_of(self.live[name]) in (None, _shape_of(value))]
         return Overlap(len(saved), len(right_shape))
 
@@ -110,6 +130,8 @@ class Fitting:
 
     def has_another_order(self, match: Match, file_keeps_order: bool) -> bool:
         """Tell whether the model declares its names in another order than the one that was saved."""
+        if match.is_translated:
+            return False
         in_file = self.names_in_common(match)
         if not file_keeps_order and in_file == sorted(in_file):  # the format may have sorted them
             return False
@@ -158,8 +180,8 @@ class Fitting:
         """Return a whole `rename` that would fill more of the model, going by names and shapes. It may be empty."""
         if callable(self._rename):
             return {}
-        weights = match.weights
-        unfiltered = Fitting(self._model, self._rename).match(weights).targets
+        unfiltered_match = Fitting(self._model, self._rename).match(match.weights)
+        weights, unfiltered = unfiltered_match.weights, unfiltered_match.targets
         plain_names = matching.unwrapped({name: name for name in unfiltered}, self.live)
         spare = {
             plain_names[name]: weights.values[name] for name, target in unfiltered.items() if target not in self.live

@@ -14,17 +14,18 @@ from torch import nn
 from torchkeep.errors import UsageError
 from torchkeep.names import has_prefix
 from torchkeep.state.wrappers import WRAPPERS
+from torchkeep.weights import transformers_private
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 Segments = tuple[str, ...]
 Shapes = Mapping[str, tuple[int, ...]]
 
+AS_TRANSFORMERS_READS = "named as transformers reads them"
+
 _MOST_SEGMENTS = 64
 _MOST_ALIKE = 32
 """An ending that more of the model's names share, with the same shape, says nothing about where a name belongs."""
 _MOST_SUGGESTED = 6
-_NO_LONGER_STORED = re.compile(r"(^|\.)(position_ids|inv_freq|masked_bias)$")
-"""Buffers that only older files of transformers have."""
 
 
 def targets(
@@ -137,7 +138,7 @@ def convention_of(model: nn.Module, model_names: Collection[str], given: Collect
     adapter = _adapter_convention(model, model_names, given)
     if adapter is not None:
         return adapter
-    if any(base.__module__.startswith("transformers.") for base in type(model).__mro__):
+    if transformers_private.is_transformers_model(model):
         return _transformers_convention(model, model_names, given)
     return None
 
@@ -164,8 +165,6 @@ def _adapter_convention(model: nn.Module, model_names: Collection[str], given: C
 def _transformers_convention(model: nn.Module, model_names: Collection[str], given: Collection[str]) -> Convention:
     """A model with a head has its base model under a prefix, which a file may have or lack. Old files differ more."""
     base = str(getattr(model, "base_model_prefix", ""))
-    ignored = [re.compile(pattern) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()]
-    ignored.append(_NO_LONGER_STORED)
     model_has_base = bool(base) and any(has_prefix(name, base) for name in model_names)
     file_has_base = bool(base) and any(has_prefix(name, base) for name in given)
 
@@ -182,11 +181,11 @@ def _transformers_convention(model: nn.Module, model_names: Collection[str], giv
             name = f"{base}.{name}"
         elif file_has_base and not model_has_base:
             name = name.removeprefix(f"{base}.")
-        if name not in model_names and any(pattern.search(name) for pattern in ignored):
+        if name not in model_names and transformers_private.may_be_unexpected(model, name):
             return None
         return name
 
-    return Convention(target, expects=lambda name: True, note="named as transformers reads them")
+    return Convention(target, expects=lambda name: True, note=AS_TRANSFORMERS_READS)
 
 
 class _Move(NamedTuple):
