@@ -54,6 +54,12 @@ def in_new_process(function, *args, **kwargs):
     return Child(function, *args, **kwargs).result()
 
 
+def fork_from_here():
+    """Make this child's own children copies of it, so that what it has imported costs them nothing."""
+    global _CONTEXT
+    _CONTEXT = multiprocessing.get_context("fork")
+
+
 def _answer(pipe, call):
     import random
 

@@ -6,6 +6,8 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -15,6 +17,8 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 _warnings_log = logging.getLogger("torchkeep.warnings")
 _warnings_log.propagate = False
 _warnings_log.addHandler(logging.NullHandler())
+
+_advice: ContextVar[Mapping[str, str] | None] = ContextVar("advice", default=None)
 
 
 def printable(text: str) -> str:
@@ -179,9 +183,30 @@ def warn_inexact(message: str) -> None:
 
 def warn(message: str, category: type[TorchkeepWarning] = TorchkeepWarning) -> None:
     """Issue a warning that points at the user's line."""
+    message = _reworded(message, _advice.get() or {})
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     _warnings_log.warning("%s", printable(message))
     warnings.warn(printable(message), category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def advice_reworded(advice: Mapping[str, str]) -> Iterator[None]:
+    """Replace each key by its value in the block's errors and warnings, for a framework's user who has no `resume`."""
+    token = _advice.set(advice)
+    try:
+        yield
+    except TorchkeepError as error:
+        if error.args and isinstance(error.args[0], str):
+            error.args = (_reworded(error.args[0], advice), *error.args[1:])
+        raise
+    finally:
+        _advice.reset(token)
+
+
+def _reworded(message: str, advice: Mapping[str, str]) -> str:
+    for general, particular in advice.items():
+        message = message.replace(general, particular)
+    return message

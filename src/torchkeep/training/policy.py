@@ -1,7 +1,7 @@
 """Whether a save is due."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -18,6 +18,8 @@ class FrameworkLoop:
     """
 
     every_n_epochs: int = 1
+    before_save: Callable[[], None] | None = None
+    """Called on every rank as a save begins. All of them have returned from it before any state is read."""
 
 
 class SavePolicy:

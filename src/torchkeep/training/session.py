@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from types import TracebackType
@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import Source
 from torchkeep.catalog.retention import whole_number
-from torchkeep.checkpoint.restoring import Request
+from torchkeep.checkpoint.restoring import Prepared, Request
 from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded, wait_for_devices
 from torchkeep.distributed.communicator import ranks_of
 from torchkeep.distributed.ranks import Ranks
@@ -27,6 +27,7 @@ from torchkeep.names import as_names
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import impose_bucket_order
+from torchkeep.state.selections import Attributes
 from torchkeep.state.unsaved import UnsavedWatch
 from torchkeep.storage.store import Store
 from torchkeep.tensors.late_copy import settle_those_of_this_thread
@@ -64,10 +65,22 @@ class Session:
     """Resumes and saves one state. `Checkpointer` documents the methods that it passes on.
 
     Every rank makes the same calls. Where a step is inside `together`, an error on any rank is raised on all.
+
+    Args:
+        watched: Made by `attributes()`, for objects of which a framework saves some attributes in an entry of its own.
+            A change to any other attribute of theirs is reported.
     """
 
-    def __init__(self, settings: Settings, state: Mapping[str, Any], framework: FrameworkLoop | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        state: Mapping[str, Any],
+        framework: FrameworkLoop | None = None,
+        watched: Mapping[str, Attributes] | None = None,
+    ) -> None:
         self._settings = settings
+        self._before_save = framework.before_save if framework else None
+        self._watched = watched or {}
         self._locations = settings.locations()
         self._entries = Entries(state, settings.rules)
         self._environment = provenance.environment()
@@ -85,7 +98,7 @@ class Session:
         self._process, self._lock = os.getpid(), threading.RLock()
 
         with _garbage_collection_paused():
-            self._unsaved = UnsavedWatch(self._entries.now())
+            self._unsaved = UnsavedWatch(self._with_watched(self._entries.now()))
         if settings.observer is not None:
             settings.observer.opened(state)
         _warn_if_unwritable(store for store in self._locations.writable if store.local_path is not None)
@@ -164,6 +177,39 @@ class Session:
         return Resumed(chosen.step, epoch, metrics, chosen.plan.report, chosen.path)
 
     @_one_call_at_a_time
+    def has_checkpoints(self) -> bool:
+        """Whether any of the run's places holds one, sound or not."""
+
+        def look() -> bool:
+            self._locations.look()
+            self._locations.look_at_mirror()
+            return self._locations.listing_with_mirror.has_checkpoints
+
+        self._writer.wait_for_other_sessions()
+        return self._ranks.connect().ask_rank_0("resuming", look)
+
+    @_one_call_at_a_time
+    def restore_only(self, names: Collection[str], source: Source | None, strict: bool) -> Prepared:
+        """Restore some entries from the checkpoint that `resume(source)` would try first. The run stays where it is."""
+        communicator = self._ranks.connect()
+        with communicator.together("resuming"):
+            self.wait()
+            entries = self._entries.now()
+            others = [name for name in entries if name not in names]
+            request = Request(entries, others, {}, strict, self._entries.gradients, communicator, self._ranks.rank)
+        which = "last" if source is None else source
+        chosen = resuming.choose(self._locations, which, None, request, self._settings.storage_options)
+        assert chosen is not None  # only a resume without a source may start afresh
+        with communicator.together("loading a checkpoint"):
+            chosen.plan.apply()
+        return chosen
+
+    @_one_call_at_a_time
+    def start_at(self, step: int) -> None:
+        """Begin a run that `has_checkpoints` found empty, for a caller who has loaded the state from elsewhere."""
+        self._continue_from(None, step)
+
+    @_one_call_at_a_time
     def continue_without_loading(self) -> None:
         """Go on from the newest checkpoint, for a caller whose state is known to be that checkpoint's."""
         self._ranks.connect()
@@ -219,6 +265,9 @@ class Session:
         with self._signals.saving(), _garbage_collection_paused():
             # 1. Let the previous write finish, and turn the live objects into JSON and named tensors.
             self._ranks.drop_open_vote()
+            if self._before_save is not None:
+                with communicator.together("preparing a save"):
+                    self._before_save()
             with communicator.together("saving"):
                 self.wait()
                 self._writer.wait_for_other_sessions()
@@ -228,7 +277,7 @@ class Session:
                 self._check_may_save(step, entries)
                 captured = capture(entries, self._entries.gradients, self._entries.per_rank())
                 wait_for_devices(captured)
-                self._unsaved.warn_of_losses(entries, captured)
+                self._unsaved.warn_of_losses(self._with_watched(entries), captured)
                 self._entries.warn_of_recurrent_dropout()
             self._has_begun = True
 
@@ -335,6 +384,9 @@ class Session:
         contents.late_copy = self._buffer.late_copy
         return is_copied
 
+    def _with_watched(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        return {**entries, **self._watched}
+
     def _take_over_after_fork(self) -> None:
         """The parent's threads do not exist here, so nothing may wait for them."""
         self._process, self._lock = os.getpid(), threading.RLock()
@@ -361,7 +413,7 @@ class Session:
         self._best.continue_from(parent, [checkpoint.manifest for checkpoint in best_checkpoints])
         self.policy.count_from(step)
         with _garbage_collection_paused():
-            self._unsaved.start_afresh(self._entries.now())
+            self._unsaved.start_afresh(self._with_watched(self._entries.now()))
         self._has_begun = True
         self._prepare_buffer()
 

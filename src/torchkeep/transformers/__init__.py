@@ -1,0 +1,12 @@
+"""torchkeep for Hugging Face's `Trainer` and its subclasses.
+
+- `attaching` is the public face, and refuses what cannot work. `trainer_settings` follows the `TrainingArguments`.
+- `train_call` is one call of `train()`: the resume, and each place at which a save is offered.
+- `trainer_entries` says what is stored, and `draft_folder` holds the files that subclasses and callbacks write.
+- `stock_checkpoints` finds where a run that began without torchkeep goes on.
+- `trainer_private` has every use of the Trainer's private parts.
+"""
+
+from torchkeep.transformers.attaching import attach
+
+__all__ = ["attach"]

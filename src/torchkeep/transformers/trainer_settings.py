@@ -1,0 +1,59 @@
+"""What `TrainingArguments` say about saving, as the settings of a session."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules
+from torchkeep.storage.locate import PathLike
+from torchkeep.training.settings import Settings, checked_settings
+
+_ALL = Last(1_000_000)
+"""Stands for no limit beside a `Best` rule, since `keep=None` can have no other rule with it."""
+
+_NOT_ABOUT_TRAINING = re.compile(
+    r"_dir$|^(log|save|hub|push|report|resume|restore|run_name|project|trackio|ddp|do)(_|$)|^logging|local_rank|tqdm"
+)
+"""The arguments that may differ from one start or rank to the next, and so are not part of the stored config."""
+
+_LOAD_WHAT_FITS = "pass strict=False to attach()"
+ADVICE = {
+    "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone.": (
+        f"Build the model and the Trainer as they were, or {_LOAD_WHAT_FITS} to restore what fits."
+    ),
+    "or pass strict=False.": f"or {_LOAD_WHAT_FITS}.",
+    "Map entries with parts={...}.": "Use a new output_dir, and take the weights with torchkeep.load_weights().",
+    "Name it in `without=` to start the data afresh.": "Use a new output_dir, and torchkeep.load_weights().",
+    'set it after resume(), or pass without=["scheduler"].': "use a new output_dir, and torchkeep.load_weights().",
+    "pass another to resume()": "pass another as resume_from_checkpoint",
+    "take what one of them has with resume(step, strict=False)": "start a new run from torchkeep.load_weights()",
+    "call resume() with no source": "leave resume_from_checkpoint out",
+    "call resume(": "call train(",
+    "with resume(initial=": "with train(resume_from_checkpoint=",
+    "Add this to the state: ": "Add this to the dict that attach() takes as state=: ",
+}
+"""The advice that the user of a `Checkpointer` gets, and what the user of a Trainer does instead."""
+
+
+def settings_for(args: Any, directory: PathLike | None, options: Mapping[str, Any]) -> Settings:
+    """`options` are those of `checked_settings`, and win over the arguments."""
+    config = {name: value for name, value in args.to_dict().items() if not _NOT_ABOUT_TRAINING.search(name)}
+    options = {"config": config, **options, "keep": _rules(args, options)}
+    return checked_settings(args.output_dir if directory is None else directory, **options)
+
+
+def saves_at_all(args: Any, every: object) -> bool:
+    """Without a strategy or `every`, only a signal or a rule of the user's makes a save."""
+    return args.save_strategy != "no" or every is not None
+
+
+def _rules(args: Any, options: Mapping[str, Any]) -> tuple[Rule, ...] | None:
+    rules = as_rules(options["keep"])
+    if rules is None and (args.save_total_limit or 0) > 0:
+        rules = (Last(args.save_total_limit),)
+    if args.metric_for_best_model is None or not saves_at_all(args, options["every"]):
+        return rules
+    metric = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+    if any(rule.metric == metric for rule in best_rules(rules)):
+        return rules
+    return (Best(metric, mode="max" if args.greater_is_better else "min"), *(rules or (_ALL,)))

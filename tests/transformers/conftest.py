@@ -1,0 +1,18 @@
+import gc
+import os
+from unittest import mock
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """A Trainer leaves its settings in environment variables and in Accelerate's global state."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    gc.freeze()  # each train() collects garbage, which takes longer than the training if it has to walk all imports
+    with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
+        yield
+    gc.unfreeze()
+    AcceleratorState._reset_state(reset_partial_state=True)  # noqa: SLF001
+    GradientState._reset_state()  # noqa: SLF001
