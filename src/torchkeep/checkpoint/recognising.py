@@ -5,22 +5,24 @@ live module is decided in `weights.selecting`.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchkeep.errors import MismatchError
+from torchkeep.foreign import nesting
 from torchkeep.loader.resumable import ResumableLoader
 from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
 from torchkeep.state import live
 from torchkeep.state.handlers.scheduler import scheduled_by
-from torchkeep.tree import Saved, dotted
+from torchkeep.tree import Saved
 from torchkeep.weights import finding
+from torchkeep.weights.finding import Weights
 
 _ROLES_WITH_A_FORM = ("optimizer", "scaler", "scheduler")
 """The roles whose state can be told by its keys."""
 _SCHEDULER_NAME = re.compile(r"(lr_?)?sched(uler?)?(_state(_dict)?)?")
-_NOT_MODELS = ("callbacks", "metrics", "trainer_state")
+_NOT_MODELS = re.compile(r"callbacks|(\w+_)?metrics|trainer_state|(\w+_)?(rng|random)(_\w+)?")
 
 
 class FilePart(NamedTuple):
@@ -29,22 +31,20 @@ class FilePart(NamedTuple):
     path: str
     role: str
     state: Any
+    left_out: Sequence[str] = ()
+    """The names that lie in it and are no part of that state, such as an epoch beside a model's weights."""
 
 
 def restorable_parts(tree: Any) -> dict[str, FilePart]:
     """Return the file's models and other state, models first, under the names that a script would give them."""
+    places = {path: as_state(node) for path, node in nesting.places(tree).items()}
     others: dict[str, FilePart] = {}
-    for path, node in _places(tree).items():
-        if any(has_prefix(path, taken) for taken in others):
-            continue
-        state = as_state(node)
-        roles = [role for role in _ROLES_WITH_A_FORM if _is_state_of(role, path, state)]
-        if roles:
-            others[path] = FilePart(path, roles[0], state)
+    for role in _ROLES_WITH_A_FORM:
+        others |= {path: FilePart(path, role, places[path]) for path in _paths_by_form(places, role, list(others))}
     models = [
-        FilePart(weights.path, "model", Saved("module", "", weights.state_dict()))
+        _model_part(weights)
         for weights in finding.outermost(finding.candidates(tree))
-        if weights.path not in others and weights.path not in _NOT_MODELS
+        if weights.path not in others and not _NOT_MODELS.fullmatch(weights.path.rpartition(".")[2])
     ]
     parts = [*models, *others.values()]
     named: dict[str, FilePart] = {}
@@ -56,9 +56,19 @@ def restorable_parts(tree: Any) -> dict[str, FilePart]:
     return named
 
 
+def _model_part(weights: Weights) -> FilePart:
+    state = weights.state_dict()
+    kept = set(map(id, state.values()))
+    left_out = [name for name, value in weights.values.items() if name in weights.extras and id(value) not in kept]
+    return FilePart(weights.path, "model", Saved("module", "", state), left_out)
+
+
 def _entry_name(part: FilePart, parts: list[FilePart]) -> str:
     """Turn "model_state_dict" into "model", and "optimizer_states.0" into "optimizer" if there is only one."""
     name = re.sub(r"(^|_)state(_dict)?$", "", part.path)
+    if part.role == "model":
+        group, _, own_name = name.rpartition(".")
+        name = own_name if nesting.is_group(group) else name
     is_alone_in_role = all(other is part or other.role != part.role for other in parts)
     if not name or ("." in name and is_alone_in_role):
         return part.role
@@ -73,7 +83,7 @@ def paths_of_entries(
     An entry takes the path that `parts` gives for it, or else the one with its name, or else the only one that has
     the form of its role. Entries that are not wanted take part too, so that their state goes to no other entry.
     """
-    places = _places(tree)
+    places = nesting.places(tree)
     roles = {name: _role_of(value) for name, value in entries.items()}
     paths = {}
     for name, role in roles.items():
@@ -103,6 +113,34 @@ def paths_of_entries(
     return {name: path for name, path in paths.items() if name in wanted}
 
 
+def path_called(tree: Any, name: str) -> str | None:
+    """Return the path that spells an entry's name, if there is one."""
+    return _path_by_name(nesting.places(tree), name, role=None)
+
+
+def has_state_for(tree: Any, name: str, value: object, parts: Mapping[str, str]) -> bool:
+    """Tell whether the file has anything that `paths_of_entries` might give to this entry."""
+    if name in parts:
+        return not finding.lookup(tree, parts[name]).rest
+    places, role = nesting.places(tree), _role_of(value)
+    has_its_form = role in _ROLES_WITH_A_FORM and bool(_paths_by_form(places, role, []))
+    return has_its_form or _path_by_name(places, name, role) is not None
+
+
+def is_bare_state_of(tree: Any, value: Any) -> bool:
+    """Tell whether a whole file could be what was saved of this value, as by `torch.save(value.state_dict(), ...)`."""
+    if isinstance(value, ResumableLoader):
+        return False
+    if not isinstance(tree, dict):
+        return True
+    state = live.items_of(value)
+    if live.kind_of(value) == "object":
+        state = live.items_of(value.state_dict())
+    if not state:  # an empty container takes anything but a checkpoint
+        return isinstance(value, dict) and not restorable_parts(tree)
+    return 2 * len(tree.keys() & state.keys()) > len(tree)
+
+
 def as_state(node: Any) -> Any:
     """Return the `state_dict` of a scheduler that was pickled whole. Any other node is returned as it is."""
     if not isinstance(node, Record) or "last_epoch" not in node.fields:
@@ -111,19 +149,6 @@ def as_state(node: Any) -> Any:
     if isinstance(state.get("lr_lambdas"), list):  # a `state_dict` has None for each plain function
         state["lr_lambdas"] = [None] * len(state["lr_lambdas"])
     return state
-
-
-def _places(tree: Any) -> dict[str, Any]:
-    """Return, by path, the nodes where state is looked for: the whole, its members, and the dicts inside those."""
-    places = {"": tree}
-    for key, member in finding.members(tree).items():
-        if not isinstance(key, str | int):
-            continue
-        places[str(key)] = member
-        for inner_key, inner in finding.members(member).items():
-            if isinstance(inner_key, str | int) and isinstance(inner, dict):
-                places[dotted(str(key), str(inner_key))] = inner
-    return {path: node for path, node in places.items() if node is not None}
 
 
 def _path_by_name(places: Mapping[str, Any], name: str, role: str | None) -> str | None:
@@ -144,7 +169,8 @@ def _paths_by_form(places: Mapping[str, Any], role: str, taken_paths: list[str])
     for path, node in places.items():
         if _is_state_of(role, path, node) and not any(has_prefix(path, taken) for taken in [*taken_paths, *paths]):
             paths.append(path)
-    return paths
+    # One that lies deep in a file with another near its top is a callback's, such as the scheduler of Lightning's SWA.
+    return [path for path in paths if path.count(".") < 2] or paths
 
 
 def _is_state_of(role: str, path: str, node: Any) -> bool:
@@ -156,7 +182,10 @@ def _has_form_of(role: str, path: str, keys: Collection[Any]) -> bool:
         return "param_groups" in keys
     if role == "scaler":
         return "scale" in keys and "growth_factor" in keys
-    return "last_epoch" in keys or _SCHEDULER_NAME.fullmatch(path) is not None
+    group, _, name = path.rpartition(".")
+    if "last_epoch" in keys:
+        return not nesting.is_group(path) or "base_lrs" in keys  # or else it is the script's own count
+    return nesting.is_group(group) and _SCHEDULER_NAME.fullmatch(name) is not None
 
 
 def _role_of(value: object) -> str | None:

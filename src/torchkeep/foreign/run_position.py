@@ -1,13 +1,16 @@
-"""Works out how far another tool's run had got, from what its checkpoints hold or are called."""
+"""Works out how far another tool's run had got, from what a checkpoint holds or is called.
 
-import re
-from collections.abc import Mapping
+A counter in a file is read by a convention: a step counts what is done, and a plain "epoch" is the last one finished,
+from 0. Scripts differ on both. So where a scheduler's or an optimizer's own count shows otherwise, that is believed.
+"""
+
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
-from torchkeep.foreign import formats
-from torchkeep.storage.store import Store
+from torchkeep.foreign import nesting, series_names
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import children, dotted
 
 STEP_KEYS = (
     "global_step",
@@ -26,27 +29,12 @@ STEP_KEYS = (
 _COMPLETED_EPOCHS_KEYS = ("epochs_completed", "completed_epochs", "next_epoch", "start_epoch")
 _LAST_EPOCH_KEYS = ("epoch", "current_epoch", "cur_epoch", "last_epoch")
 EPOCH_KEYS = (*_COMPLETED_EPOCHS_KEYS, *_LAST_EPOCH_KEYS)
-_NESTING_KEYS = ("trainer_state", "train", "meta", "state", "extra_state")
-"""The keys under which tools keep a dict with their counters."""
+_COUNTER_KEYS = ("meta", "progress", "counters", "timestamp", "Timestamp")
+"""The keys under which tools keep a dict with their counters, at the top or in a group."""
+_SCHEDULER_KEYS = frozenset({"base_lrs", "_last_lr", "_step_count", "num_bad_epochs", "_schedulers"})
+"""A dict that has one of these beside "last_epoch" is a scheduler's state, and not the script's own counters."""
+_STATES_READ = 16
 _COUNT_LIMIT = 1 << 62
-_UNKNOWN = -1
-
-_STEP_IN_NAME = re.compile(
-    r"(?:(?<![a-z])(?:steps?|iter(?:ation)?)[-_=]?|checkpoint-)(?P<number>\d{1,15})(?P<thousands>k(?![a-z]))?",
-    re.IGNORECASE,
-)
-# With fewer than four digits, the number may be an epoch's, or tell one of several models.
-_NUMBERED_FILE = re.compile(
-    r"(?:model|checkpoint|ckpt|snapshot)[-_](?P<number>\d{4,15}|\d+(?=k))(?P<thousands>k)?\.[a-z.]+", re.IGNORECASE
-)
-_EPOCH_IN_NAME = re.compile(r"(?:(?<![a-z])ep(?:och)?[-_=]?|_(?:last|best)_[-\d.]+_)(?P<number>\d{1,9})", re.IGNORECASE)
-_NUMBERED_FOLDER = re.compile(r"checkpoint_(?P<number>\d{1,15})")
-_CALLED_LAST = re.compile(r"(?<![a-z])(last|latest)(?![a-z])", re.IGNORECASE)
-COMPANION = re.compile(r"(?<![a-z])(ema|swa|optim(izer)?|sched(uler)?)(?![a-z])", re.IGNORECASE)
-"""Finds the word that marks a file as saved beside a checkpoint, such as its optimizer or its averaged weights."""
-_CHECKPOINT_FILE = re.compile(r".+\.(pt|pth|ckpt|pkl|th|bin|safetensors|pth\.tar)", re.IGNORECASE)
-_CHECKPOINT_FOLDER = re.compile(r"(checkpoint[-_]|global_step|iter_|step[-_]?|epoch[-_]?)\d+")
-_SERIES_FOLDERS = ("ckpt", "checkpoints")
 
 
 class Count(NamedTuple):
@@ -55,138 +43,155 @@ class Count(NamedTuple):
     value: int
     origin: str
     """Where it was found, in words for a message."""
+    as_written: "Count | None" = None
+    """The count that the file gives, if evidence has corrected that."""
 
 
-def step_of(tree: Any, name: str) -> Count | None:
-    """Find a checkpoint's step in its contents or, failing that, in its name."""
-    for prefix, counters in _dicts_with_counters(tree).items():
-        for key in STEP_KEYS:
-            step = _as_counter(counters.get(key))
-            if step is not None:
-                return Count(int(step), f'"{prefix}{key}"')
-    step = _step_in_name(name)
-    if step is None:
+class Position(NamedTuple):
+    """What a checkpoint had completed."""
+
+    step: Count | None
+    epoch: Count | None
+    updates: int | None = None
+    """How many steps its optimizer has counted."""
+    written: tuple[int | None, int | None] = (None, None)
+    """The step and the epoch as its contents have them. The files of one save agree on these."""
+
+
+class _Epoch(NamedTuple):
+    number: int
+    origin: str
+    counts_completed: bool
+    """Whether the number is known to be that of the completed epochs."""
+
+
+class _Evidence(NamedTuple):
+    """The counts that torch keeps by itself, whatever the script's convention."""
+
+    schedulers: list[int]
+    updates: int | None
+
+
+def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_epoch: int | None = None) -> Position:
+    """Find a checkpoint's position in its contents or, failing that, in its name.
+
+    Args:
+        beside: The trees of other files of the same save, which may hold its scheduler or its optimizer.
+        batches_per_epoch: The length of the live loader, if that is known.
+    """
+    places = nesting.places(tree)
+    evidence = _evidence_in([*places.values(), *(node for other in beside for node in nesting.places(other).values())])
+    counters = _dicts_with_counters(places)
+    step, epoch = _written_step(counters), _written_epoch(counters)
+    written = (step.value if step else None, epoch.number if epoch else None)
+
+    step_in_name, epoch_in_name = series_names.step_in(name), series_names.epoch_in(name)
+    if step is None and step_in_name is not None:
+        step = Count(step_in_name, "the name")
+    if epoch is None and epoch_in_name is not None:
+        epoch = _Epoch(epoch_in_name, "the name", counts_completed=False)
+
+    step = _corrected_step(step, evidence) if step else _step_by_scheduler(evidence, epoch)
+    if epoch is None:
+        return Position(step, None, evidence.updates, written)
+    steps = step.value if step else evidence.updates
+    return Position(step, _completed_epochs(epoch, evidence, steps, batches_per_epoch), evidence.updates, written)
+
+
+def _evidence_in(nodes: Iterable[Any]) -> _Evidence:
+    schedulers, updates = [], []
+    for inside in map(children, nodes):
+        if "param_groups" in inside:
+            # A parameter that had no gradient at some steps has a lower count, but one of the first few will not be.
+            states = list(children(inside.get("state")).values())
+            updates += [_as_counter(children(state).get("step")) for state in states[:_STATES_READ]]
+        elif "last_epoch" in inside and not _SCHEDULER_KEYS.isdisjoint(inside):
+            schedulers.append(_as_counter(inside["last_epoch"]))
+    return _Evidence(
+        schedulers=[int(count) for count in schedulers if count is not None],
+        updates=max((int(count) for count in updates if count is not None), default=None),
+    )
+
+
+def _corrected_step(step: Count, evidence: _Evidence) -> Count:
+    """Add one to a step that is the index of the last one taken."""
+    counts = {evidence.updates, *evidence.schedulers}
+    if step.value in counts or step.value + 1 not in counts:
+        return step
+    witness = "optimizer" if evidence.updates == step.value + 1 else "scheduler"
+    origin = f"the {witness}'s count, which shows that the {step.value} in {step.origin} is counted from 0"
+    return Count(step.value + 1, origin, as_written=step)
+
+
+def _step_by_scheduler(evidence: _Evidence, epoch: _Epoch | None) -> Count | None:
+    """Take a scheduler's count for the step, unless the rest of the file shows that it counts something else."""
+    count = max(evidence.schedulers, default=0)
+    if not count or (epoch is not None and count <= epoch.number + 1):
         return None
-    return Count(step, "the name")
-
-
-def epoch_of(tree: Any, name: str) -> Count | None:
-    """Find how many epochs a checkpoint had completed, in its contents or, failing that, in its name."""
-    for prefix, counters in _dicts_with_counters(tree).items():
-        completed = _completed_epochs(counters, prefix)
-        if completed is not None:
-            return completed
-    match = _EPOCH_IN_NAME.search(name)
-    if not match:
+    # A scaler makes the optimizer skip a few steps. A scheduler that each of several ranks advances runs far ahead.
+    if evidence.updates is not None and not count / 2 < evidence.updates <= count:
         return None
-    return _completed_after(int(match["number"]), "the name")
+    return Count(count, "the scheduler's count")
 
 
-def find_series(store: Store) -> Store | None:
-    """Return the folder that holds another tool's checkpoints: this one, or its `ckpt` or `checkpoints` subfolder."""
-    if others_checkpoints(store):
-        return store
-    for name in store.names():
-        if name in _SERIES_FOLDERS and not store.is_file(name) and others_checkpoints(store.at(name)):
-            return store.at(name)
-    return None
+def _completed_epochs(epoch: _Epoch, evidence: _Evidence, steps: int | None, batches_per_epoch: int | None) -> Count:
+    number, origin, counts_completed = epoch
+    if counts_completed:
+        return Count(number, origin)
+    if number + 1 in evidence.schedulers:
+        return Count(number + 1, f"the scheduler's count, by which the {number} in {origin} is counted from 0")
+    if number in evidence.schedulers:
+        return Count(number, f"{origin}, which the scheduler's count shows to be the number finished")
+    if number and batches_per_epoch and steps == number * batches_per_epoch:
+        return Count(number, f"{origin}, which {steps} steps of this loader show to be the number finished")
+    return Count(number + 1, f"{origin}, taking {number} as the last one finished, counted from 0")
 
 
-def others_checkpoints(store: Store) -> list[str]:
-    """List the names in a folder that look like another tool's checkpoints. The one to continue from comes last."""
-    names = [name for name in store.names() if _CHECKPOINT_FILE.fullmatch(name) or _CHECKPOINT_FOLDER.fullmatch(name)]
-
-    def suitability(name: str) -> tuple[Any, ...]:
-        is_whole_checkpoint = not COMPANION.search(name)
-        is_regular_save = "best" not in name
-        return is_whole_checkpoint, is_regular_save, _position_in_name(name), name
-
-    return sorted(names, key=suitability)
-
-
-def latest_of_series(store: Store) -> str | None:
-    """Return the name of a folder's furthest checkpoint, or `None` if it holds no series, as with the parts of one."""
-    numbered = []
-    called_last = []
-    for name in others_checkpoints(store):
-        if _position_in_name(name) != (_UNKNOWN, _UNKNOWN):
-            numbered.append(name)
-        elif _CALLED_LAST.search(name) and not COMPANION.search(name):
-            called_last.append(name)
-    candidates = numbered[-1:] + called_last
-    if not candidates:
-        return None
-    if len(candidates) == 1:
-        return candidates[0]
-    # `last.ckpt` has no number in its name. It may be ahead of the numbered ones or stale, so the contents decide.
-    return max(candidates, key=lambda name: _position_in_contents(store, name))
-
-
-def _position_in_name(name: str) -> tuple[int, int]:
-    """Return the epoch and the step that a name gives, as a sort key."""
-    epoch = _UNKNOWN
-    match = _EPOCH_IN_NAME.search(name) or _NUMBERED_FOLDER.fullmatch(name)
-    if match:
-        epoch = int(match["number"])
-    step = _step_in_name(name)
-    if step is None:
-        step = _UNKNOWN
-    return epoch, step
-
-
-def _position_in_contents(store: Store, name: str) -> tuple[int, int]:
-    """Read a checkpoint, and return its step and its epoch as a sort key."""
-    tree = formats.parse(store.at(name)).tree
-    unknown = Count(_UNKNOWN, origin="")
-    step = step_of(tree, name) or unknown
-    epoch = epoch_of(tree, name) or unknown
-    return step.value, epoch.value
-
-
-def _step_in_name(name: str) -> int | None:
-    match = _STEP_IN_NAME.search(name) or _NUMBERED_FILE.fullmatch(name)
-    if not match:
-        return None
-    if match["thousands"]:
-        return int(match["number"]) * 1000
-    return int(match["number"])
-
-
-def _dicts_with_counters(tree: Any) -> dict[str, Mapping[Any, Any]]:
-    """Return the dicts in which a step or an epoch may be kept, by the prefix that their keys get in a message."""
-    if not isinstance(tree, Mapping):
-        return {}
-    is_weights = any("." in str(key) and isinstance(value, LazyTensor) for key, value in tree.items())
-    if is_weights:  # A tensor called "step" among weights is a buffer, not the run's step.
-        tree = {key: value for key, value in tree.items() if not isinstance(value, LazyTensor)}
-    dicts = {"": tree}
-    for key in _NESTING_KEYS:
-        if isinstance(tree.get(key), Mapping):
-            dicts[f"{key}."] = tree[key]
+def _dicts_with_counters(places: Mapping[str, Any]) -> dict[str, Mapping[Any, Any]]:
+    """Return the dicts in which a step or an epoch may be kept, by their paths."""
+    dicts = {}
+    for path, node in places.items():
+        groups = [key for key in path.split(".") if key not in _COUNTER_KEYS]
+        if not isinstance(node, Mapping) or not nesting.is_group(".".join(groups)):
+            continue
+        is_weights = any("." in str(key) and isinstance(value, LazyTensor) for key, value in node.items())
+        if is_weights:  # A tensor called "step" among weights is a buffer, not the run's step.
+            node = {key: value for key, value in node.items() if not isinstance(value, LazyTensor)}
+        dicts[path] = node
     return dicts
 
 
-def _completed_epochs(counters: Mapping[Any, Any], prefix: str) -> Count | None:
-    epoch = _as_counter(counters.get("epoch"))
-    if epoch is not None and prefix in ("trainer_state.", "meta."):
-        # Trainer and OpenMMLab count the epochs that are done. Trainer's is a float, which may fall just short.
-        return Count(int(epoch + 1e-9), f'"{prefix}epoch"')
-    if epoch is not None and "loops" in counters:
-        completed = _lightning_completed_epochs(counters["loops"])
-        if completed is not None:
-            return Count(completed, "Lightning's progress")
-    for key in EPOCH_KEYS:
-        epoch = _as_counter(counters.get(key))
-        if epoch is None:
-            continue
-        if key in _LAST_EPOCH_KEYS:
-            return _completed_after(int(epoch), f'"{prefix}{key}"')
-        return Count(int(epoch), f'"{prefix}{key}"')
+def _is_composers(path: str) -> bool:
+    return path.lower().endswith("timestamp")
+
+
+def _written_step(dicts: Mapping[str, Mapping[Any, Any]]) -> Count | None:
+    for path, counters in dicts.items():
+        # Composer's "iteration" is a group of epochs.
+        for key in ("batch",) if _is_composers(path) else STEP_KEYS:
+            step = _as_counter(counters.get(key))
+            if step is not None:
+                return Count(int(step), f'"{dotted(path, key)}"')
     return None
 
 
-def _completed_after(last_epoch: int, origin: str) -> Count:
-    return Count(last_epoch + 1, f"{origin}, taking {last_epoch} as the last one finished, counted from 0")
+def _written_epoch(dicts: Mapping[str, Mapping[Any, Any]]) -> _Epoch | None:
+    for path, counters in dicts.items():
+        epoch = _as_counter(counters.get("epoch"))
+        if epoch is not None and (path in ("trainer_state", "meta") or _is_composers(path)):
+            # Trainer, OpenMMLab and Composer count the epochs that are done. Trainer's float may fall just short.
+            return _Epoch(int(epoch + 1e-9), f'"{path}.epoch"', counts_completed=True)
+        if epoch is not None and "loops" in counters:
+            completed = _lightning_completed_epochs(counters["loops"])
+            if completed is not None:
+                return _Epoch(completed, "Lightning's progress", counts_completed=True)
+        if not _SCHEDULER_KEYS.isdisjoint(counters):  # its "last_epoch" may count steps
+            continue
+        for key in EPOCH_KEYS:
+            epoch = _as_counter(counters.get(key))
+            if epoch is not None:
+                return _Epoch(int(epoch), f'"{dotted(path, key)}"', key in _COMPLETED_EPOCHS_KEYS)
+    return None
 
 
 def _lightning_completed_epochs(loops: Any) -> int | None:

@@ -1,7 +1,8 @@
 """Turning another tool's folder of checkpoints into a run."""
 
+import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ from torchkeep.catalog.identify import identify
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.metrics_log import MetricsLog
-from torchkeep.checkpoint import recognising
+from torchkeep.checkpoint import recognising, series
 from torchkeep.checkpoint.opening import locate, open_checkpoint
+from torchkeep.checkpoint.recognising import FilePart
+from torchkeep.checkpoint.series import SeriesFile
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
-from torchkeep.foreign import run_position
+from torchkeep.foreign import run_position, series_names
+from torchkeep.names import has_prefix
 from torchkeep.progress import bar
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
@@ -21,9 +25,11 @@ from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.replacing import checked_path, replacing
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.training.metrics import extremes_with
-from torchkeep.weights.finding import members
+from torchkeep.tree import dotted, key_text
+from torchkeep.weights.finding import is_averaged_name, members
 
 _METRIC = re.compile(r"loss|acc|score|metric|err|prec|recall|ppl|perplexity|bleu|psnr|iou|auc|f1|wer|fid|reward", re.I)
+_COUNTERS = (*run_position.STEP_KEYS, *run_position.EPOCH_KEYS)
 _NUMBER_AT_END = re.compile(r"(?<![\d.])(\d{1,15})(\.[a-z.]+)?$")
 _METRIC_IN_NAME = re.compile(r"([a-z]\w*)=(-?\d+\.\d+(?:e-?\d+)?)", re.IGNORECASE)
 
@@ -44,6 +50,8 @@ class Original:
     skipped: str | None = None
     """Why it was not imported, if it was not."""
     unreadable: bool = False
+    siblings: list[str] = field(default_factory=list)
+    """The other files of the same save, such as a second model's, that gave entries too."""
 
 
 class FileProgress(NamedTuple):
@@ -60,9 +68,11 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
 
     The originals are only read. One that cannot be read is skipped, and the rest are imported.
     """
-    source = _series_in(locate(directory))
+    source, paths = _series_in(locate(directory))
     path = checked_path(run, [source], force, for_run=True)
-    originals = [_survey(source, name) for name in run_position.others_checkpoints(source)]
+    files = series.survey(source, paths)
+    siblings = _siblings_by_main(files, series.survey_sibling_folders(source, files))
+    originals = [_survey(source, file, siblings) for file in files]
     _assign_steps([original for original in originals if not original.skipped])
     with replacing(path, force, for_run=True) as draft:
         draft.mkdir()
@@ -73,6 +83,9 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
             if any(original.unreadable for original in originals):
                 raise DamagedError(message)
             raise UsageError(message)
+    taken_along = {name for original in originals if not original.skipped for name in original.siblings}
+    originals = [original for original in originals if original.name not in taken_along]
+    originals += _unreadable_siblings(siblings, files)
     return sorted(originals, key=lambda original: (bool(original.skipped), original.step or 0))
 
 
@@ -85,8 +98,12 @@ def is_bare(tree: Any) -> bool:
 
 def position_of(tree: Any, name: str) -> FileProgress:
     """Find the step, the epochs completed and the metrics in a file's contents, or else in its name."""
-    step = _value_of(run_position.step_of(tree, name))
-    epoch = _value_of(run_position.epoch_of(tree, name))
+    position = run_position.position_in(tree, name)
+    return _progress(tree, name, position)
+
+
+def _progress(tree: Any, name: str, position: run_position.Position) -> FileProgress:
+    step, epoch = _value_of(position.step), _value_of(position.epoch)
     metrics = {key: float(value) for key, value in _METRIC_IN_NAME.findall(name)}
     if not is_bare(tree):
         for key, value in _possible_metrics(members(tree), step):
@@ -119,36 +136,108 @@ def _possible_metrics(top: Mapping[Any, Any], step: int | None) -> Iterator[tupl
             yield from line.items()
 
 
-def _series_in(store: Store) -> Store:
-    """Return the folder that holds the checkpoints to import, or say why there is none."""
+def _series_in(store: Store) -> tuple[Store, list[str]]:
+    """Return the folder that holds the checkpoints to import and their paths in it, or say why there is none."""
     if identify(store).is_ours:
         raise UsageError(f"{store.location()} is torchkeep's already. Copy it with `torchkeep sync`.")
     if store.is_file():
         raise UsageError(f"{store.location()} is a file. Give its folder, or use `torchkeep convert`.")
-    series = run_position.find_series(store)
-    if series is None:
+    paths = series_names.checkpoints_in(store)
+    if not paths:
         raise NotFoundError(f"There are no checkpoints in {store.location()}. Give the folder that holds them.")
-    return series
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths])
+    return series_names.at(store, folder), [posixpath.relpath(path, folder or ".") for path in paths]
 
 
-def _survey(source: Store, name: str) -> Original:
+def _siblings_by_main(files: list[SeriesFile], further: list[SeriesFile]) -> dict[SeriesFile, list[SeriesFile]]:
+    """Return the main file of each save with its siblings. A file of a sibling's subject is never a main one."""
+    siblings: dict[SeriesFile, list[SeriesFile]] = {}
+    side_subjects: set[tuple[str, ...]] = set()
+    for file in sorted(files, key=lambda file: file.fullness, reverse=True):
+        if file.has_weights and file.subject not in side_subjects:
+            beside = series.siblings_of(file, [*files, *further])
+            siblings[file] = [other for other in beside if other.subject and other not in siblings]
+            side_subjects.update(other.subject for other in siblings[file])
+    return siblings
+
+
+def _unreadable_siblings(siblings: Mapping[SeriesFile, list[SeriesFile]], files: list[SeriesFile]) -> list[Original]:
+    """Those in the folder itself are originals in their own right, so these are the ones in a sibling folder."""
+    outside = {file.path: file for each in siblings.values() for file in each if file not in files}
+    return [Original(path, skipped=str(file.error), unreadable=True) for path, file in outside.items() if file.error]
+
+
+def _survey(source: Store, file: SeriesFile, siblings: Mapping[SeriesFile, list[SeriesFile]]) -> Original:
     """Look at what one original holds, without reading its weights."""
+    if file.error is not None:
+        return Original(file.path, skipped=str(file.error), unreadable=True)
+    if not file.has_weights:
+        return Original(file.path, skipped="It holds no weights.")
+    if file not in siblings:
+        return Original(file.path, skipped="Going by its name, it accompanies another file.")
+    original = Original(file.path, siblings=[other.path for other in siblings[file] if _gives_entries(other)])
     try:
-        tree = open_checkpoint(source.at(name)).tree
-        step, epoch, metrics = position_of(tree, name)
+        tree = _tree_of(source, file.path)
+        progress = _progress(tree, series_names.last_name(file.path), file.position)
+        original.step, original.epoch, original.metrics = progress
+        entries, original.left_out = _entries_of(source, original)
     except TorchkeepError as error:
-        return Original(name, skipped=str(error), unreadable=True)
-    parts = recognising.restorable_parts(tree)
-    original = Original(name, step, epoch, metrics, entries=list(parts))
-    used_keys = {part.path.partition(".")[0] for part in parts.values()}
-    if "" not in used_keys:  # or else the whole file is one entry
-        used_keys |= {*metrics, "metrics", *run_position.STEP_KEYS, *run_position.EPOCH_KEYS}
-        original.left_out = [str(key) for key in members(tree) if str(key) not in used_keys]
-    if not any(part.role == "model" for part in parts.values()):
-        original.skipped = "It holds no weights."
-    elif run_position.COMPANION.search(name) and len(parts) == 1:
-        original.skipped = "Going by its name, it accompanies another file."
+        return Original(file.path, skipped=str(error), unreadable=True)
+    original.entries = list(entries)
     return original
+
+
+def _gives_entries(sibling: SeriesFile) -> bool:
+    """The random state is made of tensors too, but is no model."""
+    return bool(sibling.roles) and {"rng", "random"}.isdisjoint(sibling.subject)
+
+
+def _tree_of(source: Store, path: str) -> Any:
+    return open_checkpoint(series_names.at(source, path)).tree
+
+
+def _entries_of(source: Store, original: Original) -> tuple[dict[str, Any], list[str]]:
+    """Return the entries that an original and its siblings become, and the paths of all else that they hold."""
+    entries: dict[str, Any] = {}
+    left_out = []
+    for path in (original.name, *original.siblings):
+        tree = _tree_of(source, path)
+        parts = recognising.restorable_parts(tree)
+        prefix = ""
+        if path != original.name:
+            subject = "_".join(series_names.subject_of(path))
+            parts, prefix = _as_siblings_parts(parts, subject, entries), f"{subject}: "
+        entries |= {name: part.state for name, part in parts.items()}
+        left_out += [prefix + key for key in _left_out(tree, "", parts.values(), original.metrics)]
+    return entries, left_out
+
+
+def _as_siblings_parts(parts: dict[str, FilePart], subject: str, taken: Mapping[str, Any]) -> dict[str, FilePart]:
+    """Name a sibling's model for the file's subject. An average's optimizer is only a copy, and is left out."""
+    named = {}
+    for position, (name, part) in enumerate(parts.items()):
+        if part.role != "model" and is_averaged_name(subject):
+            continue
+        if part.role == "model" and position == 0:
+            name = subject
+        while name in taken or name in named:
+            name = f"{subject}_{name}"
+        named[name] = part
+    return named
+
+
+def _left_out(node: Any, path: str, parts: Collection[FilePart], metrics: Collection[str]) -> Iterator[str]:
+    """Yield the outermost paths that went into no entry, and are no step, epoch or metric."""
+    own = [part for part in parts if part.path == path]
+    if own:
+        yield from (dotted(path, name) for name in own[0].left_out if name not in (*_COUNTERS, *metrics))
+    elif not path or any(has_prefix(part.path, path) for part in parts):
+        for key, inner in members(node).items():
+            is_recorded = key in (*_COUNTERS, *metrics) and not members(inner)
+            if not is_recorded and not (key == "metrics" and set(members(inner)) <= set(metrics)):
+                yield from _left_out(inner, dotted(path, key_text(key)), parts, metrics)
+    else:
+        yield path
 
 
 def _assign_steps(originals: list[Original]) -> None:
@@ -209,8 +298,7 @@ def _write_checkpoint(locations: RunLocations, lineage: Lineage, source: Store, 
     if lineage.parent is not None:
         earlier_extremes = dict(lineage.parent.extremes)
     extremes = extremes_with(earlier_extremes, original.metrics, step, original.epoch)
-    tree = open_checkpoint(source.at(original.name)).tree
-    entries = {name: part.state for name, part in recognising.restorable_parts(tree).items()}
+    entries, _ = _entries_of(source, original)
     manifest = lineage.next_manifest(step=step, epoch=original.epoch, metrics=original.metrics, extremes=extremes)
     with locations.adding(store, manifest) as folder, bar(original.name, None) as advance:
         manifest = rewrite(entries, store, folder, manifest, advance)

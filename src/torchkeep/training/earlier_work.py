@@ -4,7 +4,7 @@ Only rank 0 looks.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 
@@ -12,8 +12,9 @@ from torchkeep.catalog import commit, lineage
 from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS, Kind, identify
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, scan, search_at, store_of
 from torchkeep.catalog.locations import RunLocations
+from torchkeep.checkpoint import series
 from torchkeep.errors import StorageError, TorchkeepError, UnsupportedError, warn
-from torchkeep.foreign import run_position
+from torchkeep.foreign import series_names
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
@@ -105,29 +106,27 @@ def warn_if_only_the_newest_here(locations: RunLocations, path: PathLike | Check
         )
 
 
-def warn_of_work_nearby(locations: RunLocations, initial: PathLike | CheckpointInfo | None) -> None:
+def warn_of_work_nearby(locations: RunLocations, initial: Collection[PathLike | CheckpointInfo]) -> None:
     """For a run that has no checkpoints: warn of any that lie in its places under other names, `initial` aside."""
     for place in locations.all:
         for store, holds in _own_work_under(_with_its_workspace(place.impatient())):
             has_its_own_warning = holds == _LOST_MANIFEST and store.location() == place.location()
-            if not _names(initial, store) and not has_its_own_warning:
+            if not any(_names(path, store) for path in initial) and not has_its_own_warning:
                 warn(
                     f"{place.location()} has no checkpoints of its own, so this run starts afresh, but "
                     f"{store.location()} holds {holds}. If that is this run's, continue from it with "
                     f"resume(initial={str(store.location())!r})."
                 )
                 return
-    if initial is None:
+    if not initial:
         with suppress(StorageError):
             _warn_of_other_tools(locations.directory)
 
 
-def _names(initial: PathLike | CheckpointInfo | None, store: Store) -> bool:
-    """Whether `initial` is this run or checkpoint, or lies in it."""
-    if initial is None:
-        return False
+def _names(path: PathLike | CheckpointInfo, store: Store) -> bool:
+    """Whether the path is this run or checkpoint, or lies in it."""
     try:
-        return PurePath(store_of(initial).location()).is_relative_to(store.location())
+        return PurePath(store_of(path).location()).is_relative_to(store.location())
     except UnsupportedError:  # it is to be downloaded
         return False
 
@@ -191,16 +190,13 @@ def _what_it_holds(store: Store) -> str | None:
 
 
 def _warn_of_other_tools(directory: Store) -> None:
-    series = run_position.find_series(directory)
-    if series is None:
+    paths = series_names.checkpoints_in(directory)
+    if not paths:
         return
-    names = run_position.others_checkpoints(series)
-    try:
-        latest = run_position.latest_of_series(series) or names[-1]
-    except TorchkeepError:
-        latest = names[-1]
+    levels = series.furthest_first(series.survey(directory, series_names.checkpoints_in(directory, most_alike=2)))
+    furthest = levels[0][0].path if levels else paths[-1]
     warn(
-        f"{series.location()} holds another tool's checkpoints ({listed(reversed(names), 3)}) and none of "
+        f"{directory.location()} holds another tool's checkpoints ({listed(reversed(paths), 3)}) and none of "
         "torchkeep's, so this run starts afresh. "
-        f"To continue from them, call resume(initial={str(series.location(latest))!r})."
+        f"To continue from them, call resume(initial={str(directory.location(furthest))!r})."
     )

@@ -23,19 +23,21 @@ from torchkeep.catalog.listing import (
     search_at,
 )
 from torchkeep.catalog.locations import RunLocations
+from torchkeep.catalog.retention import whole_number
 from torchkeep.checkpoint import restore_foreign
 from torchkeep.checkpoint.opening import locate, nothing_at, noticing_pruning
+from torchkeep.checkpoint.restore_foreign import Corrections
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.writing import not_shared
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
-from torchkeep.foreign import run_position
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
 from torchkeep.state.report import LoadReport
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Location, Store
-from torchkeep.training import earlier_work
+from torchkeep.training import earlier_work, switching
+from torchkeep.training.switching import GivenPath
 
 Initial = PathLike | CheckpointInfo | Mapping[str, PathLike | CheckpointInfo]
 """What a run starts from: one checkpoint, or one for each of some entries."""
@@ -73,13 +75,11 @@ def choose(
     epoch: int | None = None,
 ) -> Prepared | None:
     """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
-    if initial is not None and not is_path(initial):
-        raise UsageError(f"initial= takes a path, not {initial!r:.80}.")
+    with request.communicator.together("resuming"):
+        corrections = _checked_corrections(source, initial, step, epoch)
+        _paths_in(initial)
     attempts = itertools.count()
-    chosen = looking_again(lambda: _choose(locations, source, initial, request, options, next(attempts) > 0))
-    if chosen is None or chosen.manifest is not None:
-        return chosen
-    return replace(chosen, step=chosen.step if step is None else step, epoch=chosen.epoch if epoch is None else epoch)
+    return looking_again(lambda: _choose(locations, source, initial, request, options, corrections, next(attempts) > 0))
 
 
 def names_own_run(source: Source | None, locations: RunLocations) -> bool:
@@ -93,42 +93,109 @@ def names_own_run(source: Source | None, locations: RunLocations) -> bool:
     return directory.resolve() in (path, path / WORKSPACE_CHECKPOINTS)
 
 
+def _paths_in(initial: Initial | None) -> list[PathLike | CheckpointInfo]:
+    """Return the paths that `initial` has, and refuse it if it has anything else."""
+    if initial is None:
+        return []
+    if is_path(initial):
+        return [initial]
+    if isinstance(initial, Mapping) and initial:
+        paths = [path for name, path in initial.items() if isinstance(name, str) and is_path(path)]
+        if len(paths) == len(initial):
+            return paths
+    raise UsageError(f'initial= takes a path, or one for each entry as in {{"model": path}}, not {initial!r:.80}.')
+
+
+def _checked_corrections(source: Source | None, initial: Initial | None, step: object, epoch: object) -> Corrections:
+    corrections = Corrections(
+        None if step is None else whole_number("step=", step, least=0),
+        None if epoch is None else whole_number("epoch=", epoch, least=0),
+    )
+    has_a_start = is_path(source) or (source is None and initial is not None)
+    if corrections != Corrections() and not has_a_start:
+        raise _nothing_to_correct()
+    return corrections
+
+
+def _nothing_to_correct() -> UsageError:
+    return UsageError(
+        "step= and epoch= correct the position of initial=, or of another tool's checkpoint. To go back to a step of "
+        "this run, pass it first, as in resume(1000)."
+    )
+
+
 def _choose(
     locations: RunLocations,
     source: Source | None,
-    initial: PathLike | CheckpointInfo | None,
+    initial: Initial | None,
     request: Request,
     options: Mapping[str, Any] | None,
+    corrections: Corrections,
     is_looking_again: bool,
 ) -> Prepared | None:
-    has_checkpoints = request.communicator.ask_rank_0("resuming", lambda: _look(locations, source, initial))
+    has_checkpoints = request.communicator.ask_rank_0("resuming", lambda: _look(locations, source, _paths_in(initial)))
     if source is None and initial is None and not has_checkpoints and is_looking_again:
         source = "last"  # a run whose checkpoints vanish while they are read must not start afresh
     if source is None and not has_checkpoints:
         if initial is None:
             return None
-        source = initial
-    elif source is None and initial is not None:
+        if isinstance(initial, Mapping):
+            return _choose_by_entry(initial, request, options, corrections)
+        return _corrected(_choose_at_path(locations, initial, request, options, corrections), request, corrections)
+    if source is None and initial is not None:
         # These describe the first start. On a restart they would throw away the run's own progress.
         request = replace(request, without=(), parts={})
 
-    if is_path(source):
-        return _choose_at_path(locations, source, request, options)
-    return _first_good(locations, locations.all, partial(_search_run, locations, source), request)
+    if not is_path(source):
+        return _first_good(locations, locations.all, partial(_search_run, locations, source), request)
+    chosen = _choose_at_path(locations, source, request, options, corrections)
+    if chosen.manifest is not None and corrections != Corrections():  # it may be this run's, whose steps are fixed
+        raise _nothing_to_correct()
+    return chosen
 
 
 def _choose_at_path(
-    locations: RunLocations, path: PathLike | CheckpointInfo, request: Request, options: Mapping[str, Any] | None
+    locations: RunLocations,
+    path: PathLike | CheckpointInfo,
+    request: Request,
+    options: Mapping[str, Any] | None,
+    corrections: Corrections,
 ) -> Prepared:
     communicator = request.communicator
     with communicator.together("finding a checkpoint"):
         store = locate(path, options)
-    is_ours, name_in_series = communicator.ask_rank_0("finding a checkpoint", lambda: _look_at_path(store))
-    if not is_ours:
-        return restore_foreign.prepare(store.at(name_in_series) if name_in_series else store, request)
+    if not communicator.ask_rank_0("finding a checkpoint", lambda: identify(store).is_ours):
+        return switching.prepare([GivenPath(store)], request, corrections)
     with communicator.together("finding a checkpoint"):
         store = identify(store).store
     return _first_good(locations, [store], partial(_search_path, store), request)
+
+
+def _choose_by_entry(
+    initial: Mapping[str, PathLike | CheckpointInfo],
+    request: Request,
+    options: Mapping[str, Any] | None,
+    corrections: Corrections,
+) -> Prepared:
+    given: dict[Location, tuple[Store, list[str]]] = {}
+    with request.communicator.together("finding a checkpoint"):
+        for name, path in initial.items():
+            store = locate(path, options)
+            _, names = given.setdefault(store.location(), (store, []))
+            names.append(name)
+    return switching.prepare([GivenPath(store, names) for store, names in given.values()], request, corrections)
+
+
+def _corrected(chosen: Prepared, request: Request, corrections: Corrections) -> Prepared:
+    """Give a start from another run of ours the user's position. One from another tool's file has it already."""
+    if chosen.manifest is None:
+        return chosen
+    if corrections.step is not None:
+        chosen = replace(chosen, step=corrections.step)
+    if corrections.epoch is not None:
+        restore_foreign.plan_epoch(chosen.plan, request.entries, corrections.epoch)
+        chosen = replace(chosen, epoch=corrections.epoch)
+    return chosen
 
 
 def _first_good(
@@ -186,7 +253,7 @@ def _open(store: Store, folder: str, communicator: Communicator) -> StoredCheckp
 # Only rank 0 runs what follows.
 
 
-def _look(locations: RunLocations, source: Source | None, initial: PathLike | CheckpointInfo | None) -> bool:
+def _look(locations: RunLocations, source: Source | None, initial: list[PathLike | CheckpointInfo]) -> bool:
     """List the run's places, and say whether they hold any checkpoint, sound or not."""
     locations.look()
     locations.look_at_mirror()
@@ -227,15 +294,6 @@ def _search_run(locations: RunLocations, which: Source | None) -> Candidates:
             "or take what one of them has with resume(step, strict=False)."
         )
     raise NotFoundError(f"{locations.directory.location()} has no checkpoint {wanted}. {advice}")
-
-
-def _look_at_path(store: Store) -> tuple[bool, str | None]:
-    """Whether it is torchkeep's; and if it is another tool's series of checkpoints, the name of the one to take."""
-    if identify(store).is_ours:
-        return True, None
-    if store.is_file():
-        return False, None
-    return False, run_position.latest_of_series(store)
 
 
 def _search_path(store: Store) -> Candidates:

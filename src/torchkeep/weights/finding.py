@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torchkeep.errors import MismatchError, UsageError
+from torchkeep.foreign import nesting
 from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
 from torchkeep.state.selections import named_state
@@ -96,7 +97,8 @@ class Reached(NamedTuple):
 
 def is_usual_name(name: str) -> bool:
     """Tell whether people commonly keep their model under this name, as they do under "model" or "state_dict"."""
-    return bool(name) and all(map(_USUAL.fullmatch, name.split(".")))
+    is_in_a_group = "." in name and (is_called(name, "model") or is_called(name, "state_dict"))
+    return is_in_a_group or (bool(name) and all(map(_USUAL.fullmatch, name.split("."))))
 
 
 def is_averaged_name(name: str) -> bool:
@@ -106,7 +108,10 @@ def is_averaged_name(name: str) -> bool:
 
 def is_called(path: str, name: str) -> bool:
     """Tell whether a path in a file spells the name of a live entry, as "model_state_dict" spells "model"."""
-    return path in (name, f"{name}_state_dict", f"{name}_state")
+    for spelling in (name, f"{name}_state_dict", f"{name}_state"):
+        if path == spelling or (path.endswith(f".{spelling}") and nesting.is_group(path.removesuffix(f".{spelling}"))):
+            return True
+    return False
 
 
 def members(node: Any) -> Mapping[Any, Any]:
@@ -170,7 +175,7 @@ def as_lightning_loads(tree: Any, weights: Weights) -> Weights:
 
 def outermost(options: list[Weights]) -> list[Weights]:
     """Return the file's entries that hold weights, or else the whole file if that is itself the state dict."""
-    parts = [weights for weights in options if weights.path]
+    parts = [weights for weights in options if weights.path and not _only_groups(weights, options)]
     whole = [weights for weights in options if not weights.path]
     entries = [weights for weights in parts if not _is_inside_another(weights, parts)]
     if not entries:
@@ -180,6 +185,12 @@ def outermost(options: list[Weights]) -> list[Weights]:
     if any(_has_weights_outside(weights, entries) for weights in whole):
         return whole
     return entries
+
+
+def _only_groups(weights: Weights, options: list[Weights]) -> bool:
+    """Tell whether this is the likes of Composer's "state", which has the model as one of its entries."""
+    inside = [other.path for other in options if other.path.startswith(f"{weights.path}.")]
+    return any(is_called(path, "model") or is_called(path, "state_dict") for path in inside)
 
 
 def _is_inside_another(weights: Weights, parts: list[Weights]) -> bool:
