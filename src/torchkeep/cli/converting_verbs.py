@@ -13,6 +13,12 @@ from torchkeep.errors import UsageError
 if TYPE_CHECKING:
     from torchkeep.tools.importing import Original
 
+Like = Annotated[
+    str | None,
+    typer.Option(metavar="BASE", help="A Hugging Face folder or hf:// name, to take the config and tokenizer from."),
+]
+Merge = Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into the weights of --like.")]
+
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=arguments.CHECKPOINT_HELP)],
@@ -24,6 +30,8 @@ def convert(
     dtype: arguments.Dtype = None,
     to: arguments.To = None,
     config: arguments.Config = None,
+    like: Like = None,
+    merge: Merge = False,
     shard_size: arguments.ShardSize = None,
     force: arguments.Force = False,
     json: arguments.Json = False,
@@ -41,6 +49,8 @@ def convert(
         dtype=dtype,
         to=to,
         config=config,
+        like=like,
+        merge=merge,
         shard_size=shard_size,
         force=force,
     )
@@ -68,6 +78,8 @@ def average(
     dtype: arguments.Dtype = None,
     to: arguments.To = None,
     config: arguments.Config = None,
+    like: Like = None,
+    merge: Merge = False,
     shard_size: arguments.ShardSize = None,
     force: arguments.Force = False,
     json: arguments.Json = False,
@@ -96,6 +108,8 @@ def average(
         dtype=dtype,
         to=to,
         config=config,
+        like=like,
+        merge=merge,
         shard_size=shard_size,
         force=force,
     )

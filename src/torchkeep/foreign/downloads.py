@@ -11,8 +11,9 @@ import re
 import shutil
 import time
 from base64 import b64encode
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ def localise(source: str) -> str | None:
     if not separator or scheme not in ("hf", "http", "https"):
         return None
     if scheme == "hf":
-        return str(_download_from_hub(source))
+        return str(_download_from_hub(source, _fetch_hub_files, _cached_hub_checkpoint))
     try:
         url = urlsplit(source)
         is_valid = bool(url.hostname) and url.port != 0
@@ -69,6 +70,16 @@ def localise(source: str) -> str | None:
     if not is_valid:
         raise UsageError(f"The {scheme}:// URL has no valid host and port. Check it.")
     return str(_download_url(url))
+
+
+def localise_folder(source: object, is_wanted: Callable[[str], bool]) -> str | None:
+    """Download some of the files in a folder of an hf:// repository, and return the folder that they are in.
+
+    If the source names a file, its folder is meant. The result is `None` if the source is no hf:// URL.
+    """
+    if not isinstance(source, str) or not source.lower().startswith("hf://"):
+        return None
+    return str(_download_from_hub(source, partial(_fetch_hub_folder, is_wanted), _cached_hub_folder))
 
 
 def _download_url(url: SplitResult) -> Path:
@@ -232,14 +243,16 @@ class _HubAddress(NamedTuple):
     path: str
 
 
-def _download_from_hub(source: str) -> Path:
+def _download_from_hub(
+    source: str, fetch: Callable[[_HubAddress], Path], look_in_cache: Callable[[_HubAddress], Path | None]
+) -> Path:
     address = _parse_hub_address(source)
     try:
         import huggingface_hub
     except ImportError:
         raise UnsupportedError(f'Reading {source} needs huggingface_hub: pip install "torchkeep[hub]"') from None
     try:
-        return _fetch_hub_files(address)
+        return fetch(address)
     except TorchkeepError:
         raise
     except Exception as error:  # Its errors share no base, and change with its HTTP library.
@@ -253,7 +266,7 @@ def _download_from_hub(source: str) -> Path:
         if kind == "GatedRepoError":
             raise StorageError(f"{source} is gated. Accept its terms on the Hub, and run `hf auth login`.") from None
         fact = _describe_hub_error(error)
-    cached = _cached_hub_path(address)
+    cached = look_in_cache(address)
     if cached is None:
         raise StorageError(f"Could not download {source}: {fact}. Check the connection, and try again.")
     if not huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -271,7 +284,7 @@ def _parse_hub_address(source: str) -> _HubAddress:
     return _HubAddress(source, match["repository"], revision, match["path"] or "")
 
 
-def _describe_hub_error(error: Exception) -> str:
+def _describe_hub_error(error: BaseException | None) -> str:
     """Say what went wrong without the error's own text, which may hold a signed URL."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status:
@@ -279,12 +292,40 @@ def _describe_hub_error(error: Exception) -> str:
     return getattr(error, "strerror", None) or type(error).__name__
 
 
-def _fetch_hub_files(address: _HubAddress) -> Path:
-    """Fetch only the files that reading this address needs, and return the file or folder to read."""
-    from huggingface_hub import HfApi, hf_hub_download
+def _list_hub_files(address: _HubAddress) -> set[str]:
+    from huggingface_hub import HfApi
 
     info = HfApi().model_info(address.repository, revision=address.revision, timeout=_TIMEOUT_SECONDS)
-    available = {file.rfilename for file in info.siblings or [] if stays_inside(file.rfilename)}
+    return {file.rfilename for file in info.siblings or [] if stays_inside(file.rfilename)}
+
+
+def _fetch_hub_folder(is_wanted: Callable[[str], bool], address: _HubAddress) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    available = _list_hub_files(address)
+    folder = address.path.rpartition("/")[0] if address.path in available else address.path
+    prefix = join(folder, "")
+    names = [path.removeprefix(prefix) for path in sorted(available) if path.startswith(prefix)]
+    local_folder = None
+    for name in filter(is_wanted, names):
+        try:
+            file = Path(hf_hub_download(address.repository, prefix + name, revision=address.revision))
+        except Exception as error:
+            if "HTTP 404" not in (_describe_hub_error(error), _describe_hub_error(error.__cause__)):
+                raise
+            warn(f"{address.source} lists {name} but does not supply it, as some mirrors do not. It is left out.")
+            continue
+        local_folder = file.parents[name.count("/")]
+    if local_folder is None:
+        raise NotFoundError(f"{address.source} holds no config or tokenizer. Check the name and the path.")
+    return local_folder
+
+
+def _fetch_hub_files(address: _HubAddress) -> Path:
+    """Fetch only the files that reading this address needs, and return the file or folder to read."""
+    from huggingface_hub import hf_hub_download
+
+    available = _list_hub_files(address)
     if address.path in available:
         folder, _, name = address.path.rpartition("/")
         needed = [name]
@@ -342,8 +383,25 @@ def _needed_hub_files(address: _HubAddress, paths: Collection[str]) -> list[str]
     )
 
 
-def _cached_hub_path(address: _HubAddress) -> Path | None:
+def _cached_hub_checkpoint(address: _HubAddress) -> Path | None:
     """Return what huggingface_hub's cache holds for this address, if that is a checkpoint."""
+    path = _cached_hub_path(address)
+    if path is None or path.is_file():
+        return path
+    names = LocalStore(path).sizes()
+    if dcp.recognises(names) or any(map(formats.is_checkpoint_name, names)):
+        return path
+    return None
+
+
+def _cached_hub_folder(address: _HubAddress) -> Path | None:
+    path = _cached_hub_path(address)
+    if path is not None and path.is_file():
+        return path.parent
+    return path
+
+
+def _cached_hub_path(address: _HubAddress) -> Path | None:
     from huggingface_hub import constants
 
     # `snapshot_download` may refuse a snapshot that lacks some of the repository's files, as ours do.
@@ -356,7 +414,4 @@ def _cached_hub_path(address: _HubAddress) -> Path | None:
     except OSError:  # It is no branch or tag, so it may be a commit.
         commit = revision
     path = cache / "snapshots" / commit / address.path
-    names = LocalStore(path).sizes()
-    if path.is_file() or dcp.recognises(names) or any(map(formats.is_checkpoint_name, names)):
-        return path
-    return None
+    return path if path.exists() else None

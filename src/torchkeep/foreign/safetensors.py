@@ -14,15 +14,11 @@ from torchkeep.tensors import dtypes
 
 _LENGTH_BYTES = 8
 _ELEMENT_LIMIT = 1 << 59
-_NEWER_DTYPES = {
-    "C64": "complex64",
-    "F4": "float4_e2m1fn_x2",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-}
-_DTYPES = {code: dtype for dtype, code in dtypes.SAFETENSORS.items()}
-_DTYPES |= {code: dtypes.BY_NAME[name] for code, name in _NEWER_DTYPES.items() if name in dtypes.BY_NAME}
+_DTYPES = {code: dtype for dtype, code in dtypes.NEWEST_SAFETENSORS.items()}
+
+
+class SafetensorsTensor(StridedTensor):
+    """A tensor of such a file. Writers sort them, so its place among the others says nothing about the model."""
 
 
 class _HeaderEntry(NamedTuple):
@@ -66,7 +62,7 @@ def parse(reader: Reader) -> Parsed:
     tree = {}
     for name, entry in entries.items():
         span = Span(reader, data_start + entry.start, entry.stop - entry.start)
-        tree[name] = StridedTensor(span, entry.dtype, entry.shape, name=name)
+        tree[name] = SafetensorsTensor(span, entry.dtype, entry.shape, name=name)
     return Parsed("safetensors", tree)
 
 

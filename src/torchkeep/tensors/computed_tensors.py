@@ -55,7 +55,7 @@ class JointResults:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # one function may read the results of another
         self._latest_call: object = None
         self._waiting: Tensors = {}
 

@@ -63,7 +63,9 @@ def lay_out(stem: str, specs: Sequence[Spec]) -> list[FileLayout]:
     return layouts
 
 
-def lay_out_file(name: str, specs: Sequence[Spec]) -> FileLayout:
+def lay_out_file(
+    name: str, specs: Sequence[Spec], dtype_names: Mapping[torch.dtype, str] = dtypes.SAFETENSORS
+) -> FileLayout:
     # The format allows no holes, so putting wide dtypes first is what keeps every tensor aligned.
     specs = sorted(specs, key=lambda spec: -spec.dtype.itemsize)
     described: dict[str, object] = {"__metadata__": {"torchkeep": name, "format": "pt"}}
@@ -72,9 +74,11 @@ def lay_out_file(name: str, specs: Sequence[Spec]) -> FileLayout:
     for spec in specs:
         start, end = end, end + prod(spec.shape) * spec.dtype.itemsize
         ranges.append((start, end - start))
-        dtype_name, shape = dtypes.SAFETENSORS.get(spec.dtype), spec.shape
+        dtype_name, shape = dtype_names.get(spec.dtype), spec.shape
         if dtype_name is None:  # described as bytes, with one more dimension
             dtype_name, shape = "U8", (*spec.shape, spec.dtype.itemsize)
+        elif dtype_name == "F4":  # the file counts 4-bit values, and torch counts pairs of them
+            shape = (*shape[:-1], 2 * shape[-1])
         described[spec.name] = {"dtype": dtype_name, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(described, separators=(",", ":")).encode()
     # The header is its length in 8 bytes, then the text, padded so that the data starts at a multiple of 64.

@@ -25,3 +25,13 @@ SAFETENSORS = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+
+_LATER_ADDITIONS = {
+    "complex64": "C64",
+    "float4_e2m1fn_x2": "F4",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
+NEWEST_SAFETENSORS = SAFETENSORS | {BY_NAME[name]: code for name, code in _LATER_ADDITIONS.items() if name in BY_NAME}
+"""Those of safetensors 0.8. Other tools' files may have them, and an export has them as themselves."""

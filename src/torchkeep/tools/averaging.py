@@ -1,6 +1,8 @@
 """`average`, which writes the mean of several checkpoints' weights."""
 
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,16 @@ from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, checkpoints, is_path, scan, store_of
 from torchkeep.catalog.retention import Best, whole_number
 from torchkeep.checkpoint.opening import locate, open_checkpoint
-from torchkeep.errors import MismatchError, NotFoundError, UsageError
+from torchkeep.errors import MismatchError, NotFoundError, UsageError, warn
 from torchkeep.names import as_names, listed
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
-from torchkeep.tensors.computed_tensors import ComputedTensor
+from torchkeep.tensors.computed_tensors import ComputedTensor, have_equal_values
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import computed
+from torchkeep.tools import computed, pretrained_files
 from torchkeep.tools.destinations import ConfigSource, plan_destination
-from torchkeep.tree import FlattenedRecord
+from torchkeep.weights import accounting
+from torchkeep.weights.lining_up import line_up
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns, select
 
@@ -41,6 +44,8 @@ def average(
     dtype: torch.dtype | str | None = None,
     to: str | None = None,
     config: ConfigSource = None,
+    like: PathLike | None = None,
+    merge: bool = False,
     shard_size: int | str | None = None,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -48,6 +53,7 @@ def average(
     """Write the mean of checkpoints' weights, summed in float64, and return the path.
 
     What is not a float, such as a count of batches, is taken from the last source. For a run, that is the newest.
+    Quantised weights are refused, unless they are the same in all sources.
     The other arguments are those of `convert`.
 
     Args:
@@ -63,9 +69,18 @@ def average(
         tensor([2., 4.])
     """
     float_dtype = computed.parse_float_dtype(dtype)
-    stores = [locate(source, storage_options) for source in choose_sources(sources, last, best, storage_options)]
+    chosen = choose_sources(sources, last, best, storage_options)
+    stores = [locate(source, storage_options) for source in chosen]
     target = plan_destination(
-        destination, stores, to=to, config=config, shard_size=shard_size, force=force, storage_options=storage_options
+        destination,
+        stores,
+        to=to,
+        config=config,
+        like=like,
+        merge=merge,
+        shard_size=shard_size,
+        force=force,
+        storage_options=storage_options,
     )
     # They are used once for each source, and may have been given as generators.
     if only is not None:
@@ -73,13 +88,19 @@ def average(
     skip = as_names("skip=", skip)
 
     opened = [open_checkpoint(store) for store in stores]
-    weight_sets = []
-    for checkpoint in opened:
-        selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-        weight_sets.append({name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()})
-        _check_alike(weight_sets[0], weight_sets[-1], f"Cannot average {opened[0].label} and {checkpoint.label}")
-    last_source = opened[-1]
-    target.write_weights(_mean_weights(weight_sets, float_dtype, last_source.label), float_dtype, last_source)
+    selections = [computed.writable(select(one.tree, one.label, part, rename, only, skip), one.label) for one in opened]
+    configs = [pretrained_files.config_beside(checkpoint) for checkpoint in opened]
+    # The config and the tokenizer are those of the last source that has any.
+    described = max((index for index, config in enumerate(configs) if config is not None), default=-1)
+    class_names = [name for selection in selections for name in selection.class_names]
+    weight_sets = line_up([selection.values for selection in selections], configs[described], class_names)
+    for checkpoint, weights in zip(opened[1:], weight_sets[1:], strict=True):
+        _check_alike(weight_sets[0], weights, f"Cannot average {opened[0].label} and {checkpoint.label}")
+
+    mean = _mean_weights(weight_sets, float_dtype, opened[-1].label)
+    is_changed = selections[described].is_changed or mean.keys() != selections[described].values.keys()
+    selection = replace(selections[-1], values=mean, class_names=class_names, is_changed=is_changed)
+    target.write_weights(selection, float_dtype, opened[described], chosen[described])
     return target.path
 
 
@@ -148,12 +169,15 @@ def _mean_weights(
     weight_sets: list[dict[str, Any]], float_dtype: torch.dtype | None, last_label: str
 ) -> dict[str, Any]:
     """The last set of weights, with each float or complex tensor replaced by a mean that is computed when loaded."""
+    last = weight_sets[-1]
+    packed = set(accounting.packed_names(last))
+    _check_what_is_copied(
+        weight_sets, [name for name in last if name in packed or not _is_averaged(last[name])], packed, last_label
+    )
     weights = {}
     mean_of: dict[tuple[LazyTensor, ...], LazyTensor] = {}  # names that are tied in every source stay tied
-    for name, value in weight_sets[-1].items():
-        if isinstance(value, torch.Tensor | FlattenedRecord):  # every dense tensor is lazy here
-            raise UsageError(f"Cannot average {name} of {last_label}, which is sparse or quantised. Skip it.")
-        if not _is_averaged(value):
+    for name, value in last.items():
+        if name in packed or not _is_averaged(value):
             weights[name] = value
             continue
         dtype = value.dtype
@@ -164,6 +188,27 @@ def _mean_weights(
             mean_of[tensors] = ComputedTensor(dtype, value.shape, partial(_compute_mean, tensors, dtype))
         weights[name] = mean_of[tensors]
     return weights
+
+
+def _check_what_is_copied(weight_sets: list[dict[str, Any]], names: list[str], packed: set[str], label: str) -> None:
+    """Refuse to take these from the last source alone if they are weights, and warn if they may be."""
+    differing = []
+    for name in names:
+        *others, value = [weights[name] for weights in weight_sets]
+        if not isinstance(value, LazyTensor):  # every dense tensor is lazy here
+            if accounting.holds_tensors(value) and not name.endswith("_extra_state"):
+                raise UsageError(f"Cannot average {name} of {label}, which is sparse, quantised or no tensor. Skip it.")
+            continue
+        is_a_count = name not in packed and math.prod(value.shape) <= 1
+        if not is_a_count and not all(have_equal_values(other, value) for other in others):
+            differing.append(name)
+    if quantised := [name for name in differing if name in packed]:
+        raise UsageError(
+            f"Cannot average {listed(quantised, 3)} of {label}, which is quantised and differs between the sources. "
+            "Average checkpoints from before the model was quantised, or leave that out with --skip."
+        )
+    if differing:
+        warn(f"{listed(differing)} differs between the sources and is no float, so it is taken from {label} alone.")
 
 
 def _is_averaged(value: Any) -> bool:

@@ -14,7 +14,7 @@ from torchkeep.progress import Advance, bar, no_progress
 from torchkeep.storage.locate import PathLike
 from torchkeep.tensors import special
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import leaves
+from torchkeep.tools import leaves, pairing
 from torchkeep.tools.computed import as_doubles, dtype_name, element_bytes, flat_slices
 from torchkeep.tools.leaves import FlatCheckpoint, Leaves, describe
 from torchkeep.tree import Live
@@ -50,7 +50,8 @@ class _ValueDifference(NamedTuple):
 
 def differences(a: PathLike | CheckpointInfo, b: PathLike | CheckpointInfo) -> list[Difference]:
     """Open two checkpoints of any formats, and compare their state."""
-    return state_differences(leaves.open_flat(a), leaves.open_flat(b))
+    first, second, _ = pairing.pair(leaves.open_flat(a), leaves.open_flat(b))
+    return state_differences(first, second)
 
 
 def config_differences(a: FlatCheckpoint, b: FlatCheckpoint) -> list[Difference]:

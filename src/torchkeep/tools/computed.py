@@ -6,6 +6,7 @@ A result is computed only when a writer gets to it, and arithmetic goes over a l
 import ctypes
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torchkeep.state.restore import plain_values
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.computed_tensors import as_lazy, cast
 from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.weights import accounting
+from torchkeep.weights.selecting import Selection
 
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
 _SLICE_ELEMENTS = 1 << 19
@@ -44,6 +47,14 @@ def as_writable(value: Any, label: str) -> Any:
     return value
 
 
+def writable(selection: Selection, label: str) -> Selection:
+    """Do as `as_writable` does for each of the weights. Tied tensors stay tied."""
+    by_identity = {id(value): as_writable(value, label) for value in selection.values.values()}
+    values = {name: by_identity[id(value)] for name, value in selection.values.items()}
+    accounting.refuse_stand_ins(values, label)  # a tensor on the meta device may show only now
+    return replace(selection, values=values)
+
+
 def is_float_tensor(value: Any) -> bool:
     return isinstance(value, LazyTensor) and value.dtype.is_floating_point
 
@@ -66,9 +77,13 @@ def parse_float_dtype(given: torch.dtype | str | None) -> torch.dtype | None:
     return dtype
 
 
-def cast_floats(weights: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """The same weights with each float tensor cast when it is loaded. Tied tensors stay tied."""
-    cast_by_id = {id(value): cast(value, dtype) for value in weights.values() if is_float_tensor(value)}
+def cast_floats(weights: dict[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
+    """The same weights with each float tensor cast when it is loaded. Ties stay, and so does what is quantised."""
+    if dtype is None:
+        return weights
+    packed = set(accounting.packed_names(weights))
+    floats = [value for name, value in weights.items() if is_float_tensor(value) and name not in packed]
+    cast_by_id = {id(value): cast(value, dtype) for value in floats}
     return {name: cast_by_id.get(id(value), value) for name, value in weights.items()}
 
 

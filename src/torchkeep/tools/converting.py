@@ -27,6 +27,8 @@ def convert(
     dtype: torch.dtype | str | None = None,
     to: str | None = None,
     config: ConfigSource = None,
+    like: PathLike | None = None,
+    merge: bool = False,
     shard_size: int | str | None = None,
     force: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -44,10 +46,12 @@ def convert(
         only: Prefixes or globs for the names to keep. They apply to the new names.
         skip: The same, for names to leave out.
         dtype: What to cast floats to.
-        to: "safetensors", "pt", "hf" or "torchkeep". By default the suffix decides; without one it is "hf" if `config`
-            or `shard_size` is given, and otherwise "torchkeep".
+        to: "safetensors", "pt", "hf" or "torchkeep". By default the suffix decides; without one it is "hf" if `config`,
+            `like` or `shard_size` is given, and otherwise "torchkeep".
         config: For "hf", a config.json, its folder or a mapping. By default, the source's. With a LoRA adapter's
             config, the folder is one that PEFT loads.
+        like: A Hugging Face folder or hf:// name, whose config, tokenizer and other files the export takes.
+        merge: Fold the source, a LoRA adapter, into the weights of `like`.
         shard_size: For "hf", the most that a file holds, in bytes or as in "5GB", the default.
         force: Replace the destination if it exists.
 
@@ -60,9 +64,17 @@ def convert(
     float_dtype = computed.parse_float_dtype(dtype)
     store = locate(source, storage_options)
     target = plan_destination(
-        destination, [store], to=to, config=config, shard_size=shard_size, force=force, storage_options=storage_options
+        destination,
+        [store],
+        to=to,
+        config=config,
+        like=like,
+        merge=merge,
+        shard_size=shard_size,
+        force=force,
+        storage_options=storage_options,
     )
-    selects_weights = any(option is not None for option in (part, rename, only, skip, dtype))
+    selects_weights = merge or any(option is not None for option in (part, rename, only, skip, dtype))
     keeps_all_entries = target.format == "torchkeep" and not selects_weights
 
     def write(checkpoint: OpenedCheckpoint) -> None:
@@ -71,11 +83,8 @@ def convert(
         elif keeps_all_entries and isinstance(checkpoint.tree, dict) and not importing.is_bare(checkpoint.tree):
             _copy_foreign_entries(checkpoint, target)
         else:
-            selected = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-            weights = {name: computed.as_writable(value, checkpoint.label) for name, value in selected.items()}
-            if float_dtype is not None:
-                weights = computed.cast_floats(weights, float_dtype)
-            target.write_weights(weights, float_dtype, checkpoint)
+            selection = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
+            target.write_weights(computed.writable(selection, checkpoint.label), float_dtype, checkpoint, source)
 
     use_checkpoint(store, None, write)
     return target.path

@@ -15,16 +15,16 @@ from torchkeep.catalog.lineage import Lineage
 from torchkeep.checkpoint.opening import OpenedCheckpoint
 from torchkeep.errors import NotFoundError, UsageError, warn
 from torchkeep.foreign.documents import parse_json
-from torchkeep.masking import masked_paths
-from torchkeep.names import listed
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
-from torchkeep.tensors import dtypes
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import weight_files
-from torchkeep.tools.replacing import CONFIG_FILES, checked_path, replacing
+from torchkeep.tools import computed, exporting, pretrained_files, weight_files
+from torchkeep.tools.exporting import Export, ExportOptions
+from torchkeep.tools.pretrained_files import Pretrained, is_adapter_config
+from torchkeep.tools.replacing import check_other_files, checked_path, replacing
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.tree import Saved
+from torchkeep.weights.selecting import Selection
 
 ConfigSource = PathLike | Mapping[str, Any] | None
 
@@ -44,18 +44,26 @@ class Destination:
     format: str
     force: bool
     shard_size: int
-    config: Mapping[str, Any] | None
-    """The Hugging Face config that the user gave, if any."""
+    options: ExportOptions
 
-    def write_weights(self, weights: dict[str, Any], dtype: torch.dtype | None, source: OpenedCheckpoint) -> None:
-        """Write a state dict whose floats were cast to `dtype`. A Hugging Face folder may take `source`'s config."""
+    def write_weights(
+        self, selection: Selection, dtype: torch.dtype | None, source: OpenedCheckpoint, given_as: object
+    ) -> None:
+        """Write a model's weights, with floats cast to `dtype`.
+
+        A Hugging Face folder also gets the files that are beside them in `source`, which the user has `given_as` that.
+        """
+        weights = selection.values
+        if self.format == "hf" or self.options.merge:
+            own = pretrained_files.read_beside(source, given_as)
+            export = exporting.assemble(selection, dtype, source, own, self.options)
+            if self.format == "hf":
+                self._write_hugging_face_folder(export)
+                return
+            weights = export.weights
+        weights = computed.cast_floats(weights, dtype)
         if self.format == "torchkeep":
             self.write_checkpoint({"model": Saved("module", "", weights)}, _size_of(weights), step=0, bare=True)
-        elif self.format == "hf":
-            config = self.config
-            if config is None:
-                config = _config_of(source)
-            self._write_hugging_face_folder(weights, dtype, config)
         else:
             self._write_file(weights)
 
@@ -76,21 +84,22 @@ class Destination:
             else:
                 weight_files.write_safetensors(draft, weights, advance)
 
-    def _write_hugging_face_folder(
-        self, weights: dict[str, Any], dtype: torch.dtype | None, config: Mapping[str, Any] | None
-    ) -> None:
-        weights = weight_files.name_for_hugging_face(weights, config)
-        size = _size_of(weights)
-        with replacing(self.path, self.force) as draft, progress.bar(self.path.name, size) as advance:
+    def _write_hugging_face_folder(self, export: Export) -> None:
+        weights, config = export.weights, export.config
+        check_other_files(self.path, self.force, export.files)
+        with replacing(self.path, self.force) as draft, progress.bar(self.path.name, _size_of(weights)) as advance:
             draft.mkdir()
-            if weight_files.is_adapter_config(config):
+            for name, read in export.files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(read())
+            if config is None:
+                warn(f"{self.path} gets no config.json, which transformers needs. Give one with --like or --config.")
+            else:
+                _write_config(draft, config)
+            if is_adapter_config(config):
                 weight_files.write_safetensors(draft / "adapter_model.safetensors", weights, advance)
             else:
-                weight_files.write_hugging_face(draft, weights, self.shard_size, advance)
-            if config is None:
-                warn(f"{self.path} gets no config.json, which transformers needs. Give one with --config, or config=.")
-            else:
-                _write_config(draft, config, dtype)
+                weight_files.write_hugging_face(draft, _stem_for(config), weights, self.shard_size, advance)
 
 
 def plan_destination(
@@ -99,30 +108,40 @@ def plan_destination(
     *,
     to: str | None,
     config: ConfigSource,
+    like: PathLike | None,
+    merge: bool,
     shard_size: int | str | None,
     force: bool,
     storage_options: Mapping[str, Any] | None,
 ) -> Destination:
     """Check those arguments of `convert` and `average` that are about the destination. Nothing is written yet."""
+    if merge and like is None:
+        raise UsageError("--merge needs the model to merge into. Give its folder, or hf://owner/name, with --like.")
+    like_files = Pretrained()
+    if like is not None:
+        like_files = pretrained_files.read_like(like, storage_options, needs_config=not merge)
+        sources = [*sources, store_at(like_files.label, storage_options)]
     path = checked_path(destination, sources, force)
-    format_name = _choose_format(path, to, has_hugging_face_options=config is not None or shard_size is not None)
-    given_config = _read_given_config(config, storage_options)
+    # A merge needs an adapter's config and a base, whatever it is written as.
+    needs_folder = shard_size is not None or (not merge and (config is not None or like is not None))
+    format_name = _choose_format(path, to, needs_folder=needs_folder, prefers_folder=needs_folder or merge)
+    options = ExportOptions(_read_given_config(config, storage_options), like_files, like, merge, storage_options)
     if shard_size is None:
         shard_size = _DEFAULT_SHARD_SIZE
-    return Destination(path, format_name, force, _parse_shard_size(shard_size), given_config)
+    return Destination(path, format_name, force, _parse_shard_size(shard_size), options)
 
 
-def _choose_format(path: Path, to: str | None, *, has_hugging_face_options: bool) -> str:
+def _choose_format(path: Path, to: str | None, *, needs_folder: bool, prefers_folder: bool) -> str:
     suffix = path.suffix.lower()
     if to is None and suffix in _UNSUPPORTED_SUFFIXES:
         raise UsageError(f"Cannot write {path.suffix} files. Name it .safetensors or .pt, or give a folder's name.")
     if not to:
-        folder_format = "hf" if has_hugging_face_options else "torchkeep"
+        folder_format = "hf" if prefers_folder else "torchkeep"
         to = _FORMAT_BY_SUFFIX.get(suffix, folder_format)
     if to not in _FORMATS:
         raise UsageError(f"The format is one of {', '.join(_FORMATS)}, not {to!r:.40}.")
-    if has_hugging_face_options and to != "hf":
-        raise UsageError(f"A config and a shard size are for a Hugging Face folder, and {path} is to be {to}.")
+    if needs_folder and to != "hf":
+        raise UsageError(f"--config, --like and --shard-size are for a Hugging Face folder, and {path} is to be {to}.")
     return to
 
 
@@ -144,45 +163,26 @@ def _read_given_config(given: ConfigSource, storage_options: Mapping[str, Any] |
     if given is None or isinstance(given, Mapping):
         return given
     store = store_at(given, storage_options)
-    config = parse_json(store.open("")) if store.is_file() else _read_config_in(store)
+    if store.is_file():
+        return parse_json(store.open(""))
+    config = pretrained_files.configs_in(store).config
     if config is None:
         raise NotFoundError(f"There is no config.json at {store.location()}. Check the path.")
     return config
 
 
-def _config_of(source: OpenedCheckpoint) -> Mapping[str, Any] | None:
-    """The source's config, if it has one that transformers or PEFT would take."""
-    if source.stored is not None:
-        config = source.config  # a script may save any config of its own
-        if isinstance(config, dict) and ("model_type" in config or weight_files.is_adapter_config(config)):
-            if hidden := list(masked_paths(config)):
-                warn(
-                    f"The config in {source.stored.path} has {listed(hidden)} masked as secret, and so will the "
-                    "export's. If the model needs that, give its config with --config, or config=."
-                )
-            return config
-        return None
-    if source.store.is_file():
-        return _read_config_in(source.store.at(".."))
-    return _read_config_in(source.store)
+def _stem_for(config: Mapping[str, Any] | None) -> str:
+    """Return how the library that the config is for begins the names of its weight files."""
+    if config is not None and "_class_name" in config and "model_type" not in config:
+        return "diffusion_pytorch_model"
+    return "model"
 
 
-def _read_config_in(folder: Store) -> Mapping[str, Any] | None:
-    for name in CONFIG_FILES:
-        if folder.is_file(name):
-            return parse_json(folder.open(name))
-    return None
-
-
-def _write_config(folder: Path, config: Mapping[str, Any], dtype: torch.dtype | None) -> None:
+def _write_config(folder: Path, config: Mapping[str, Any]) -> None:
     config = dict(config)
-    # transformers loads weights in the dtype that the config names.
-    for key in ("dtype", "torch_dtype"):
-        if dtype is not None and key in config:
-            config[key] = dtypes.NAMES[dtype]
-    filename = weight_files.MODEL_CONFIG
-    if weight_files.is_adapter_config(config):
-        filename = weight_files.ADAPTER_CONFIG
+    filename = pretrained_files.MODEL_CONFIG
+    if is_adapter_config(config):
+        filename = pretrained_files.ADAPTER_CONFIG
         config.pop("runtime_config", None)  # it is a field of PEFT's dataclass, but PEFT warns of it in a file
     text = json.dumps(config, indent=2, default=sorted)  # PEFT's configs hold sets
     (folder / filename).write_text(text + "\n")

@@ -12,7 +12,7 @@ import torch
 
 from torchkeep import tree
 from torchkeep.catalog.listing import CheckpointInfo
-from torchkeep.checkpoint.opening import open_checkpoint
+from torchkeep.checkpoint.opening import OpenedCheckpoint, open_checkpoint
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.record import Record
 from torchkeep.storage.locate import PathLike
@@ -51,6 +51,7 @@ class FlatCheckpoint:
     """`None` for another tool's checkpoint."""
     ranks: list[Leaves]
     """The leaves of each rank if the ranks saved different values, and otherwise one set of leaves."""
+    opened: OpenedCheckpoint
 
 
 def open_flat(source: PathLike | CheckpointInfo) -> FlatCheckpoint:
@@ -63,6 +64,7 @@ def open_flat(source: PathLike | CheckpointInfo) -> FlatCheckpoint:
         config=checkpoint.config,
         manifest=checkpoint.stored.manifest if checkpoint.stored else None,
         ranks=[flatten(tree_of_rank) for tree_of_rank in checkpoint.trees_by_rank],
+        opened=checkpoint,
     )
 
 

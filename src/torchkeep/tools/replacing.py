@@ -17,9 +17,9 @@ from torchkeep.names import listed
 from torchkeep.storage.atomic import written_whole
 from torchkeep.storage.locate import PathLike, local_destination, store_at
 from torchkeep.storage.store import UNPUBLISHED, Store
-from torchkeep.tools import weight_files
+from torchkeep.tools.pretrained_files import ADAPTER_CONFIG, MODEL_CONFIG
 
-CONFIG_FILES = (weight_files.MODEL_CONFIG, weight_files.ADAPTER_CONFIG)
+CONFIG_FILES = (MODEL_CONFIG, ADAPTER_CONFIG)
 
 _OPENING_BYTES = 512
 _MARK_OF_AN_EXPORT = b'{"__metadata__":{"torchkeep":'
@@ -45,9 +45,14 @@ def checked_path(destination: PathLike, sources: Iterable[Store], force: bool, *
         raise UsageError(f"{path} is part of a run, so it is not replaced. Choose another path.")
     if real_path.is_dir():
         # Which of these the new output has too is known only once it is written.
-        may_be_rewritten = [*CONFIG_FILES, *_files_of_the_model(existing.store)]
-        _check_folder(real_path, may_be_rewritten, for_run)
+        _check_folder(real_path, _files_in(real_path), for_run)
     return path
+
+
+def check_other_files(path: Path, force: bool, names: Iterable[str]) -> None:
+    """Raise before any weights are written if the folder has a file that the new one, with these others, will lack."""
+    if force and path.is_dir():
+        _check_folder(path, [*names, *CONFIG_FILES, *_files_of_the_model(store_at(path))], for_run=False)
 
 
 @contextmanager
@@ -137,15 +142,15 @@ def _is_json(folder: Store, name: str) -> bool:
 
 
 def _unrelated_in_export(folder: Store, rewritten: Collection[str]) -> list[str]:
-    """A Hugging Face folder's model and config may go if torchkeep wrote them, or if new ones take their names."""
+    """A Hugging Face folder's files may go if new ones take their names, and its model and config if we wrote them."""
     model = _files_of_the_model(folder)
-    may_go = {*model, *CONFIG_FILES}.intersection(rewritten)
+    may_go = set(rewritten)
     files = folder.sizes().keys()
     weights = [name for name in model if name in files and not name.endswith(".json")]
     if weights and all(_is_exported(folder, name) for name in weights):
         may_go.update(model)
         may_go.update(name for name in CONFIG_FILES if name in files and _is_exported_config(folder, name))
-    return [name for name in folder.names() if name not in may_go or name not in files]
+    return [name for name in _files_in(Path(folder.location())) if name not in may_go]
 
 
 def _files_of_the_model(folder: Store) -> list[str]:
@@ -175,10 +180,15 @@ def _is_exported_config(folder: Store, name: str) -> bool:
     return False
 
 
-def _files_in(draft: Path) -> list[str]:
-    if not draft.is_dir():
+def _files_in(folder: Path) -> list[str]:
+    """Return the path of each file and link under a folder, and of each empty folder."""
+    if not folder.is_dir():
         return []
-    return [file.name for file in draft.iterdir()]
+    paths = []
+    for path in folder.iterdir():
+        inside = [] if path.is_symlink() else _files_in(path)
+        paths += [f"{path.name}/{inner}" for inner in inside] or [path.name]
+    return paths
 
 
 def _is_step_folder(name: str) -> bool:

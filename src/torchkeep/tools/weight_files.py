@@ -1,10 +1,9 @@
-"""Writing weights in other tools' formats, one tensor at a time: safetensors, Hugging Face, PEFT and `torch.save`."""
+"""Writing weights in other tools' formats, one tensor at a time: safetensors, whole or in shards, and `torch.save`."""
 
 import io
 import json
 import math
 import pickle
-import re
 import struct
 import zipfile
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import torch
 
 from torchkeep import torch_private
-from torchkeep.errors import UnsupportedError, UsageError
+from torchkeep.errors import UnsupportedError
 from torchkeep.names import listed
 from torchkeep.progress import Advance
 from torchkeep.record import Record
@@ -22,14 +21,7 @@ from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.data_file import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed
-
-MODEL_CONFIG = "config.json"
-ADAPTER_CONFIG = "adapter_config.json"
-
-_PEFT_PREFIX = "base_model.model."
-# A live PEFT model has the adapter's name in its weights' names, as in "q.lora_A.default.weight" and
-# "head.modules_to_save.default.weight". PEFT's files call those "q.lora_A.weight" and "head.weight".
-_ADAPTER_IN_NAME = re.compile(r"(?:(?P<lora>\.lora_\w+)|\.modules_to_save)\.(?!(?:weight|bias)$)(?P<adapter>[^.]+)")
+from torchkeep.tree import nodes
 
 # `torch.save` names these dtypes by a class of storage, and writes the others with an untyped storage.
 _TYPED_STORAGES = {
@@ -59,7 +51,7 @@ def write_safetensors(path: Path, weights: Mapping[str, Any], advance: Advance) 
     _check_safetensors_can_hold(weights)
     specs = [Spec(name, tensor.dtype, tensor.shape, False) for name, tensor in weights.items()]
     # With its own name in the header, the file would pass for a leftover of an interrupted save.
-    layout = lay_out_file("converted", specs)
+    layout = lay_out_file("converted", specs, dtypes.NEWEST_SAFETENSORS)
     with open(path, "wb") as file:
         file.write(layout.header)
         for slot in layout.slots:
@@ -67,16 +59,38 @@ def write_safetensors(path: Path, weights: Mapping[str, Any], advance: Advance) 
 
 
 def _check_safetensors_can_hold(weights: Mapping[str, Any]) -> None:
-    for name, value in weights.items():
-        if not isinstance(value, LazyTensor):
-            problem = "no dense tensor"
-        elif value.dtype not in dtypes.SAFETENSORS or name == "__metadata__":
-            problem = f"of dtype {dtypes.NAMES[value.dtype]}"
-        else:
-            continue
-        raise UnsupportedError(
-            f"safetensors cannot hold {name}, which is {problem}. Skip it, or write .pt or a torchkeep checkpoint."
-        )
+    unfit = [name for name, value in weights.items() if not _fits_safetensors(value) or name == "__metadata__"]
+    if unfit:
+        raise _cannot_hold("safetensors", unfit, weights)
+
+
+def _fits_safetensors(value: Any) -> bool:
+    if not isinstance(value, LazyTensor) or value.dtype not in dtypes.NEWEST_SAFETENSORS:
+        return False
+    return bool(value.shape) or dtypes.NEWEST_SAFETENSORS[value.dtype] != "F4"
+
+
+def _fits_pt(value: Any) -> bool:
+    return not any(
+        isinstance(node, Record) or (isinstance(node, torch.Tensor) and node.is_quantized) for node in nodes(value)
+    )
+
+
+def _cannot_hold(format_name: str, names: list[str], weights: Mapping[str, Any]) -> UnsupportedError:
+    value = weights[names[0]]
+    if isinstance(value, LazyTensor):
+        kind = f"of dtype {dtypes.NAMES[value.dtype]}"
+    elif isinstance(value, Record):
+        kind = f"a {value.class_name:.120}"
+    elif type(value) is torch.Tensor:
+        kind = "a quantised tensor" if value.is_quantized else "a sparse tensor"
+    else:
+        kind = f"a {type(value).__name__}"
+    others = f", nor {listed(names[1:])}" if len(names) > 1 else ""
+    formats = ".pt or a torchkeep checkpoint" if all(map(_fits_pt, weights.values())) else "a torchkeep checkpoint"
+    return UnsupportedError(
+        f"{format_name} cannot hold {names[0]}, which is {kind}{others}. Skip it with --skip, or write {formats}."
+    )
 
 
 def _write_tensor(lazy: LazyTensor, file: IO[bytes], advance: Advance) -> None:
@@ -86,20 +100,20 @@ def _write_tensor(lazy: LazyTensor, file: IO[bytes], advance: Advance) -> None:
     advance(tensor.nbytes)
 
 
-def write_hugging_face(folder: Path, weights: Mapping[str, Any], shard_size: int, advance: Advance) -> None:
-    """Write model.safetensors or, if the weights are larger than `shard_size`, several files and their index."""
+def write_hugging_face(folder: Path, stem: str, weights: Mapping[str, Any], shard_size: int, advance: Advance) -> None:
+    """Write `stem`.safetensors or, if the weights are larger than `shard_size`, several files and their index."""
     _check_safetensors_can_hold(weights)
     shards = _split_into_shards(weights, shard_size)
     if len(shards) == 1:
-        write_safetensors(folder / "model.safetensors", weights, advance)
+        write_safetensors(folder / f"{stem}.safetensors", weights, advance)
         return
     weight_map = {}
     for number, shard in enumerate(shards, 1):
-        filename = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        filename = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors"
         write_safetensors(folder / filename, shard, advance)
         weight_map.update(dict.fromkeys(shard, filename))
     index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in weights.values())}, "weight_map": weight_map}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _split_into_shards(weights: Mapping[str, LazyTensor], shard_size: int) -> list[dict[str, LazyTensor]]:
@@ -114,53 +128,11 @@ def _split_into_shards(weights: Mapping[str, LazyTensor], shard_size: int) -> li
     return shards
 
 
-def is_adapter_config(config: Mapping[str, Any] | None) -> bool:
-    return config is not None and "peft_type" in config
-
-
-def name_for_hugging_face(weights: dict[str, Any], config: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return the weights under the names that transformers, or PEFT for an adapter's config, looks for.
-
-    Both libraries go on with fresh weights where they find no name that they know, so weights that do not go with
-    the config are refused.
-    """
-    if config is None or not is_adapter_config(config):
-        if any(name.startswith(_PEFT_PREFIX) and ".lora_" in name for name in weights):
-            raise UsageError(
-                f"These are the weights of a PEFT model, so the folder needs its {ADAPTER_CONFIG} and not the base "
-                "model's config. Give that with --config or config=. "
-                "model.peft_config['default'].save_pretrained(folder) writes it."
-            )
-        return weights
-    _check_one_lora_adapter(weights, config)
-    return {_name_in_adapter_file(name): value for name, value in weights.items()}
-
-
-def _check_one_lora_adapter(weights: dict[str, Any], config: Mapping[str, Any]) -> None:
-    if config["peft_type"] != "LORA" or config.get("trainable_token_indices"):
-        raise UsageError(
-            "Only LoRA adapters without trainable tokens can be written for PEFT. "
-            "Load the weights into the PEFT model with torchkeep.load_weights, and call its save_pretrained."
-        )
-    if not any(".lora_" in name for name in weights):
-        raise UsageError(f"The config is a LoRA adapter's, but the weights are not: {listed(weights)}. Check both.")
-    matches = [_ADAPTER_IN_NAME.search(name) for name in weights]
-    adapters = sorted({match["adapter"] for match in matches if match})
-    if len(adapters) > 1:
-        raise UsageError(
-            f"A folder holds one adapter, and the weights have {listed(adapters)}. "
-            f'Choose one, as with --only "*.{adapters[0]}*" or only=.'
-        )
-
-
-def _name_in_adapter_file(name: str) -> str:
-    without_adapter = _ADAPTER_IN_NAME.sub(r"\g<lora>", name)
-    # A model that took its adapter from transformers' `add_adapter` has no prefix, though its files do.
-    return _PEFT_PREFIX + without_adapter.removeprefix(_PEFT_PREFIX)
-
-
 def write_pt(path: Path, weights: Mapping[str, Any], advance: Advance) -> None:
     """Write the file that `torch.save` would. Calling that would need all the tensors in memory at once."""
+    unfit = [name for name, value in weights.items() if not _fits_pt(value)]
+    if unfit:
+        raise _cannot_hold("A .pt file", unfit, weights)
     pickled = io.BytesIO()
     pickler = _WeightsPickler(pickled)
     pickler.dump(dict(weights))
@@ -207,10 +179,6 @@ class _WeightsPickler(pickle.Pickler):
         return None
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Record) or (isinstance(value, torch.Tensor) and value.is_quantized):
-            raise UnsupportedError(
-                "The weights hold a quantised tensor or a pickled object. Skip it, or write a torchkeep checkpoint."
-            )
         if isinstance(value, torch.Tensor):
             value = computed.as_writable(value, "")
         if not isinstance(value, LazyTensor):

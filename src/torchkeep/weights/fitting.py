@@ -18,7 +18,7 @@ from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened
 from torchkeep.weights import matching, transformers_private
-from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
+from torchkeep.weights.finding import AVERAGE_COUNTER, Weights, is_averaged_name
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Fitting:
         shards.reshard(model)
         self.live = named_state(model)
         """The model's state, under names without wrappers."""
-        self._model = model
+        self.model = model
         self._rename = rename
         self._only = only
         self._skip = skip
@@ -80,7 +80,7 @@ class Fitting:
         if translated is not None:
             weights, targets = translated
             adjustments.append(matching.AS_TRANSFORMERS_READS)
-        convention = matching.convention_of(self._model, self.live, set(targets.values()))
+        convention = matching.convention_of(self.model, self.live, set(targets.values()))
         if convention is not None:
             conventional = convention.apply(targets)
             if conventional != targets and convention.note not in adjustments:
@@ -96,7 +96,7 @@ class Fitting:
                 return True
             if weights.is_subset or name.endswith("num_batches_tracked"):
                 return False
-            if transformers_private.is_left_out_of_files(self._model, name):
+            if transformers_private.is_left_out_of_files(self.model, name):
                 return False
             return convention is None or convention.expects(name)
 
@@ -108,9 +108,9 @@ class Fitting:
     def _translate(self, weights: Weights, targets: dict[str, str]) -> tuple[Weights, dict[str, str]] | None:
         """Return the weights and their targets as transformers loads them, or `None` if that changes nothing."""
         values = {target: weights.values[name] for name, target in targets.items()}
-        if not transformers_private.is_transformers_model(self._model) or len(values) < len(targets):
+        if not transformers_private.is_transformers_model(self.model) or len(values) < len(targets):
             return None
-        translation = transformers_private.from_file(self._model, self.live, values)
+        translation = transformers_private.from_file(self.model, self.live, values)
         new_targets = {name: translation.renamed[old] for name, old in targets.items() if old in translation.renamed}
         if new_targets == targets:
             return None
@@ -152,7 +152,7 @@ class Fitting:
         stored = {target: match.weights.values[name] for target, name in sources.items()}
         self._refuse_placeholders(stored, label)
         reshaped = [target for target, name in sources.items() if name in match.weights.reshaped]
-        plan_weights(plan, self._model, stored, _versions_in_model(match), prefix, match.expects, reshaped)
+        plan_weights(plan, self.model, stored, _versions_in_model(match), prefix, match.expects, reshaped)
 
     def refuse_misfit(self, report: LoadReport, match: Match, strict: bool) -> None:
         """Raise if nothing would be loaded or, with `strict`, if anything does not fit."""
@@ -180,19 +180,20 @@ class Fitting:
         """Return a whole `rename` that would fill more of the model, going by names and shapes. It may be empty."""
         if callable(self._rename):
             return {}
-        unfiltered_match = Fitting(self._model, self._rename).match(match.weights)
+        unfiltered_match = Fitting(self.model, self._rename).match(match.weights)
         weights, unfiltered = unfiltered_match.weights, unfiltered_match.targets
         plain_names = matching.unwrapped({name: name for name in unfiltered}, self.live)
         spare = {
             plain_names[name]: weights.values[name] for name, target in unfiltered.items() if target not in self.live
         }
+        spare = _without_unaveraged_copy(spare, weights.is_averaged)
         given = set(match.targets.values())
         lacking = {name: value for name, value in self.live.items() if name not in given and match.expects(name)}
         additions = matching.suggest(_shapes(spare), _shapes(lacking))
         if not additions:
             return {}
         rename = {**(self._rename or {}), **additions}
-        with_rename = Fitting(self._model, rename, self._only, self._skip)
+        with_rename = Fitting(self.model, rename, self._only, self._skip)
         if with_rename.overlap(weights).shapes > self.overlap(weights).shapes:
             return rename
         return {}
@@ -218,6 +219,12 @@ class Fitting:
                 f"{label} has only empty placeholders for {listed(placeholders, 3)}, as a DeepSpeed ZeRO-3 model file "
                 "does. Join the shards with the zero_to_fp32.py beside it, and load what that writes."
             )
+
+
+def _without_unaveraged_copy(values: dict[str, Any], is_averaged: bool) -> dict[str, Any]:
+    """An entry for an average may hold the model that it follows too, and a suggestion must not lead to that."""
+    averaged = {name: value for name, value in values.items() if is_averaged_name(name)}
+    return averaged if is_averaged and averaged else values
 
 
 def _dropped_wrappers(targets: Mapping[str, str]) -> list[str]:

@@ -14,7 +14,7 @@ from torch import nn
 from torchkeep.errors import UsageError
 from torchkeep.names import has_prefix
 from torchkeep.state.wrappers import WRAPPERS
-from torchkeep.weights import transformers_private
+from torchkeep.weights import adapter_names, transformers_private
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 Segments = tuple[str, ...]
@@ -152,12 +152,13 @@ def _adapter_convention(model: nn.Module, model_names: Collection[str], given: C
         return None
     segment = re.compile(rf"(\.modules_to_save)?\.{re.escape(adapter)}(?=\.|$)")
     name_in_model = {segment.sub("", name): name for name in model_names if segment.search(name)}
+    name_in_model |= {adapter_names.without_dora_suffix(short): name for short, name in name_in_model.items()}
     if not any(name in name_in_model and name not in model_names for name in given):
         return None
-    adapter_names = set(name_in_model.values())
+    own_names = set(name_in_model.values())
     return Convention(
         target=lambda name: name_in_model.get(name, name),
-        expects=lambda name: name in adapter_names,
+        expects=lambda name: name in own_names,
         note=f'as the adapter "{adapter}"',
     )
 

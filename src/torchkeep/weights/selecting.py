@@ -1,15 +1,34 @@
 """Choosing which of a file's weights to take: for one model, for the modules of a state, or with no model to go by."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torchkeep.errors import MismatchError, UsageError
+from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.names import as_names, has_prefix, listed, matches
-from torchkeep.weights import finding, matching
+from torchkeep.record import Record
+from torchkeep.tree import Assembled, Saved, key_text
+from torchkeep.weights import accounting, finding, listed_averages, matching
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 from torchkeep.weights.fitting import Fitting
 
 Patterns = str | Iterable[str] | None
+
+PRETRAINED_ENTRY = "pretrained"
+"""The entry in which a checkpoint may keep what `save_pretrained` writes besides weights, as bytes by file name."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The weights that a tool takes from a checkpoint."""
+
+    values: dict[str, Any]
+    path: str
+    is_subset: bool
+    class_names: list[str]
+    """The bare name of the model's class, if the checkpoint has it."""
+    is_changed: bool
+    """Whether names may have been changed or left out."""
 
 
 class Choice(NamedTuple):
@@ -42,7 +61,7 @@ class _Turn(NamedTuple):
 
 def choose_for_model(tree: Any, label: str, part: str | None, fitting: Fitting) -> Choice:
     """Choose the weights that fit one model best, among those under `part` if that is given."""
-    options = _options(tree, label, part)
+    options = _options(tree, label, part, fitting)
     preferred = options
     if AVERAGE_COUNTER in fitting.live:  # an EMA comes last for a plain model, but it is what an AveragedModel wants
         preferred = [weights for weights in options if AVERAGE_COUNTER in weights.values] or options
@@ -64,7 +83,7 @@ def choose_for_modules(
 
     A module takes the part that `parts` gives for it, or else the part with its name, or else what fits it best.
     """
-    everything = finding.candidates(tree)
+    everything = _candidates(tree)
     named = {name: [weights for weights in everything if finding.is_called(weights.path, name)] for name in fittings}
     turns = {
         name: _Turn(name not in parts, not named[name], finding.is_averaged_name(name), not finding.is_usual_name(name))
@@ -91,42 +110,141 @@ def choose_for_modules(
 
 
 def select(
-    tree: Any, label: str, part: str | None, rename: matching.Rename | None, only: Patterns, skip: Patterns
-) -> dict[str, Any]:
-    """Return a file's weights under their new names, with no model to go by. `only` and `skip` go by the new names."""
+    tree: Any,
+    label: str,
+    part: str | None = None,
+    rename: matching.Rename | None = None,
+    only: Patterns = None,
+    skip: Patterns = None,
+) -> Selection:
+    """Return a file's weights under their new names, with no model to go by. `only` and `skip` go by the new names.
+
+    Every value of the part is selected, whatever its kind, unless it is left out on purpose or a warning names it.
+    """
     finding.check_part(part)
-    values = _choose_without_model(tree, label, part).state_dict()
+    _refuse_shards_alone(tree, label, part)
+    weights = model_of(tree, label, part)
+    node = finding.lookup(tree, weights.path).node
+    beside = set() if isinstance(node, Saved) and node.kind == "module" else accounting.bystanders(weights)
+    values = replace(weights, extras=beside | accounting.counter_of_average(weights)).state_dict()
     targets, unused_prefixes = matching.targets(values, values, rename)
     if unused_prefixes:
         raise UsageError(f"Cannot rename {listed(unused_prefixes)}: no name starts so. {label} has {listed(values)}.")
     wanted, unwanted = as_names("only=", only), as_names("skip=", skip)
     for pattern in (*wanted, *unwanted):
-        if not any(matches(name, [pattern]) for name in targets.values()):
+        if not any(matches(name, [pattern]) for name in (*targets.values(), *beside)):
             raise UsageError(f"{pattern!r} matches no name in {label}. It has {listed(targets.values())}.")
+
+    def is_wanted(name: str) -> bool:
+        return (only is None or matches(name, wanted)) and not matches(name, unwanted)
+
     selected: dict[str, Any] = {}
     for name, target in targets.items():
-        if (only is None or matches(target, wanted)) and not matches(target, unwanted):
+        if is_wanted(target):
             if target in selected or not target:
                 raise UsageError(f"{name} would be called {target!r}, which is empty or taken. Rename it otherwise.")
             selected[target] = values[name]
     if not selected:
         raise UsageError(f"That leaves none of the weights of {label}. It has {listed(values)}.")
-    return selected
+    accounting.refuse_stand_ins(selected, label)
+    left_out = sorted(name for name in beside if is_wanted(name))
+    if left_out:
+        warn(f"{listed(left_out)} in {label} is no weight, and is left out. Say so with --skip or skip=.")
+    is_changed = any(option is not None for option in (rename, only, skip))
+    return Selection(selected, weights.path, weights.is_subset, class_names(tree, weights.path), is_changed)
 
 
-def _options(tree: Any, label: str, part: str | None) -> list[Weights]:
-    if part:
-        return finding.candidates_under(tree, part, label)
+def class_names(tree: Any, path: str) -> list[str]:
+    """Return the class of the module at this path or, for what is no module, of the checkpoint's model."""
+    for place in (path, "model"):
+        node, rest = finding.lookup(tree, place)
+        if not rest and isinstance(node, Saved) and node.kind == "module":
+            return [node.class_name.rpartition(":")[2].removeprefix("FSDP")]  # `fully_shard` renames the class
+    return []
+
+
+def has_pretrained_entry(tree: Any) -> bool:
+    """Tell whether the tree has that entry. Another tool's file may have weights under the same name."""
+    files = tree.get(PRETRAINED_ENTRY) if isinstance(tree, dict) else None
+    return isinstance(files, dict) and all(map(_is_bytes, files.values()))
+
+
+def _is_bytes(value: Any) -> bool:
+    """Long bytes are stored as one tensor. Everything else that is assembled has more parts, or is no weight either."""
+    return isinstance(value, bytes | bytearray) or (isinstance(value, Assembled) and len(value.parts) == 1)
+
+
+def _candidates(tree: Any) -> list[Weights]:
+    if has_pretrained_entry(tree):
+        tree = {key: value for key, value in tree.items() if key != PRETRAINED_ENTRY}
     return finding.candidates(tree)
 
 
-def _choose_without_model(tree: Any, label: str, part: str | None) -> Weights:
+def _options(tree: Any, label: str, part: str | None, fitting: Fitting | None = None) -> list[Weights]:
+    if not part:
+        return _candidates(tree)
+    if part == PRETRAINED_ENTRY and has_pretrained_entry(tree):
+        raise MismatchError(f"{part} in {label} holds a model's config and tokenizer, and no weights. Name another.")
+    average = _listed_average(tree, label, part, fitting)
+    if average is not None:
+        return [average]
+    options = finding.candidates_under(tree, part, label)
+    if fitting is not None and not any(fitting.overlap(weights).names for weights in options):
+        # A wrapper such as ema-pytorch's holds the model twice, and the average is the one that was asked for.
+        children = {name.partition(".")[0] for name in options[-1].values if "." in name}
+        averaged = [child for child in children if finding.is_averaged_name(child)]
+        if len(averaged) == 1:
+            return finding.candidates_under(tree, f"{part}.{averaged[0]}", label)
+    return options
+
+
+def _listed_average(tree: Any, label: str, part: str, fitting: Fitting | None) -> Weights | None:
+    """Return the part as a model if it is, or holds, a list of tensors and has no named weights."""
+    node = finding.lookup(tree, part).node
+    if any(_has_matrices(weights) for weights in finding.candidates({"part": node})):
+        return None
+    found = listed_averages.find_list(tree, part, label)
+    if found is None:
+        return None
+    entry = part.partition(".")[0]
+    others = [weights for weights in _candidates(tree) if weights.path and not has_prefix(weights.path, entry)]
+    others = [weights for weights in others if not weights.is_averaged]
+    beside, model = None, None
+    if fitting is not None:
+        model = fitting.model
+        others = [weights for weights in others if fitting.overlap(weights).names]
+        beside = _best_fit(others, fitting, label) if others else None
+    elif others:
+        beside = _most_usual(others, label)
+    return listed_averages.as_model(tree, label, *found, beside, model)
+
+
+def _has_matrices(weights: Weights) -> bool:
+    """An average may keep its decay or its count as a tensor, and that does not make it a state dict."""
+    return any(getattr(value, "shape", ()) not in ((), (1,)) for value in weights.values.values())
+
+
+def model_of(tree: Any, label: str, part: str | None = None) -> Weights:
     """Take all of `part`. Without that, go by the entries' names: a usual one comes first, and an average last."""
     options = _options(tree, label, part)
     if not options:
         raise MismatchError(f"{label} holds no weights. Look at what it does hold with `torchkeep inspect`.")
     if part:
         return options[-1]
+    return finding.as_lightning_loads(tree, _most_usual(options, label))
+
+
+def _refuse_shards_alone(tree: Any, label: str, part: str | None) -> None:
+    """A model that has nothing but unreadable objects is no candidate, and another entry must not take its place."""
+    entries = {key_text(key): node for key, node in finding.members(tree).items()}
+    nodes = [tree, *(node for key, node in entries.items() if finding.is_usual_name(key))]
+    for node in [finding.lookup(tree, part).node] if part else nodes:
+        inside = {key_text(key): value for key, value in finding.members(node).items()}
+        if inside and all(isinstance(value, Record) for value in inside.values()):
+            accounting.refuse_stand_ins(inside, label)
+
+
+def _most_usual(options: list[Weights], label: str) -> Weights:
     entries = finding.outermost(options)
     usual = [weights for weights in entries if weights.is_usual]
     not_averaged = [weights for weights in entries if not weights.is_averaged]
@@ -137,7 +255,7 @@ def _choose_without_model(tree: Any, label: str, part: str | None) -> Weights:
             f"{label} holds weights under {listed([weights.path for weights in best], 10)}. "
             f"Choose one with --part {best[0].path}, or part={best[0].path!r} in Python."
         )
-    return finding.as_lightning_loads(tree, best[0])
+    return best[0]
 
 
 def _best_fit(options: list[Weights], fitting: Fitting, label: str, entry: str | None = None) -> Weights:
