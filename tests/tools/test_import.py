@@ -71,3 +71,14 @@ def test_a_damaged_file_is_reported_and_the_originals_are_never_replaced(tmp_pat
     assert steps_in(tmp_path / "run") == [1, 2]
     assert torchkeep("import", old, old, "--force").status == 2
     assert len(files_in(old)) == 3
+
+
+@pytest.mark.parametrize("stand_in", [torch.empty(0), torch.empty(4, 4, device="meta")], ids=["empty", "meta"])
+def test_a_file_with_a_stand_in_for_a_weight_is_not_imported(tmp_path, stand_in):
+    (old := tmp_path / "old").mkdir()
+    weights = training()["model"].state_dict()
+    torch.save(weights, old / "step_1.pt")
+    torch.save(weights | {"fc.weight": stand_in}, old / "step_2.pt")
+    outcome = torchkeep("import", old, tmp_path / "run", "--json")
+    [skipped] = outcome.json["skipped"]
+    assert (outcome.status, steps_in(tmp_path / "run")) == (1, [1]) and "fc.weight" in skipped["reason"]

@@ -10,10 +10,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from torchkeep.checkpoint import listed_averages, recognising
-from torchkeep.checkpoint.listed_averages import ListedAverage
+from torchkeep.checkpoint import recognising, shadow_weights
 from torchkeep.checkpoint.opening import OpenedCheckpoint, open_checkpoint, saved_entry
 from torchkeep.checkpoint.restoring import RNG, Request
+from torchkeep.checkpoint.shadow_weights import ShadowWeights
 from torchkeep.errors import DamagedError, MismatchError, UnsupportedError
 from torchkeep.foreign import series_names
 from torchkeep.names import listed
@@ -64,7 +64,7 @@ class Source(NamedTuple):
     path: str
     """The dotted path in the file. It is empty for the whole file."""
     saved: Any
-    """The `Weights` for a module or a listed average, and otherwise the saved tree of the entry's state."""
+    """The `Weights` for a module or shadow weights, and otherwise the saved tree of the entry's state."""
 
 
 class _Claim(NamedTuple):
@@ -87,11 +87,11 @@ class LiveEntries:
         self.wanted = {name: value for name, value in self.all.items() if name not in request.without}
         self.modules = {name: module_of(value) for name, value in self.all.items() if live.kind_of(value) == "module"}
         self.fittings = {name: Fitting(module) for name, module in self.modules.items() if name in self.wanted}
-        self.averages: dict[str, ListedAverage] = {}
+        self.averages: dict[str, ShadowWeights] = {}
         models = [module for name, module in self.modules.items() if not finding.is_averaged_name(name)]
         for name, value in self.wanted.items():
             if finding.is_averaged_name(name) and name not in self.modules:
-                average = listed_averages.recognise(value, models)
+                average = shadow_weights.recognise(value, models)
                 if average is not None:
                     self.averages[name] = average
                     self.fittings[name] = Fitting(average.model)
@@ -156,7 +156,7 @@ def _by_file(homes: Mapping[str, SourceFile]) -> dict[SourceFile, list[str]]:
 
 
 def _takes_weights(name: str, files: Sequence[SourceFile], entries: LiveEntries) -> bool:
-    """A listed average takes a model's weights, unless a file has it in its own form."""
+    """Shadow weights take a model's, unless a file has them in their own form."""
     if name not in entries.averages:
         return name in entries.fittings
     key = entries.averages[name].key

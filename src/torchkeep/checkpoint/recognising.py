@@ -6,6 +6,7 @@ live module is decided in `weights.selecting`.
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchkeep.errors import MismatchError
@@ -13,10 +14,10 @@ from torchkeep.foreign import nesting
 from torchkeep.loader.resumable import ResumableLoader
 from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
-from torchkeep.state import live
+from torchkeep.state import live, records
 from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.tree import Saved
-from torchkeep.weights import finding
+from torchkeep.weights import accounting, finding
 from torchkeep.weights.finding import Weights
 
 _ROLES_WITH_A_FORM = ("optimizer", "scaler", "scheduler")
@@ -46,7 +47,7 @@ def restorable_parts(tree: Any) -> dict[str, FilePart]:
         for weights in finding.outermost(finding.candidates(tree))
         if weights.path not in others and not _NOT_MODELS.fullmatch(weights.path.rpartition(".")[2])
     ]
-    parts = [*models, *others.values()]
+    parts = [*models, *map(_storable_part, others.values())]
     named: dict[str, FilePart] = {}
     for part in parts:
         name = _entry_name(part, parts)
@@ -57,10 +58,17 @@ def restorable_parts(tree: Any) -> dict[str, FilePart]:
 
 
 def _model_part(weights: Weights) -> FilePart:
-    state = weights.state_dict()
-    kept = set(map(id, state.values()))
-    left_out = [name for name, value in weights.values.items() if name in weights.extras and id(value) not in kept]
+    # What is under a plain key may hold tensors too, as a pickled config or a list of losses does.
+    beside = accounting.bystanders(weights) | {name for name in weights.extras if not weights.path and "." not in name}
+    beside |= accounting.counter_of_average(weights)
+    left_out = [name for name in weights.values if name in beside and not name.endswith("_extra_state")]
+    state = records.without_records(replace(weights, extras=beside).state_dict(), "", left_out)
     return FilePart(weights.path, "model", Saved("module", "", state), left_out)
+
+
+def _storable_part(part: FilePart) -> FilePart:
+    left_out: list[str] = []
+    return part._replace(state=records.without_records(part.state, "", left_out), left_out=left_out)
 
 
 def _entry_name(part: FilePart, parts: list[FilePart]) -> str:

@@ -19,7 +19,7 @@ from torchkeep.record import Record
 from torchkeep.storage.store import Reader
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tensors.special import put_together
-from torchkeep.tree import Assembled
+from torchkeep.tree import Assembled, children
 
 MAX_FILE_EXPANSION = 1024
 """How many times larger than the file all its tensors may be together. Views of one storage add up."""
@@ -128,7 +128,7 @@ class TensorBuilders:
             "tensor_v2": self._tensor_v2,
             "tensor_v3": self._tensor_v3,
             "parameter": _wrapped_tensor,
-            "parameter_with_state": _wrapped_tensor,
+            "parameter_with_state": _parameter_with_state,
             "device_tensor_from_cpu_tensor": _wrapped_tensor,
             "device_tensor_from_numpy": self._from_numpy,
             "meta_tensor_no_storage": self._meta,
@@ -223,7 +223,10 @@ class TensorBuilders:
         if name.startswith("torch._utils.") and name in builders:
             return builders[name](Recipe(name, expect(args, tuple), state=None, items=[], pairs=[]))
         # A wrapper, such as DTensor, has no values of its own: they are among its fields.
-        return Record(expect(kind, Record).class_name, fields_of(state), expect(args, tuple))
+        wrapper = Record(expect(kind, Record).class_name, fields_of(state), expect(args, tuple))
+        if _is_whole_dtensor(wrapper):
+            return wrapper.fields["_local_tensor"]
+        return wrapper
 
     def _from_numpy(self, array: Any, dtype: Any, *_: Any) -> Any:
         array = expect(array, np.ndarray)
@@ -299,6 +302,34 @@ def _wrapped_tensor(tensor: Any, *_: Any) -> Any:
     if not isinstance(tensor, LazyTensor | Assembled | Record | torch.Tensor):
         raise TypeError
     return tensor
+
+
+def _parameter_with_state(tensor: Any, _requires_grad: Any, _hooks: Any, state: Any) -> Any:
+    """bitsandbytes' parameters are pickled as plain ones, but their bytes mean nothing without their attributes."""
+    tensor, fields = _wrapped_tensor(tensor), fields_of(state)
+    if fields.get("quant_state") is not None:
+        return Record("bitsandbytes.nn.Params4bit", {"data": tensor, "quant_state": fields["quant_state"]})
+    if "SCB" in fields and getattr(tensor, "dtype", None) is torch.int8:
+        return Record("bitsandbytes.nn.Int8Params", {"data": tensor, "SCB": fields["SCB"]})
+    return tensor
+
+
+def _is_whole_dtensor(wrapper: Record) -> bool:
+    """Tell whether this is a DTensor of which the rank that saved it had everything, and no shard or summand."""
+    if not wrapper.class_name.startswith("torch.distributed.") or "_local_tensor" not in wrapper.fields:
+        return False
+    placements = children(wrapper.fields.get("_spec")).get("placements")
+    kinds = {getattr(placement, "class_name", "").rpartition(".")[2] for placement in children(placements).values()}
+    if not kinds or not kinds <= {"Replicate", "Shard", "_StridedShard"}:
+        return False
+    return _shape_of(wrapper.fields["_local_tensor"]) == _shape_of(wrapper)
+
+
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    if isinstance(tensor, Record):
+        _kind, _dtype, shape, *_ = tensor.args
+        return tuple(shape)
+    return tuple(tensor.shape) if isinstance(tensor, LazyTensor) else (-1,)
 
 
 def _variable(recipe: Recipe) -> Any:

@@ -15,17 +15,19 @@ from torchkeep.checkpoint import recognising, series
 from torchkeep.checkpoint.opening import locate, open_checkpoint
 from torchkeep.checkpoint.recognising import FilePart
 from torchkeep.checkpoint.series import SeriesFile
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UnsupportedError, UsageError
 from torchkeep.foreign import run_position, series_names
 from torchkeep.names import has_prefix
 from torchkeep.progress import bar
+from torchkeep.state import unread_tensors
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools.replacing import checked_path, replacing
 from torchkeep.tools.rewriting import rewrite
 from torchkeep.training.metrics import extremes_with
-from torchkeep.tree import dotted, key_text
+from torchkeep.tree import Assembled, dotted, key_text
+from torchkeep.weights import accounting
 from torchkeep.weights.finding import is_averaged_name, members
 
 _METRIC = re.compile(r"loss|acc|score|metric|err|prec|recall|ppl|perplexity|bleu|psnr|iou|auc|f1|wer|fid|reward", re.I)
@@ -207,9 +209,27 @@ def _entries_of(source: Store, original: Original) -> tuple[dict[str, Any], list
         if path != original.name:
             subject = "_".join(series_names.subject_of(path))
             parts, prefix = _as_siblings_parts(parts, subject, entries), f"{subject}: "
+        for part in parts.values():
+            _refuse_what_is_no_value(part, str(source.location(path)))
         entries |= {name: part.state for name, part in parts.items()}
         left_out += [prefix + key for key in _left_out(tree, "", parts.values(), original.metrics)]
     return entries, left_out
+
+
+def _refuse_what_is_no_value(part: FilePart, label: str) -> None:
+    """A run with a weight missing, or with a shard or a placeholder in its place, would look whole."""
+    pending = [(part.path, part.state)]
+    for path, node in pending:
+        if unread_tensors.is_unread_tensor(node):
+            raise UnsupportedError(f"Cannot import {path} of {label}: {unread_tensors.why_no_tensor(node)}.")
+        pending += [(dotted(path, key_text(key)), inner) for key, inner in members(node).items()]
+    if part.role == "model":
+        # A tensor on the meta device shows only once it is built. It has no parts, so nothing is read for that.
+        state = {
+            name: value.build() if isinstance(value, Assembled) and not value.parts else value
+            for name, value in members(part.state).items()
+        }
+        accounting.refuse_stand_ins(state, label)
 
 
 def _as_siblings_parts(parts: dict[str, FilePart], subject: str, taken: Mapping[str, Any]) -> dict[str, FilePart]:

@@ -14,6 +14,7 @@ from torchkeep.foreign import nesting
 from torchkeep.names import has_prefix, listed
 from torchkeep.record import Record
 from torchkeep.state.selections import named_state
+from torchkeep.state.unread_tensors import is_unread_tensor
 from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.torch_private import versions_of
@@ -220,7 +221,7 @@ def _candidates(node: Any, path: str, depth: int) -> Iterator[Weights]:
         return
     if depth < _DEEPEST_CANDIDATE and not _is_module(node):
         for key, value in members(node).items():
-            if not members(value) and not _is_module(value):
+            if (not members(value) and not _is_module(value)) or is_unread_tensor(value):
                 continue
             name = key_text(key)
             if depth > 0 or not _NO_WEIGHTS.fullmatch(name):
@@ -276,7 +277,7 @@ def _tensor_in(value: Any) -> Any:
     value = as_tensor(value)
     if isinstance(value, Array):  # it is stored as raw bytes, as one in the other byte order is
         value = as_tensor(value.load())
-    if isinstance(value, LazyTensor | torch.Tensor | Assembled | Flattened):
+    if isinstance(value, LazyTensor | torch.Tensor | Assembled | Flattened) or is_unread_tensor(value):
         return value
     return None
 

@@ -1,6 +1,6 @@
 """A hand-written average of a model's weights, and filling it from a file that has the average as a model.
 
-Such an average keeps its tensors in a list that follows the model's parameters, or in a dict under their names.
+Such an average keeps *shadow weights*: a list that follows the model's parameters, or a dict under their names.
 """
 
 import re
@@ -22,7 +22,7 @@ _COUNTER = re.compile(r"_?((n|num|optimization)_)?(updates|steps?|count(er)?|ave
 
 
 @dataclass(frozen=True)
-class ListedAverage:
+class ShadowWeights:
     model: nn.Module
     """The model that it is an average of."""
     state: Any
@@ -58,7 +58,7 @@ class ListedAverage:
         return {**self.state, **counts, self.key: tensors}
 
 
-def recognise(value: object, models: Iterable[nn.Module]) -> ListedAverage | None:
+def recognise(value: object, models: Iterable[nn.Module]) -> ShadowWeights | None:
     """Return how a live entry averages one of these models, if it holds a tensor for each of its parameters."""
     state: Any = value
     if isinstance(value, Attributes):
@@ -72,7 +72,7 @@ def recognise(value: object, models: Iterable[nn.Module]) -> ListedAverage | Non
         for key, holder in holders.items():
             names = _names_for(holder, model)
             if names:
-                return ListedAverage(model, state, key, names)
+                return ShadowWeights(model, state, key, names)
     return None
 
 
