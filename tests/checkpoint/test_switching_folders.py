@@ -333,3 +333,20 @@ def test_import_takes_the_average_from_the_folder_beside_and_reports_one_that_is
     assert outcome.status == 1
     assert [file["name"] for file in outcome.json["skipped"]] == ["../ema_ckpt/save_step_8.pth"]
     assert_same(dict(tk.read(run)["ema"]), dict(saved[10][2].state_dict()))
+
+
+def test_a_series_follows_the_step_of_a_file_that_is_named_with_it(run, tmp_path):
+    saved, state, ema = write_stage(tmp_path), staged()[0], network()
+    initial = dict.fromkeys(state, tmp_path / "ckpt" / "save_step_8.pth") | {"ema": tmp_path / "ema_ckpt"}
+    resumed, _ = switch(run, state | {"ema": ema}, initial)
+    assert_same((resumed.step, contents(ema)), (8, contents(saved[8][2])))
+
+
+def test_an_average_that_was_saved_as_a_list_fills_a_module(run, tmp_path):
+    state, ema = staged()
+    advance(state)
+    ema.update(state["model"])
+    new = {"model": network(), "ema": network()}
+    new["ema"].body.bias.requires_grad_(False)
+    switch(run, new, write(tmp_path / "a.pt", dicts(state, model="model") | {"ema": vars(ema)}))
+    assert_same(contents(new), contents({"model": state["model"], "ema": ema.as_model(state["model"])}))

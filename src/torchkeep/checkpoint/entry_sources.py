@@ -22,7 +22,7 @@ from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import module_of
 from torchkeep.state.wrappers import innermost, optimized_parameters
 from torchkeep.storage.store import Store
-from torchkeep.weights import finding, selecting
+from torchkeep.weights import accounting, finding, selecting
 from torchkeep.weights.finding import Weights
 from torchkeep.weights.fitting import Fitting
 
@@ -226,13 +226,19 @@ def _is_called_exactly(file: SourceFile, name: str) -> bool:
 
 
 def _weights_in(file: SourceFile, names: list[str], entries: LiveEntries) -> dict[str, Source]:
-    fittings = {name: entries.fittings[name] for name in names}
-    sources = {}
-    for name, weights in selecting.choose_for_modules(file.tree, file.label, entries.request.parts, fittings):
-        if not fittings[name].overlap(weights).names:
-            raise MismatchError(f"Nothing in {file.label} fits {name}. {_advice(name, fittings[name], weights)}")
-        sources[name] = Source(file, weights.path, weights)
-    return sources
+    chosen = {}
+    for name in filter(finding.is_averaged_name, names):
+        # An average may be stored as a list of tensors or inside a wrapper, which only asking for it by name finds.
+        part = entries.request.parts.get(name) or recognising.path_called(file.tree, name)
+        if part and accounting.holds_tensors(finding.lookup(file.tree, part).node):
+            chosen[name] = selecting.choose_for_model(file.tree, file.label, part, entries.fittings[name]).weights
+    others = {name: entries.fittings[name] for name in names if name not in chosen}
+    chosen |= selecting.choose_for_modules(file.tree, file.label, entries.request.parts, others)
+    for name, weights in chosen.items():
+        fitting = entries.fittings[name]
+        if not fitting.overlap(weights).names:
+            raise MismatchError(f"Nothing in {file.label} fits {name}. {_advice(name, fitting, weights)}")
+    return {name: Source(file, chosen[name].path, chosen[name]) for name in names if name in chosen}
 
 
 def _advice(name: str, fitting: Fitting, weights: Weights) -> str:

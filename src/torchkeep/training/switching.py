@@ -114,7 +114,21 @@ def _look(given: Sequence[GivenPath], entries: LiveEntries) -> tuple[list[int], 
     leading = next((each for each in everything if each.levels), None)
     if leading is None:
         return order, [_Start([each.address(None) for each in everything], [])], damage
+    if leading is not everything[0] and not all(map(entries.stands_still, leading.given.names or ())):
+        _keep_to_the_save_of(everything[0].given.store, leading)
+    return order, _starts(leading, everything, entries), damage
 
+
+def _keep_to_the_save_of(file: Store, of: _Series) -> None:
+    """Where one entry's file is named and another has a series, the two are to be of one step, if they can be."""
+    [named] = series.survey(file.at(".."), [series_names.last_name(str(file.location()))])
+    of_that_save = [main for main in of.mains if series.are_of_one_save(named, main)]
+    if of_that_save:
+        of.levels = [of_that_save]
+
+
+def _starts(leading: _Series, everything: list[_Series], entries: LiveEntries) -> list[_Start]:
+    """Return a start for each save of the `leading` series: the whole ones, furthest first, and then the others."""
     whole, partial = [], []
     passed_over: list[str] = []
     supplied = _Supplied(leading, entries)
@@ -132,7 +146,7 @@ def _look(given: Sequence[GivenPath], entries: LiveEntries) -> tuple[list[int], 
                 whole.append(_Start(addresses, [*passed_over, *_not_compared(leading, addresses)]))
         if not is_whole:
             passed_over = [*passed_over, reasons[0]][:3]
-    return order, whole + partial, damage
+    return whole + partial
 
 
 def _say_in_position(given: GivenPath, entries: LiveEntries) -> int:
