@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torchkeep.catalog.copying import sync
     from torchkeep.catalog.listing import CheckpointInfo, checkpoints, find
     from torchkeep.catalog.retention import Best, Every, Last
+    from torchkeep.catalog.rewinding import rewind
+    from torchkeep.catalog.watching import watch
     from torchkeep.checkpoint.reading import load_weights, read
     from torchkeep.checkpoint.writing import save
     from torchkeep.loader.resumable import resumable
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from torchkeep.tools.converting import convert
     from torchkeep.training.checkpointer import Checkpointer
     from torchkeep.training.models import count_parameters, prepare_model
+    from torchkeep.training.reporting import report
     from torchkeep.training.resuming import Resumed
     from torchkeep.training.run import Run
 
@@ -63,10 +66,13 @@ __all__ = [
     "per_rank",
     "prepare_model",
     "read",
+    "report",
     "resumable",
+    "rewind",
     "save",
     "subset",
     "sync",
+    "watch",
 ]
 
 # Imported on first use: torch takes seconds to import, and listing a run does not need it.
@@ -90,10 +96,13 @@ _HOMES = {
     "per_rank": "state.selections",
     "prepare_model": "training.models",
     "read": "checkpoint.reading",
+    "report": "training.reporting",
     "resumable": "loader.resumable",
+    "rewind": "catalog.rewinding",
     "save": "checkpoint.writing",
     "subset": "state.selections",
     "sync": "catalog.copying",
+    "watch": "catalog.watching",
 }
 
 if not TYPE_CHECKING:

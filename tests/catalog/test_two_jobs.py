@@ -26,7 +26,7 @@ class NothingShared(dict):
 def test_one_job_is_stopped_and_the_others_checkpoint_is_sound(tmp_path, monkeypatch, held_step, other_step):
     url, keep = f"memory://{tmp_path.name}/run", [tk.Last(1)]
     save_steps(url, [10])
-    monkeypatch.setattr(writer, "_writers_by_directory", NothingShared())
+    monkeypatch.setattr(writer, "writers_by_place", NothingShared())
     about_to_commit, may_commit, publish = threading.Event(), threading.Event(), RemoteStore.publish
 
     def hold_the_first_manifest(store, path, data):

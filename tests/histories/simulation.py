@@ -21,11 +21,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torchkeep
+from torchkeep.catalog import writer_lock
 from torchkeep.catalog.listing import StoredCheckpoint
+from torchkeep.storage import file_locks
+from torchkeep.training.writes_in_flight import writers_by_place
 
 _LONGEST_HISTORY = 3600
 """In imitated seconds. A history that takes longer has hung."""
 _PACKAGES = ("storage", "manifest", "catalog", "tensors", "checkpoint", "training", "tools", "cli")
+_TABLES_OF_A_PROCESS = (file_locks.open_lock_files, writer_lock.locks_taken, writers_by_place)
 
 current = None
 """The `Simulation` that is being played."""
@@ -52,6 +56,13 @@ class Process:
     is_dead: bool = False
     warnings: list = field(default_factory=list)
     output: list = field(default_factory=list)
+    tables: dict = field(default_factory=dict)
+
+    def close_its_files(self):
+        for table in self.tables.values():
+            for file in list(table.values()) if hasattr(table, "values") else ():
+                if isinstance(file, file_locks.LockFile):
+                    file.close()
 
 
 class Simulation:
@@ -155,6 +166,7 @@ class Thread:
             current.fail("crash", traceback.format_exc())
         if self.name == "main":
             self.process.is_dead = True
+            self.process.close_its_files()
         current.threads.remove(self)
         current.pass_turn()
 
@@ -226,6 +238,28 @@ class _Output:
         pass
 
 
+class _OnePerProcess:
+    """Stands in for a module's table, of which each real process would have its own."""
+
+    def __init__(self, kind):
+        self._kind = kind
+
+    def _table(self):
+        return current.process.tables.setdefault(self, self._kind())
+
+    def __getattr__(self, name):
+        return getattr(self._table(), name)
+
+    def __getitem__(self, key):
+        return self._table()[key]
+
+    def __setitem__(self, key, value):
+        self._table()[key] = value
+
+    def __iter__(self):
+        return iter(self._table())
+
+
 def _show_warning(message, category, *_):
     if issubclass(category, torchkeep.TorchkeepWarning):
         current.note(f"warns: {message}")
@@ -239,6 +273,7 @@ def install():
     clocks = {"monotonic": lambda: current.now, "time": _wall_clock, "sleep": lambda seconds: current.sleep(seconds)}
     stand_ins = {
         id(threading): _ModuleWith(threading, Thread=Thread, Event=Event, Lock=Lock, RLock=Lock),
+        **{id(table): _OnePerProcess(type(table)) for table in _TABLES_OF_A_PROCESS},
         id(time): _ModuleWith(time, **clocks),
         id(datetime.datetime): _Datetime,
         id(secrets): _ModuleWith(secrets, token_hex=lambda size: current.names.randbytes(size).hex()),

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from torchkeep import progress
-from torchkeep.catalog import commit, metrics_log
+from torchkeep.catalog import commit, metrics_log, rewind_records
 from torchkeep.catalog.identify import Kind, has_step_folders, identify
 from torchkeep.catalog.listing import (
     CheckpointInfo,
@@ -18,6 +18,7 @@ from torchkeep.catalog.listing import (
     scan,
     store_of,
 )
+from torchkeep.catalog.reports import copy_reports
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.filenames import MANIFEST, UNFINISHED, new_folder_name, step_of_folder
 from torchkeep.manifest.manifest import Manifest, read_manifest
@@ -118,8 +119,9 @@ def sync(
 ) -> list[CheckpointInfo]:
     """Copy the checkpoints of a run, or of a tree of runs, that `destination` lacks, and return the copies.
 
-    Every byte is verified on the way. It can be stopped at any moment and called again. A damaged source does not
-    keep the others from being copied, and is raised at the end.
+    Reports, rewinds and the log of metrics go with them. Every byte is verified on the way. It can be stopped at any
+    moment and called again. A damaged source does not keep the others from being copied, and is raised at
+    the end.
 
     Example:
         >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}) as ckpt:
@@ -150,6 +152,8 @@ def _sync_run(run: Store, destination: Store, copied: list[CheckpointInfo], dama
     """Copy what the destination lacks, and add to `copied` and `damage`. Raises if the newest is pruned meanwhile."""
     here, there = scan(run), scan(destination)
     damage.update(map(str, here.unreadable.values()))
+    # First, so that a prune of the copy never finds a checkpoint without its score.
+    damage.update(map(str, copy_reports(here.reports, destination, there.reports)))
     copies_there = there.by_save()
     for copy in there.committed.values():
         if destination.is_file(join(copy.folder, UNFINISHED)):  # an earlier call was stopped just after a commit
@@ -170,6 +174,9 @@ def _sync_run(run: Store, destination: Store, copied: list[CheckpointInfo], dama
                     damage.add(str(error))
                 else:
                     raise
+    rewind_records.add(destination, there, [record.manifest for record in here.rewinds.values()])
+    if there.rewinds and there.head is not None:
+        rewind_records.delete_spent(destination, there, there.head)
 
 
 def _is_among(checkpoint: StoredCheckpoint, copies: list[StoredCheckpoint]) -> bool:
@@ -178,20 +185,32 @@ def _is_among(checkpoint: StoredCheckpoint, copies: list[StoredCheckpoint]) -> b
     return any(entries <= copy.manifest.entries.keys() and copy.has_its_files() for copy in copies)
 
 
-def runs_under(store: Store, path: str = "", depth: int = 0) -> Iterator[str]:
-    """The path of each run in a tree, where "" is the root."""
-    if store.is_file(path):
+def runs_under(
+    store: Store, path: str = "", *, deepest: int = _DEEPEST_RUN, problems: list[TorchkeepError] | None = None
+) -> Iterator[str]:
+    """The path of each run in a tree, where "" is the root.
+
+    A folder that cannot be listed is an error or, if `problems` is given, is added to that.
+    """
+    try:
+        if store.is_file(path):
+            return
+        names = store.names(path)
+        folders = [name for name in names if step_of_folder(name) is None]
+        files = store.sizes(path) if folders and deepest > 0 else {}
+    except StorageError as error:
+        if problems is None:
+            raise
+        problems.append(error)
         return
-    names = store.names(path)
     if has_step_folders(names):
         yield path
-    if depth >= _DEEPEST_RUN:
+    if deepest <= 0:
         return
-    for name in sorted(set(names) - store.sizes(path).keys()):
+    for name in sorted(set(folders) - files.keys()):
         inner = join(path, name)
-        if step_of_folder(name) is None:
-            # A link that leads to a run is followed, but no further: it may lead back up.
-            yield from runs_under(store, inner, _DEEPEST_RUN if store.is_link(inner) else depth + 1)
+        # A link that leads to a run is followed, but no further: it may lead back up.
+        yield from runs_under(store, inner, deepest=0 if store.is_link(inner) else deepest - 1, problems=problems)
 
 
 def _runs_and_their_copies(origin: Store, target: Store) -> list[tuple[Store, Store]]:

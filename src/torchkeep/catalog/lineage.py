@@ -22,6 +22,7 @@ class Lineage:
         known: For each of the run's writers, the last of its commits that has been seen or heard of.
         resumed_from: What the state was loaded from. A checkpoint of another run is no parent.
         is_rewind: Whether the script chose to leave the other commits behind.
+        rewind_record: The record of a rewind after which nothing has been saved yet.
     """
 
     def __init__(
@@ -31,6 +32,7 @@ class Lineage:
         resumed_from: Manifest | None = None,
         *,
         is_rewind: bool = False,
+        rewind_record: Manifest | None = None,
     ) -> None:
         self._run = secrets.token_hex(8) if run is None else run
         self._writer = secrets.token_hex(8)
@@ -40,6 +42,10 @@ class Lineage:
             self._parent = resumed_from
             ancestors, rewound = resumed_from.lineage, set(resumed_from.rewound)
             _add_known(known, resumed_from)  # it may have come from a copy that is further than the run's own places
+            if rewind_record is not None and rewind_record.descends_from(resumed_from):
+                ancestors = {**ancestors, rewind_record.writer: rewind_record.sequence}
+                rewound.update(rewind_record.rewound)
+        self._ancestors = ancestors
         self._sequence = max(known.values(), default=0)
         self._left_behind = {writer: last for writer, last in known.items() if last > ancestors.get(writer, -1)}
         if is_rewind:
@@ -54,12 +60,11 @@ class Lineage:
     def next_manifest(self, rules: Sequence[retention.Rule] | None = None, **fields: Any) -> Manifest:
         """The manifest of the next checkpoint, as yet without entries. `fields` are those of `Manifest`."""
         self._sequence += 1
-        ancestors = self._parent.lineage if self._parent else {}
         return Manifest(
             run=self._run,
             writer=self._writer,
             sequence=self._sequence,
-            lineage={**ancestors, self._writer: self._sequence},
+            lineage={**self._ancestors, self._writer: self._sequence},
             left_behind=self._left_behind,
             rewound=self._rewound,
             created=datetime.now(timezone.utc).isoformat(timespec="microseconds"),

@@ -4,13 +4,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from numbers import Integral
+from operator import or_
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from torchkeep.catalog import lineage, retention
+from torchkeep.catalog import lineage, reports, retention
 from torchkeep.catalog.identify import Kind, identify, run_at
+from torchkeep.catalog.reports import Reports
 from torchkeep.catalog.retention import Rule
-from torchkeep.errors import DamagedError, NotFoundError, PrunedError, StorageError, UsageError, warn
+from torchkeep.errors import DamagedError, NotFoundError, PrunedError, StorageError, TorchkeepError, UsageError, warn
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.manifest.pieces import pieces_of, verified
@@ -41,6 +44,7 @@ class CheckpointInfo:
     step: int
     epoch: int | None
     metrics: dict[str, float]
+    """Those that it was saved with, and those that `report` has added."""
     config: Any = field(repr=False)
     environment: dict[str, Any] = field(repr=False)
     """Versions, git commit and command line."""
@@ -50,10 +54,15 @@ class CheckpointInfo:
     abandoned: bool = field(repr=False)
     """Left behind by a rewind."""
     _store: Store = field(repr=False, compare=False)
+    _manifest: Manifest = field(repr=False, compare=False)
 
     def __torchkeep_store__(self) -> Store:
         """As `__fspath__` is to a path. Unlike `path`, the store carries the credentials that it was listed with."""
         return self._store
+
+    def __torchkeep_manifest__(self) -> Manifest:
+        """Says which save it is, also once that has been pruned."""
+        return self._manifest
 
 
 Source = int | PathLike | CheckpointInfo
@@ -108,8 +117,8 @@ class StoredCheckpoint:
                 for _ in verified(self.store, join(self.folder, name), pieces):
                     pass
 
-    def info(self, *, abandoned: bool = False) -> CheckpointInfo:
-        manifest = self.manifest
+    def info(self, *, abandoned: bool = False, reports: Reports | None = None) -> CheckpointInfo:
+        manifest = reports.added_to(self.manifest) if reports else self.manifest
         return CheckpointInfo(
             path=self.path,
             step=manifest.step,
@@ -121,18 +130,27 @@ class StoredCheckpoint:
             complete=manifest.complete,
             abandoned=abandoned,
             _store=self.store.at(self.folder) if self.folder else self.store,
+            _manifest=self.manifest,
         )
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A run's step folders at one moment, by name."""
+    """A run's step folders at one moment, by name, and its reports."""
 
     committed: dict[str, StoredCheckpoint] = field(default_factory=dict)
     unreadable: dict[str, DamagedError] = field(default_factory=dict)
     """Folders whose manifest is damaged."""
     leftovers: set[str] = field(default_factory=set)
     """Folders with no manifest."""
+    rewinds: dict[str, StoredCheckpoint] = field(default_factory=dict)
+    """Folders that hold a rewind record."""
+    reports: Reports = field(default_factory=Reports)
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        """Those of the checkpoints and of the rewind records."""
+        return [each.manifest for each in (*self.committed.values(), *self.rewinds.values())]
 
     @property
     def has_checkpoints(self) -> bool:
@@ -143,6 +161,24 @@ class Listing:
     def tips(self) -> list[StoredCheckpoint]:
         """The ends of the lines that nothing has left behind, the head first.
 
+        A line that ends in a rewind record is given as the checkpoint that the record goes back to.
+        """
+        return list(dict.fromkeys(checkpoint for _, checkpoint in self._ends()))
+
+    @property
+    def rewind_record(self) -> Manifest | None:
+        """The record that makes the head what it is, if the run has been rewound and has not saved since."""
+        if not self.rewinds:
+            return None
+        return next((end for end, _ in self._ends()[:1] if end.is_rewind), None)
+
+    def rewound_to(self, record: Manifest) -> StoredCheckpoint | None:
+        """The checkpoint that a rewind record goes back to or, if that is gone, the nearest before it."""
+        return next((each for each in reversed(self.line_to(record)) if each.manifest.complete), None)
+
+    def _ends(self) -> list[tuple[Manifest, StoredCheckpoint]]:
+        """The last commit of each line, with the checkpoint to go on from. The head's comes first.
+
         If checkpoints of other runs were copied in, these are of the run that committed last.
         """
         # Only a writer's last commit can be a tip.
@@ -152,11 +188,16 @@ class Listing:
             if checkpoint.order >= earlier.order:
                 last_of_writer[checkpoint.manifest.writer] = checkpoint
         manifests = [checkpoint.manifest for checkpoint in last_of_writer.values()]
+        for record in self.rewinds.values():
+            target = self.rewound_to(record.manifest)
+            if target is not None:  # otherwise all that the run has left would count as abandoned
+                manifests.append(record.manifest)
+                last_of_writer[record.manifest.writer] = target
         if not manifests:
             return []
         run = max(manifests, key=lambda manifest: manifest.created).run
         tips = lineage.rank_tips(manifest for manifest in manifests if manifest.run == run)
-        return [last_of_writer[manifest.writer] for manifest in tips]
+        return [(manifest, last_of_writer[manifest.writer]) for manifest in tips]
 
     @property
     def head(self) -> StoredCheckpoint | None:
@@ -177,6 +218,11 @@ class Listing:
     def line_to(self, end: Manifest) -> list[StoredCheckpoint]:
         """The checkpoints that `end` descends from, itself included, oldest first."""
         return [checkpoint for checkpoint in self.by_age if end.descends_from(checkpoint.manifest)]
+
+    def unread_reports(self, checkpoints: Sequence[StoredCheckpoint]) -> list[TorchkeepError]:
+        """Why some of what was reported for these checkpoints is not known."""
+        problems = (problem for each in checkpoints for problem in self.reports.problems_with(each.manifest))
+        return list(dict.fromkeys(problems))
 
     def by_save(self) -> dict[SaveId, list[StoredCheckpoint]]:
         """The copies, whole or thinned, of each save."""
@@ -199,7 +245,7 @@ class Listing:
 
     def _furthest_first(self) -> list[StoredCheckpoint]:
         """The head's line. Other lines are there to fall back on too, unless a rewind has overruled them."""
-        tips = [tip.manifest for tip in self.tips]
+        tips = [end for end, _ in self._ends()]
         ends = [tip for tip in tips if not lineage.overrules(tips[0], tip) and tip.step <= tips[0].step]
         resumable = [
             checkpoint
@@ -229,7 +275,8 @@ class Listing:
             copies = last_save_at.setdefault(checkpoint.manifest.step, [])
             if not copies or copies[0].manifest.sequence == checkpoint.manifest.sequence:
                 copies.append(checkpoint)
-        ranking = retention.ranked(known[0], [copies[0].manifest for copies in last_save_at.values()])
+        scored = [self.reports.added_to(copies[0].manifest) for copies in last_save_at.values()]
+        ranking = retention.ranked(known[0], scored)
         return [checkpoint for manifest in ranking for checkpoint in last_save_at[manifest.step]]
 
 
@@ -249,17 +296,21 @@ def scan(store: Store, earlier: Listing | None = None) -> Listing:
 
 
 def _scan_once(store: Store, earlier: Listing) -> Listing:
-    listing = Listing()
-    for folder in sorted(store.names()):
+    names = sorted(store.names())
+    listing = Listing(reports=reports.list_reports(store, earlier.reports) if reports.FOLDER in names else Reports())
+    for folder in names:
         if folder in earlier.committed:
             listing.committed[folder] = earlier.committed[folder]
         elif step_of_folder(folder) is not None:
             try:
-                listing.committed[folder] = StoredCheckpoint(store, folder, read_manifest(store, folder))
+                manifest = read_manifest(store, folder)
             except NotFoundError:
                 listing.leftovers.add(folder)
             except DamagedError as error:
                 listing.unreadable[folder] = error
+            else:
+                of_its_kind = listing.rewinds if manifest.is_rewind else listing.committed
+                of_its_kind[folder] = StoredCheckpoint(store, folder, manifest)
     return listing
 
 
@@ -282,10 +333,11 @@ def joined(listings: Sequence[Listing]) -> Listing:
     """Several places as one run. Of two copies of a checkpoint, that in the earlier place counts as the newer."""
     if len(listings) == 1:
         return listings[0]
-    whole = Listing()
+    whole = Listing(reports=reduce(or_, (listing.reports for listing in listings)))
     for place, listing in reversed(list(enumerate(listings))):
         whole.committed.update({f"{place}/{folder}": checkpoint for folder, checkpoint in listing.committed.items()})
         whole.unreadable.update({f"{place}/{folder}": error for folder, error in listing.unreadable.items()})
+        whole.rewinds.update({f"{place}/{folder}": record for folder, record in listing.rewinds.items()})
     return whole
 
 
@@ -315,11 +367,17 @@ def search_at(store: Store) -> Candidates:
     if place.kind is not Kind.CHECKPOINT:
         return Candidates([], {})
     try:
-        return Candidates([StoredCheckpoint(store, "", read_manifest(store, ""))], {})
+        manifest = read_manifest(store, "")
     except NotFoundError:  # it was never finished
         return Candidates([], {})
     except DamagedError as error:
         return Candidates([], {0: error})
+    if manifest.is_rewind:
+        raise NotFoundError(
+            f"{store.location()} only records that its run was rewound to step {manifest.step}, and is no checkpoint. "
+            "Give the run's directory."
+        )
+    return Candidates([StoredCheckpoint(store, "", manifest)], {})
 
 
 def checkpoints(
@@ -344,15 +402,16 @@ def _list_sound(listing: Listing, with_abandoned: bool) -> list[CheckpointInfo]:
     line = listing.line
     on_line = set(line)
     wanted = listing.by_age if with_abandoned else line
-    sound = [checkpoint for checkpoint in wanted if _looks_whole(checkpoint)]
+    sound = [checkpoint for checkpoint in wanted if looks_whole(checkpoint)]
     if line and line[-1] not in sound and not line[-1].exists():
         raise pruned_error(line[-1].path)
     for error in listing.unreadable.values():
         _warn_left_out(error)
+    _warn_of_unread_reports(listing, sound)
     # Of two at one step, the later replaces the earlier.
     last_at_step = {checkpoint.manifest.step: checkpoint for checkpoint in sound if checkpoint in on_line}
     return [
-        checkpoint.info(abandoned=checkpoint not in on_line)
+        checkpoint.info(abandoned=checkpoint not in on_line, reports=listing.reports)
         for checkpoint in sound
         if checkpoint not in on_line or last_at_step[checkpoint.manifest.step] is checkpoint
     ]
@@ -379,11 +438,11 @@ def _find_in(listing: Listing, which: Source | None, options: Mapping[str, Any] 
     candidates = search_at(store_of(which, options)) if is_path(which) else search(listing, which)
     for error in candidates.unreadable.values():
         _warn_left_out(error)
+    _warn_of_unread_reports(listing, listing.line if which == "best" else candidates.checkpoints[:1])
     for checkpoint in candidates.checkpoints:
-        if _looks_whole(checkpoint):
-            return checkpoint.info(
-                abandoned=checkpoint in listing.committed.values() and checkpoint not in listing.line
-            )
+        if looks_whole(checkpoint):
+            is_abandoned = checkpoint in listing.committed.values() and checkpoint not in listing.line
+            return checkpoint.info(abandoned=is_abandoned, reports=listing.reports)
         if not checkpoint.exists():
             raise pruned_error(checkpoint.path)
     return None
@@ -400,7 +459,7 @@ def store_of(path: PathLike | CheckpointInfo, options: Mapping[str, Any] | None 
     return store_at(path, options)
 
 
-def _looks_whole(checkpoint: StoredCheckpoint) -> bool:
+def looks_whole(checkpoint: StoredCheckpoint) -> bool:
     """Check its files' sizes, and warn of damage. One that a live run has just pruned is not damaged."""
     try:
         checkpoint.check_sizes()
@@ -409,6 +468,11 @@ def _looks_whole(checkpoint: StoredCheckpoint) -> bool:
             _warn_left_out(error)
         return False
     return True
+
+
+def _warn_of_unread_reports(listing: Listing, checkpoints: Sequence[StoredCheckpoint]) -> None:
+    for problem in listing.unread_reports(checkpoints):
+        warn(f"{problem} The metrics in it are left out. If it cannot be mended, delete it and report them again.")
 
 
 def _warn_left_out(error: DamagedError) -> None:

@@ -2,15 +2,17 @@
 
 import errno
 import logging
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 
-from torchkeep.catalog import commit, lineage, metrics_log, pruning, retention
+from torchkeep.catalog import commit, lineage, metrics_log, pruning, retention, rewind_records
 from torchkeep.catalog.copying import copy_into_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
+from torchkeep.catalog.reports import Reports, add_report, copy_reports, list_reports
 from torchkeep.catalog.retention import Rule
+from torchkeep.catalog.writer_lock import WriterLock
 from torchkeep.errors import (
     ConcurrentJobError,
     DamagedError,
@@ -21,9 +23,9 @@ from torchkeep.errors import (
 )
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
+from torchkeep.names import listed
+from torchkeep.storage.locate import place_of
 from torchkeep.storage.store import Store
-
-_SECONDS_FOR_LOCK = 2.0
 
 log = logging.getLogger("torchkeep")
 
@@ -36,6 +38,7 @@ class RunLocations:
         spare: Where they are saved when the directory cannot take them. The two are listed and pruned as one.
         mirror: Where `Mirror` uploads them. Here it is only read, by a resume.
         damaged: The paths of checkpoints that failed verification, which retention must neither count nor delete.
+        locks: For the directory and the spare, what keeps other processes from writing there.
         furthest_of_another_run: The mirror's furthest checkpoint, if the mirror is left out as another run's.
     """
 
@@ -55,7 +58,10 @@ class RunLocations:
             )
         self.damaged: set[str] = set()
         self.furthest_of_another_run: StoredCheckpoint | None = None
+        self.locks = {store: WriterLock(store) for store in self.writable}
         self._listings = {store: Listing() for store in self.all}
+        self._latest_reports = Reports()
+        self._has_pruned_unscored = False
         self._has_seen_another_job = False
         self._old_leftovers: dict[Store, set[str]] = {}
         self._sweepers = {store: commit.LeftoverSweeper(store) for store in self.writable}
@@ -77,7 +83,17 @@ class RunLocations:
         listings = [self.listing]
         if self.mirror is not None:
             listings.append(self._listings[self.mirror])
-        return [listing.tips[0] for listing in listings if listing.committed]
+        heads = [listing.tips[0] for listing in listings if listing.committed]
+        record = self.listing_with_mirror.rewind_record
+        # A place that has not heard of a rewind yet is no news to whoever rewound the run.
+        return [head for head in heads if record is None or not lineage.knows_of(record, head.manifest)]
+
+    def by_role(self) -> dict[str, str]:
+        """What a manifest records as its `places`, so that `rewind` can find the spare and the mirror."""
+        if len(self.all) == 1:
+            return {}
+        stores = {"directory": self.directory, "spare": self.spare, "mirror": self.mirror}
+        return {role: place_of(store) for role, store in stores.items() if store is not None}
 
     def leftovers(self) -> list[tuple[Store, str]]:
         return [(store, folder) for store in self.all for folder in sorted(self._listings[store].leftovers)]
@@ -88,8 +104,35 @@ class RunLocations:
         head = listing.head
         if head is None:
             return None, {}
-        manifests = [checkpoint.manifest for checkpoint in listing.committed.values()]
-        return head.manifest.run, lineage.known_commits(each for each in manifests if each.run == head.manifest.run)
+        run = head.manifest.run
+        return run, lineage.known_commits(manifest for manifest in listing.manifests if manifest.run == run)
+
+    def reports(self, *, look: bool = False) -> Reports:
+        """Those of the directory and the spare, as of the last look or, with `look`, as of now.
+
+        Unlike the rest, this may be called while another thread is saving.
+        """
+        known = Reports(self._latest_reports.files)
+        for store in self.writable:
+            known = self._listings[store].reports | known
+            if look:
+                known = list_reports(store.impatient(), known) | known
+        self._latest_reports = known
+        return known
+
+    def warn_of_void_rewinds(self) -> None:
+        """Warn if the checkpoint that the run was rewound to has gone since."""
+        listing = self.listing_with_mirror
+        head, manifests = listing.head, listing.manifests
+        for record in (each.manifest for each in listing.rewinds.values()):
+            is_spent = any(other.writer != record.writer and lineage.knows_of(other, record) for other in manifests)
+            target = listing.rewound_to(record)
+            if head and not is_spent and (target is None or target.manifest.step != record.step):
+                warn(
+                    f"{self.directory.location()} was rewound to step {record.step}, whose checkpoint is gone, so its "
+                    f"newest is step {head.manifest.step}. Bring that checkpoint back, or rewind to another."
+                )
+                return
 
     def look(self) -> Listing:
         """List the directory and the spare.
@@ -138,9 +181,14 @@ class RunLocations:
         self._listings[self.mirror] = listing
 
     def fetch(self, mirrored: StoredCheckpoint) -> StoredCheckpoint:
-        """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original."""
+        """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original.
+
+        This process may only be a reader, and must not stop a job that is saving here. So it takes no lock, and it
+        copies nothing beside such a job, which would take the copy for another job's save.
+        """
+        if self.locks[self.directory].is_held_elsewhere():
+            return mirrored
         try:
-            # It takes no lock, which would stop a job that is saving here: this process may only be a reader.
             listing = self._listings[self.directory]
             return copy_into_run(mirrored, self.directory, listing, listing.by_save().get(mirrored.save_id, []))
         except StorageError as error:
@@ -148,12 +196,18 @@ class RunLocations:
             return mirrored
 
     def fetch_best(self, end: Manifest | None) -> None:
-        """Fetch the best checkpoints up to `end`, and the log of metrics, from the mirror.
+        """Fetch the reports, the best checkpoints up to `end` and the log of metrics from the mirror.
 
         Otherwise "best" would come to mean, on a new machine, the best since the move.
         """
         if self.mirror is None or not self._listings[self.mirror].committed:
             return
+        here = self._listings[self.directory]
+        try:
+            copy_reports(self._listings[self.mirror].reports, self.directory, here.reports)
+        except TorchkeepError as error:  # the mirror's thread tries again, and another process may be copying them too
+            log.info("The mirror's reports are not copied: %s", error)
+        self._listings[self.directory] = replace(here, reports=here.reports | self._listings[self.mirror].reports)
         tried: set[StoredCheckpoint] = set()
         try:
             while True:  # a damaged one gives up its place to the next best, so the ranking is made anew each time
@@ -180,33 +234,36 @@ class RunLocations:
         """Of the sound checkpoints that `end` descends from, those that a new best has to beat."""
         return self._best_in(self.listing, end)
 
+    def scores_to_beat(self, end: Manifest | None) -> list[Manifest]:
+        """The manifests of `best_checkpoints`, with their reports."""
+        listing = self.listing
+        return [listing.reports.added_to(checkpoint.manifest) for checkpoint in self._best_in(listing, end)]
+
     @contextmanager
     def adding(self, store: Store, manifest: Manifest) -> Iterator[str]:
         """Lock the store, and give a new folder to fill and `commit`. If the block fails, nothing of it stays."""
-        store.make_folder()
-        with _locked(store) as is_locked:
-            seen_before = {place: self._listings[place].leftovers for place in self.writable}
-            self.refuse_other_jobs(manifest, must_list=store)
-            # A folder that appeared since the last look may be the work of `sync` or `prune`, which take no lock.
-            self._old_leftovers = {
-                place: seen_before[place] & self._listings[place].leftovers for place in self.writable
-            }
-            if is_locked:  # no other job is writing here, and this write may need the room
-                commit.clear_all_but_copies_under_way(store, self._old_leftovers.pop(store))
-            listing = self._listings[store]
-            folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
-            try:
-                commit.begin(store, folder)
-                listing.leftovers.add(folder)
-                with commit.being_written(store, folder):
-                    yield folder
-            except BaseException:
-                commit.clear_unfinished(store, [folder])
-                raise
+        is_locked = self.locks[store].take()
+        seen_before = {place: self._listings[place].leftovers for place in self.writable}
+        self.refuse_other_jobs(manifest, must_list=store)
+        # A folder that appeared since the last look may be the work of `sync` or `prune`, which take no lock.
+        self._old_leftovers = {place: seen_before[place] & self._listings[place].leftovers for place in self.writable}
+        if is_locked:  # no other job is writing here, and this write may need the room
+            commit.clear_all_but_copies_under_way(store, self._old_leftovers.pop(store))
+        listing = self._listings[store]
+        folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
+        try:
+            commit.begin(store, folder)
+            listing.leftovers.add(folder)
+            with commit.being_written(store, folder):
+                yield folder
+        except BaseException:
+            commit.clear_unfinished(store, [folder])
+            raise
 
     def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         """Commit a folder from `adding`, unless another job has committed meanwhile."""
         self.refuse_other_jobs(manifest, must_list=store)
+        self._carry_reports_over(store, manifest)
         commit.commit(store, folder, manifest)
         checkpoint = self._listings[store].committed[folder] = StoredCheckpoint(store, folder, manifest)
         self._listings[store].leftovers.discard(folder)
@@ -227,9 +284,17 @@ class RunLocations:
                     raise
                 continue
             new = [listing.committed[folder] for folder in listing.committed.keys() - earlier.committed.keys()]
+            new += listing.rewinds.values()
             if not all(lineage.knows_of(ours, checkpoint.manifest) for checkpoint in new):
                 self._has_seen_another_job = True
-        head = self.listing.head if self._has_seen_another_job else None
+        if not self._has_seen_another_job:
+            return
+        head, record = self.listing.head, self.listing.rewind_record
+        if record is not None and not lineage.knows_of(ours, record):
+            raise ConcurrentJobError(
+                f"Another job has rewound {self.directory.location()} to step {record.step} since this one resumed. "
+                "Start this job again, and it goes on from there."
+            )
         if head is not None and not lineage.knows_of(ours, head.manifest):
             raise ConcurrentJobError(
                 f"Another job is writing to {head.store.location()}: it committed step {head.manifest.step}. "
@@ -241,11 +306,15 @@ class RunLocations:
         for store, folders in self._old_leftovers.items():
             self._sweepers[store].sweep(folders, newest.step)
         self._verify_inherited_best(newest)
-        line = self._without_damaged(self.listing.line_to(newest))
+        listing = self.listing
+        line = self._without_damaged(listing.line_to(newest))
         self._durable &= set(line)
         # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
         resumable = [each for each in line if each.store is self.directory and each.manifest.complete]
-        decisions = pruning.plan(line, self.rules, protected=[*resumable[-1:], *protected])
+        decisions = pruning.plan(line, self.rules, listing.reports, protected=[*resumable[-1:], *protected])
+        if resumable:
+            rewind_records.delete_spent(self.directory, self._listings[self.directory], resumable[-1])
+        self._log_first_unscored(decisions, listing.reports)
 
         warnings = []
         for decision, error in pruning.carry_out(decisions, self._listings, self._durable):
@@ -259,6 +328,38 @@ class RunLocations:
                 self._undeletable.add(path)
                 warnings.append(message)
         return warnings
+
+    def _carry_reports_over(self, store: Store, manifest: Manifest) -> None:
+        """A save that replaces a checkpoint with the same tensors keeps its reports, as it keeps its other metrics."""
+        listing = self.listing
+        if not listing.reports.files:
+            return
+        replaced = [each.manifest for each in listing.line_to(manifest) if each.manifest.step == manifest.step]
+        if not replaced or _tensor_hashes(replaced[-1]) != _tensor_hashes(manifest):
+            return
+        given_anew = {name for name, value in manifest.metrics.items() if replaced[-1].metrics.get(name) != value}
+        reported = listing.reports.metrics_for(replaced[-1])
+        kept = {name: value for name, value in reported.items() if name not in given_anew}
+        if kept:
+            add_report(store, manifest, kept, listing.reports)
+
+    def _log_first_unscored(self, decisions: Sequence[pruning.Decision], reports: Reports) -> None:
+        """Say once that `pending` was not enough. The rule allows that, so it is logged and never raised."""
+        awaited = [rule.metric for rule in retention.best_rules(self.rules) if rule.pending]
+        if self._has_pruned_unscored or not awaited:
+            return
+        steps_kept = {decision.checkpoint.manifest.step for decision in decisions if decision.action != "delete"}
+        for checkpoint in (decision.checkpoint for decision in decisions):
+            step, metrics = checkpoint.manifest.step, reports.added_to(checkpoint.manifest).metrics
+            lacking = [metric for metric in awaited if metric not in metrics]
+            if lacking and step not in steps_kept:
+                self._has_pruned_unscored = True
+                log.warning(
+                    "%s is pruned before it has a score for %s (it has %s). If that is not meant, check the spelling, "
+                    "raise pending= or evaluate faster.",
+                    *(checkpoint.path, listed(map(repr, lacking)), listed(map(repr, metrics)) or "no metrics"),
+                )
+                return
 
     def _verify_inherited_best(self, newest: Manifest) -> None:
         """A best checkpoint from before this process may have rotted, and must not push out a good one."""
@@ -282,9 +383,10 @@ class RunLocations:
         if not rules or end is None:
             return []
         last_at_step = {each.manifest.step: each for each in self._without_damaged(listing.line_to(end))}
+        scored = [listing.reports.added_to(checkpoint.manifest) for checkpoint in last_at_step.values()]
         best: list[StoredCheckpoint] = []
         for rule in rules:
-            ranking = retention.ranked(rule, [checkpoint.manifest for checkpoint in last_at_step.values()])
+            ranking = retention.ranked(rule, scored)
             sound = filter(StoredCheckpoint.has_its_files, (last_at_step[manifest.step] for manifest in ranking))
             best += [checkpoint for checkpoint in islice(sound, rule.k or 1) if checkpoint not in best]
         return best
@@ -295,25 +397,11 @@ class RunLocations:
         return [checkpoint for checkpoint in checkpoints if str(checkpoint.path) not in self.damaged]
 
 
+def _tensor_hashes(manifest: Manifest) -> dict[str, str]:
+    """For each entry that has tensors, the hash that covers them. The generators play no part in a score."""
+    return {name: entry.hash for name, entry in manifest.entries.items() if len(entry.files) > 1 and name != "rng"}
+
+
 def _are_different_runs(one: Listing, other: Listing) -> bool:
     first, second = one.head, other.head
     return first is not None and second is not None and first.manifest.run != second.manifest.run
-
-
-@contextmanager
-def _locked(store: Store) -> Iterator[bool]:
-    """Take the store's lock, after a short wait if need be.
-
-    Its holder may be a job that is just finding out that it has to stop. That must not stop this one as well.
-    """
-    deadline = time.monotonic() + _SECONDS_FOR_LOCK
-    with ExitStack() as held:
-        while True:
-            try:
-                is_locked = held.enter_context(store.lock())
-                break
-            except ConcurrentJobError:
-                if time.monotonic() > deadline:
-                    raise
-                time.sleep(0.02)
-        yield is_locked

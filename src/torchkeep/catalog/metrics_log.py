@@ -7,6 +7,7 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
+from torchkeep.catalog.listing import Listing
 from torchkeep.errors import TorchkeepError
 from torchkeep.manifest.manifest import number_to_json
 from torchkeep.storage import logs
@@ -31,6 +32,21 @@ def read(store: Store) -> dict[int, dict[str, float]]:
                 reports.popitem()
             reports.setdefault(step, {}).update(metrics)
     return reports
+
+
+def read_with_checkpoints(store: Store, listing: Listing) -> dict[int, dict[str, float]]:
+    """All that is known of the metrics of the run's line, in the order of steps. The log alone may lack some."""
+    by_step = read(store)
+    record = listing.rewind_record
+    if record is not None:
+        by_step = {step: metrics for step, metrics in by_step.items() if step <= record.step}
+    line = listing.line
+    for checkpoint in line:
+        by_step.setdefault(checkpoint.manifest.step, {}).update(checkpoint.manifest.metrics)
+    if line:
+        for report in listing.reports.up_to(line[-1].manifest):
+            by_step.setdefault(report.step, {}).update(report.metrics)
+    return dict(sorted(by_step.items()))
 
 
 def copy(source: Store, destination: Store) -> None:

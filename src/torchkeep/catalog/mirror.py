@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torchkeep import progress
-from torchkeep.catalog import commit, metrics_log, pruning
+from torchkeep.catalog import commit, metrics_log, pruning, rewind_records
 from torchkeep.catalog.copying import copy_into_run, refuse_other_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
+from torchkeep.catalog.reports import Reports, copy_reports, list_reports
 from torchkeep.catalog.retention import Best, Every, Rule
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
+from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage import threads
 from torchkeep.storage.open_files import most_kept_open
 from torchkeep.storage.store import Store
@@ -29,6 +31,8 @@ class _Goal(NamedTuple):
     """What the mirror is to catch up with."""
 
     line: list[StoredCheckpoint]
+    reports: Reports
+    rewind_records: list[Manifest]
     directory: Store
 
 
@@ -36,6 +40,7 @@ class Mirror:
     """Uploads a run's checkpoints, trying again for as long as the store is out of reach.
 
     The `keep` rules apply to the mirror too. An old checkpoint is deleted there only after a newer one has arrived.
+    Reports go both ways, since an evaluator may be able to reach only the mirror.
 
     Args:
         damaged: The paths of checkpoints that failed verification, here or there. It is shared with the run.
@@ -57,6 +62,8 @@ class Mirror:
         self._trouble: Exception | None = None
         # Only the mirror's thread changes the rest.
         self._listing = Listing()
+        self._reports = Reports()
+        """Those of the run and of the mirror together."""
         self._sweeper = commit.LeftoverSweeper(store)
         self._arrived: set[StoredCheckpoint] = set()
         """Its checkpoints that are known to be whole and durable."""
@@ -66,11 +73,22 @@ class Mirror:
         self._undeletable: set[str] = set()
         self._bytes_sent = self._bytes_in_all = 0
 
-    def follow(self, line: list[StoredCheckpoint], directory: Store) -> None:
+    def follow(self, run: Listing, directory: Store) -> None:
         """Say what the run holds now. Whatever it no longer holds need not be sent."""
+        self._pursue(_Goal(run.line, run.reports, [record.manifest for record in run.rewinds.values()], directory))
+
+    def follow_reports(self, look: Callable[[], Reports]) -> None:
+        """Send any reports that have come since `follow` was last called."""
+        goal = self._goal
+        if goal is not None:
+            reports = look()
+            if reports.files.keys() - goal.reports.files.keys() - self._reports.files.keys():
+                self._pursue(goal._replace(reports=reports))
+
+    def _pursue(self, goal: _Goal) -> None:
         with self._goal_lock:
-            self._goal = _Goal(line, directory)
-            if not line or not self._idle.is_set():
+            self._goal = goal
+            if not goal.line or not self._idle.is_set():
                 return
             self._idle.clear()
         try:
@@ -182,10 +200,12 @@ class Mirror:
         line = self._line_here(goal)
         head = _newest(line)
         refuse_other_run(head, self._store, self._listing)
+        self._exchange_reports(goal)
         missing = self._missing(line, head)
         if self._must_prune:
             self._prune(head, leftovers_seen_before & self._listing.leftovers)
         if not missing:
+            rewind_records.add(self._store, self._listing, goal.rewind_records)  # after what they go back to
             metrics_log.copy(goal.directory, self._store)
             return True
 
@@ -200,6 +220,18 @@ class Mirror:
             if self._goal is not goal or self._stopped or time.monotonic() > plan_again_at:
                 break
         return False
+
+    def _exchange_reports(self, goal: _Goal) -> None:
+        """A damaged report is not copied. The checkpoint that it is about stays, and listing the run warns of it."""
+        here, there = goal.reports, self._listing.reports
+        self._reports = here | there
+        if here.listing_error is None:
+            copy_reports(here, self._store, there)
+        if there.files.keys() - here.files.keys():
+            try:
+                copy_reports(there, goal.directory, list_reports(goal.directory))
+            except StorageError as error:  # a full directory must not hold up the uploads
+                log.info("The mirror's reports are not copied: %s", error)
 
     def _missing(self, line: list[StoredCheckpoint], head: StoredCheckpoint) -> list[pruning.Decision]:
         """The checkpoints that the rules want and the mirror lacks, oldest first.
@@ -217,7 +249,7 @@ class Mirror:
         both = sorted([*self._arrived, *here], key=lambda checkpoint: checkpoint.order)
         return [
             decision
-            for decision in pruning.apply_rules(both, self._rules)
+            for decision in pruning.apply_rules(both, self._rules, self._reports)
             if decision.reasons and decision.checkpoint in here and decision.checkpoint.identity not in identities_there
         ]
 
@@ -256,8 +288,13 @@ class Mirror:
         """Apply the rules to what the mirror itself holds, so that its own newest good checkpoint always stays."""
         line = self._line_there(head)
         resumable = [checkpoint for checkpoint in line if checkpoint.manifest.complete and checkpoint in self._arrived]
+        if resumable:
+            rewind_records.delete_spent(self._store, self._listing, resumable[-1])
+        # A record that is left is of a rewind that this job has not heard of. The next resume goes back there.
+        rewound_to = [self._listing.rewound_to(record.manifest) for record in self._listing.rewinds.values()]
+        protected = [*resumable[-1:], *filter(None, rewound_to)]
         # Thinning there would mean a download. The directory's thinned copy is uploaded, and replaces the whole one.
-        decisions = pruning.plan(line, self._rules, protected=resumable[-1:], may_thin=False)
+        decisions = pruning.plan(line, self._rules, self._reports, protected=protected, may_thin=False)
         failures = pruning.carry_out(decisions, {self._store: self._listing}, durable=set(self._arrived))
         if resumable:
             self._sweeper.sweep(leftovers, resumable[-1].manifest.step)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from torchkeep.catalog import commit
 from torchkeep.catalog.copying import copy_checkpoint
 from torchkeep.catalog.listing import Listing, StoredCheckpoint
-from torchkeep.catalog.retention import Every, Reason, Rule, entries_to_keep, reasons_to_keep
+from torchkeep.catalog.reports import Reports
+from torchkeep.catalog.retention import Every, Reason, Rule, best_rules, entries_to_keep, reasons_to_keep
 from torchkeep.errors import StorageError, TorchkeepError
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.storage.store import Store
@@ -47,12 +48,18 @@ class Failure(NamedTuple):
     error: TorchkeepError
 
 
-def apply_rules(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Decision]:
-    """What the rules alone say, with no look at storage. Of two saves at one step, the later stays."""
+def apply_rules(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None, reports: Reports) -> list[Decision]:
+    """What the rules alone say, with no look for damage. Of two saves at one step, the later stays."""
     at_step: dict[int, list[StoredCheckpoint]] = {}
     for checkpoint in line:
         at_step.setdefault(checkpoint.manifest.step, []).append(checkpoint)
-    reasons = reasons_to_keep(rules, [checkpoints[-1].manifest for checkpoints in at_step.values()])
+    manifests = [checkpoints[-1].manifest for checkpoints in at_step.values()]
+    if best_rules(rules):
+        manifests = [reports.added_to(manifest) for manifest in manifests]
+    reasons = reasons_to_keep(rules, manifests)
+    if best_rules(rules):
+        for manifest in filter(reports.problems_with, manifests):  # for all that is known, it is the best
+            reasons.setdefault(manifest.step, []).append("an unreadable report")
     decisions = []
     for step, checkpoints in at_step.items():
         entries = entries_to_keep(reasons.get(step, []), checkpoints[-1].manifest)
@@ -79,6 +86,7 @@ def _smallest_copy_with(entries: set[str], checkpoints: list[StoredCheckpoint]) 
 def plan(
     line: Sequence[StoredCheckpoint],
     rules: Sequence[Rule] | None,
+    reports: Reports,
     *,
     protected: Collection[StoredCheckpoint] = (),
     abandoned: Iterable[StoredCheckpoint] = (),
@@ -99,7 +107,8 @@ def plan(
             return decision.overruled("a link")
         return decision
 
-    decisions = _apply_rules_to_sound(line, rules) + [Decision(checkpoint, [], set()) for checkpoint in abandoned]
+    decisions = _apply_rules_to_sound(line, rules, reports)
+    decisions += [Decision(checkpoint, [], set()) for checkpoint in abandoned]
     return [checked(decision) for decision in decisions]
 
 
@@ -141,11 +150,13 @@ def _is_gone(checkpoint: StoredCheckpoint) -> bool:
         return False
 
 
-def _apply_rules_to_sound(line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None) -> list[Decision]:
+def _apply_rules_to_sound(
+    line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None, reports: Reports
+) -> list[Decision]:
     """A damaged checkpoint must not take a good one's place, so it is neither counted nor deleted."""
     checked: set[StoredCheckpoint] = set()
     while True:
-        decisions = apply_rules(line, rules)
+        decisions = apply_rules(line, rules, reports)
         unchecked = _those_that_matter(decisions) - checked
         damaged = {checkpoint for checkpoint in unchecked if not checkpoint.has_its_files()}
         if not damaged:

@@ -37,6 +37,9 @@ class Best:
 
     `mode` is "min" or "max". With `entries`, only those entries of each checkpoint are kept for this rule.
 
+    `pending` is for a metric that comes later, by `report`: up to that many of the newest checkpoints that do not have
+    it yet are kept too, with all their entries.
+
     Example:
         >>> with tk.Checkpointer("run", {"model": nn.Linear(2, 2)}, keep=[tk.Best("loss", mode="min")]) as ckpt:
         ...     for step, loss in [(1, 0.9), (2, 0.4), (3, 0.6)]:
@@ -50,6 +53,7 @@ class Best:
     mode: str
     k: int | None = 1
     entries: Sequence[str] | None = None
+    pending: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str) or not self.metric:
@@ -57,6 +61,7 @@ class Best:
         check_mode(self.mode)
         if self.k is not None:
             object.__setattr__(self, "k", whole_number("Best's k", self.k, least=1))
+        object.__setattr__(self, "pending", whole_number("Best's pending", self.pending, least=0))
         object.__setattr__(self, "entries", _entry_names(self.entries))
 
 
@@ -124,6 +129,11 @@ def reasons_to_keep(rules: Sequence[Rule] | None, manifests: Sequence[Manifest])
     for rule in rules:
         for manifest in _selected_by(rule, manifests):
             reasons.setdefault(manifest.step, []).append(rule)
+    for rule in best_rules(rules):
+        if rule.pending:
+            unscored = [manifest for manifest in manifests if rule.metric not in manifest.metrics]
+            for manifest in unscored[-rule.pending :]:
+                reasons.setdefault(manifest.step, []).append(f"pending {rule.metric}")
 
     # Whatever the rules say, the run must be able to resume, and to go back to before it diverged.
     complete = [manifest for manifest in manifests if manifest.complete]
@@ -155,7 +165,11 @@ def entries_named_by(reason: Reason) -> Sequence[str]:
 def to_json(rules: Sequence[Rule] | None) -> list[Any] | None:
     if rules is None:
         return None
-    return [{"rule": type(rule).__name__, **asdict(rule)} for rule in rules]
+    stored = [{"rule": type(rule).__name__, **asdict(rule)} for rule in rules]
+    for fields in stored:
+        if fields.get("pending") == 0:  # a release without `pending` can then still follow the rule
+            del fields["pending"]
+    return stored
 
 
 def remembered(manifest: Manifest) -> tuple[Rule, ...] | None:

@@ -28,6 +28,7 @@ VERBS = {
     "convert": Verb(converting_verbs.convert, "runs/a@best model.safetensors --part ema --dtype bfloat16"),
     "average": Verb(converting_verbs.average, "runs/a --last 5 -o mean.safetensors"),
     "prune": Verb(run_verbs.prune, "runs/a --last 2 --best val_loss:min:3 --dry-run"),
+    "rewind": Verb(run_verbs.rewind, "runs/a 1200"),
     "sync": Verb(run_verbs.sync, "runs s3://bucket/runs"),
     "import": Verb(converting_verbs.import_, "lightning_logs/version_0 runs/a"),
     "check": Verb(examining_verbs.check, "-- python train.py --out {dir}"),

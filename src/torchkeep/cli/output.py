@@ -1,14 +1,14 @@
-"""Printing lines, tables, charts and JSON.
+"""Printing lines, tables and JSON.
 
 Text from files and users is never taken for markup or escape codes. A pipe gets no colour and no cut lines.
 """
 
-import itertools
 import json
 import math
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
 from typing import Any, TextIO
 
 from rich.console import Console
@@ -16,21 +16,14 @@ from rich.table import Table
 from rich.text import Text
 
 from torchkeep.errors import printable
+from torchkeep.names import listed
 
 EXIT_PROBLEM_FOUND = 1
 EXIT_COULD_NOT_RUN = 2
 
 _PIPE_WIDTH = 10_000
-
-_CHART_ROWS = 10
-_MIN_CHART_COLUMNS = 10
-_MAX_CHART_COLUMNS = 64
-_CHART_MARGIN = 14
-# A chart is drawn in Braille characters, each a grid of dots with one bit for each dot.
-_DOTS_ACROSS = 2
-_DOTS_DOWN = 4
-_DOT_BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))
-_BRAILLE_START = 0x2800
+_MAX_NAMES_SUGGESTED = 20
+_SECONDS_IN = {"d": 86400, "h": 3600, "min": 60}
 
 
 class StreamToPipe:
@@ -78,6 +71,22 @@ def format_size(size: float) -> str:
     return f"{size:,.1f} TB"
 
 
+def format_age(created: str) -> str:
+    try:
+        age = datetime.now(timezone.utc) - datetime.fromisoformat(created)
+    except (ValueError, TypeError):
+        return "?"
+    seconds = max(age.total_seconds(), 0)  # the clock of the machine that saved it may be ahead
+    for unit, length in _SECONDS_IN.items():
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def some_of(names: Iterable[str]) -> str:
+    return listed(sorted(names), _MAX_NAMES_SUGGESTED) or "none"
+
+
 def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 
@@ -113,55 +122,8 @@ def print_json(value: Any) -> None:
     print(json.dumps(_as_strict_json(value), indent=2, default=str))
 
 
-def print_chart(metric: str, history: Mapping[int, float], kept_steps: Collection[int]) -> None:
-    """Draw a metric's values by step as a line, and mark on the axis the steps that have a checkpoint."""
-    values = {step: value for step, value in sorted(history.items()) if math.isfinite(value)}
-    print_line()
-    if not values:
-        print_line(f"{metric} has no finite value to draw.")
-        return
-    columns = max(min(_console().width - _CHART_MARGIN, _MAX_CHART_COLUMNS), _MIN_CHART_COLUMNS)
-    steps = [*values, *kept_steps]
-    first, last = min(steps), max(steps)
-    low, high = min(values.values()), max(values.values())
-
-    def x_of(step: int) -> int:
-        span = (last - first) or 1
-        return round((step - first) / span * (_DOTS_ACROSS * columns - 1))
-
-    def y_of(value: float) -> int:
-        span = (high / 2 - low / 2) or 1  # halved, since the difference of two huge values could overflow
-        return round((high / 2 - value / 2) / span * (_DOTS_DOWN * _CHART_ROWS - 1))
-
-    print_line(text(metric, "bold"))
-    labels = {0: f"{high:.4g}", _CHART_ROWS - 1: f"{low:.4g}"}
-    points = [(x_of(step), y_of(value)) for step, value in values.items()]
-    for row, characters in enumerate(_draw_line(points, columns)):
-        print_line(f"{labels.get(row, ''):>10} │", text(characters, "cyan"))
-
-    axis = [text("─")] * columns
-    for step in kept_steps:
-        axis[x_of(step) // _DOTS_ACROSS] = text("▲", "green")
-    print_line(" " * 11, "└", *axis)
-    third = columns // 3
-    print_line(" " * 12, str(first).ljust(third), f"{'▲ kept':^{columns - 2 * third}}", str(last).rjust(third))
-
-
-def _draw_line(points: list[tuple[int, int]], columns: int) -> list[str]:
-    """The rows of Braille characters that join the points, whose x and y count dots from the top left."""
-    cells = [[0] * columns for _ in range(_CHART_ROWS)]
-    # The first point is repeated, so that a single one is drawn too.
-    for (x0, y0), (x1, y1) in itertools.pairwise([points[0], *points]):
-        length = max(abs(x1 - x0), abs(y1 - y0), 1)
-        for along in range(length + 1):
-            column, dot_column = divmod(x0 + (x1 - x0) * along // length, _DOTS_ACROSS)
-            row, dot_row = divmod(y0 + (y1 - y0) * along // length, _DOTS_DOWN)
-            cells[row][column] |= _DOT_BITS[dot_row][dot_column]
-    return ["".join(map(_braille, row_of_cells)).rstrip() for row_of_cells in cells]
-
-
-def _braille(dots: int) -> str:
-    return chr(_BRAILLE_START + dots) if dots else " "
+def width() -> int:
+    return _console().width
 
 
 def _console() -> Console:

@@ -1,23 +1,21 @@
-"""The verbs that manage a run's checkpoints: `ls`, `prune` and `sync`. None of them needs torch."""
+"""The verbs that manage a run's checkpoints: `ls`, `prune`, `rewind` and `sync`. None of them needs torch."""
 
 from dataclasses import asdict, dataclass
-from datetime import datetime, timezone
 from typing import Annotated, Any
 
 import typer
 
-from torchkeep.catalog import commit, copying, metrics_log, pruning, retention
+from torchkeep.catalog import commit, copying, metrics_log, pruning, retention, rewinding
 from torchkeep.catalog.identify import Kind, identify
-from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
+from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, find, scan
 from torchkeep.catalog.retention import Best, Every, Last, Reason, Rule
-from torchkeep.cli import arguments, output
-from torchkeep.errors import DamagedError, NotFoundError, UsageError
+from torchkeep.cli import arguments, charts, many_runs, output
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
+from torchkeep.names import listed
 from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
 
 _MAX_METRIC_COLUMNS = 4
-_MAX_METRICS_SUGGESTED = 20
-_SECONDS_IN = {"d": 86400, "h": 3600, "min": 60}
 
 
 @dataclass(frozen=True)
@@ -42,15 +40,27 @@ class _ListedCheckpoint:
 
 
 def ls(
-    run: Annotated[str, typer.Argument(metavar="RUN")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run, several runs, or a folder of them.")],
     plot: Annotated[str | None, typer.Option(metavar="METRIC", help="Draw this metric's history.")] = None,
     json: arguments.Json = False,
 ) -> None:
-    """List a run's checkpoints, and why each is kept."""
-    store, listing = _open_run(run)
+    """List a run's checkpoints and why each is kept, or compare several runs."""
+    if len(runs) > 1 or not identify(store_at(runs[0])).is_run:
+        problems: list[TorchkeepError] = []
+        found = many_runs.find_runs(runs, problems)
+        if found:
+            many_runs.list_runs(found, problems, plot, as_json=json)
+            return
+    store, listing = _open_run(runs[0])  # if there is no run, this says so
+    _list_one_run(store, listing, plot, as_json=json)
+
+
+def _list_one_run(store: Store, listing: Listing, plot: str | None, *, as_json: bool) -> None:
     rows = _list_checkpoints(listing)
     damage = [str(error) for error in listing.unreadable.values()]
     damage += [row.damage for row in rows if row.damage]
+    damage += map(str, listing.unread_reports(listing.by_age))
+    record = listing.rewind_record
     kinds = {
         str(store.location(folder)): commit.kind_of_leftover(store, folder) for folder in sorted(listing.leftovers)
     }
@@ -59,15 +69,19 @@ def ls(
     if plot is not None:
         history = _metric_history(store, listing, plot)
 
-    if json:
+    if as_json:
         result: dict[str, Any] = {"checkpoints": list(map(asdict, rows)), "damaged": damage, "leftovers": leftovers}
+        if record is not None:
+            result["rewound_to"] = record.step
         if plot is not None:
             result["history"] = sorted(history.items())
         output.print_json(result)
     else:
         _print_checkpoints(rows)
+        if record is not None:
+            output.print_line(f"Rewound to step {record.step}, {output.format_age(record.created)} ago.")
         if plot is not None:
-            output.print_chart(plot, history, {row.step for row in rows if not row.abandoned and not row.damage})
+            charts.print_chart(plot, history, {row.step for row in rows if not row.abandoned and not row.damage})
         for message in damage:
             output.print_line(output.text(message, "red"))
         for path in leftovers:
@@ -85,7 +99,9 @@ def _list_checkpoints(listing: Listing) -> list[_ListedCheckpoint]:
     damage = _find_damage(listing)
     line = listing.line
     rules = retention.remembered(listing.head.manifest)
-    decisions = pruning.apply_rules([checkpoint for checkpoint in line if checkpoint not in damage], rules)
+    decisions = pruning.apply_rules(
+        [checkpoint for checkpoint in line if checkpoint not in damage], rules, listing.reports
+    )
     reasons = {decision.checkpoint: decision.reasons for decision in decisions}
     best = None
     if retention.best_rules(rules):
@@ -96,7 +112,7 @@ def _list_checkpoints(listing: Listing) -> list[_ListedCheckpoint]:
     for checkpoint in listing.by_age:
         if checkpoint in damage and not checkpoint.exists():
             continue  # a live run has just pruned it
-        manifest = checkpoint.manifest
+        manifest = listing.reports.added_to(checkpoint.manifest)
         row = _ListedCheckpoint(
             step=manifest.step,
             epoch=manifest.epoch,
@@ -130,15 +146,11 @@ def _find_damage(listing: Listing) -> dict[StoredCheckpoint, str]:
 
 def _metric_history(store: Store, listing: Listing, metric: str) -> dict[int, float]:
     """The metric's value at each step, including the steps whose checkpoints were pruned."""
-    metrics_by_step = metrics_log.read(store)
-    for checkpoint in listing.line:
-        step = checkpoint.manifest.step
-        metrics_by_step[step] = {**metrics_by_step.get(step, {}), **checkpoint.manifest.metrics}
+    metrics_by_step = metrics_log.read_with_checkpoints(store, listing)
     history = {step: metrics[metric] for step, metrics in metrics_by_step.items() if metric in metrics}
     if not history:
-        names = sorted({name for metrics in metrics_by_step.values() for name in metrics})
-        suggestions = ", ".join(names[:_MAX_METRICS_SUGGESTED]) or "none"
-        raise NotFoundError(f"{store.location()} has no metric {metric!r}. It has {suggestions}.")
+        names = {name for metrics in metrics_by_step.values() for name in metrics}
+        raise NotFoundError(f"{store.location()} has no metric {metric!r}. It has {output.some_of(names)}.")
     return history
 
 
@@ -147,7 +159,7 @@ def _print_checkpoints(rows: list[_ListedCheckpoint]) -> None:
     table = []
     for row in rows:
         epoch = "" if row.epoch is None else row.epoch
-        cells = [row.step, epoch, _format_age(row.created), output.format_size(row.size)]
+        cells = [row.step, epoch, output.format_age(row.created), output.format_size(row.size)]
         for name in metrics:
             cells.append(f"{row.metrics[name]:.5g}" if name in row.metrics else "")
         cells.append(_format_status(row))
@@ -192,18 +204,6 @@ def _format_status(row: _ListedCheckpoint) -> str:
     return status
 
 
-def _format_age(created: str) -> str:
-    try:
-        age = datetime.now(timezone.utc) - datetime.fromisoformat(created)
-    except (ValueError, TypeError):
-        return "?"
-    seconds = max(age.total_seconds(), 0)  # the clock of the machine that saved it may be ahead
-    for unit, length in _SECONDS_IN.items():
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def prune(
     run: Annotated[str, typer.Argument(metavar="RUN")],
     last: Annotated[int | None, typer.Option(metavar="N", help="Keep the newest N.")] = None,
@@ -223,7 +223,7 @@ def prune(
     store, listing = _open_run(run)
     line = listing.line
     for rule in retention.best_rules(given_rules):
-        if not any(rule.metric in checkpoint.manifest.metrics for checkpoint in line):
+        if not any(rule.metric in listing.reports.added_to(checkpoint.manifest).metrics for checkpoint in line):
             raise UsageError(f"No checkpoint in {run} has the metric {rule.metric!r}, so nothing was deleted.")
     decisions = _plan_pruning(listing, given_rules, delete_abandoned=abandoned)
     if not dry_run and any(decision.action != "keep" for decision in decisions):
@@ -273,7 +273,7 @@ def _plan_pruning(listing: Listing, given_rules: list[Rule], *, delete_abandoned
         # Checkpoints of another run, copied into this directory, are not ours to delete.
         of_this_run = [checkpoint for checkpoint in listing.by_age if checkpoint.manifest.run == head.manifest.run]
         abandoned = [checkpoint for checkpoint in of_this_run if checkpoint not in line]
-    return pruning.plan(line, given_rules or retention.remembered(head.manifest), abandoned=abandoned)
+    return pruning.plan(line, given_rules or retention.remembered(head.manifest), listing.reports, abandoned=abandoned)
 
 
 def _verify_newest(decisions: list[pruning.Decision]) -> None:
@@ -301,6 +301,34 @@ def _describe_decision(decision: pruning.Decision, *, is_abandoned: bool) -> dic
         "reasons": reasons,
         "freed": decision.bytes_freed,
     }
+
+
+def rewind(
+    run: Annotated[str, typer.Argument(metavar="RUN")],
+    step: Annotated[str, typer.Argument(metavar="STEP", help="A step, best, or the path of one of its checkpoints.")],
+    json: arguments.Json = False,
+) -> None:
+    """Make a step the run's newest, so that the next resume goes on from there.
+
+    The later checkpoints are abandoned and not deleted: rewind to one of them to undo it. Stop the job first.
+    """
+    _, listing = _open_run(run)
+    before = listing.line
+    wanted: int | CheckpointInfo | None = int(step) if step.isdecimal() and len(step) < 19 else find(run, step)
+    if wanted is None:
+        raise NotFoundError(f"{step} names no checkpoint of {run}. `torchkeep ls` shows the steps that it has.")
+    newest = rewinding.rewind(run, wanted)
+
+    _, listing = _open_run(run)
+    now = {checkpoint.save_id for checkpoint in listing.line}
+    abandoned = sorted({checkpoint.manifest.step for checkpoint in before if checkpoint.save_id not in now})
+    if json:
+        output.print_json({"step": newest.step, "path": str(newest.path), "abandoned": abandoned})
+        return
+    output.print_line(f"The next resume goes on from step {newest.step}, in ", newest.path)
+    if abandoned:
+        steps = f"{output.plural('step', len(abandoned))} {listed(abandoned, 10)}"
+        output.print_line(f"Abandoned {steps}. To undo this, rewind to ", before[-1].path)
 
 
 def sync(

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError
 from torchkeep.manifest import filenames
-from torchkeep.manifest.hashing import DIGITS, digest
+from torchkeep.manifest.checksummed import CHECKED_FROM, OPENING, matches_its_checksum, with_checksum
 from torchkeep.storage.store import Location, Store, join, read_bytes
 
 VERSION = 1
-FEATURES: frozenset[str] = frozenset({"plain-objects", "tensor-subclasses"})
+REWIND = "rewind"
+"""What a manifest requires if it is the record of a rewind, and no checkpoint."""
+FEATURES: frozenset[str] = frozenset({"plain-objects", "tensor-subclasses", REWIND})
 """The names in a manifest's `requires` that this release understands."""
-_OPENING = b'{\n  "checksum": "'
-_CHECKED_FROM = len(_OPENING) + DIGITS + 1
-"""The checksum covers all that follows its closing quote."""
 
 # The fields that are stored as they are, with the types that each may have.
 _SIMPLE_FIELDS: dict[str, tuple[type | None, ...]] = {
@@ -107,6 +106,8 @@ class Manifest:
     environment: dict[str, Any] = field(default_factory=dict)
     keep: Any = None
     """The retention rules that it was saved under."""
+    places: dict[str, str] = field(default_factory=dict)
+    """For a run with a spare or a mirror, the location of each and of the directory, by role."""
     world_size: int = 1
     complete: bool = True
     """False for a copy that has only some of the entries."""
@@ -126,6 +127,10 @@ class Manifest:
     def size(self) -> int:
         return sum(self.files.values())
 
+    @property
+    def is_rewind(self) -> bool:
+        return REWIND in self.requires
+
     def descends_from(self, other: "Manifest") -> bool:
         """Return whether `other` is an ancestor of this checkpoint. A checkpoint counts as its own ancestor."""
         return other.run == self.run and other.sequence <= self.lineage.get(other.writer, -1)
@@ -134,6 +139,8 @@ class Manifest:
         fields = {"format": "torchkeep", "version": VERSION, **_fields_of(self)}
         if self.left_behind is None:  # a copy of one of the first release's keeps its bytes
             del fields["left_behind"], fields["rewound"]
+        if not self.places:
+            del fields["places"]
         fields["entries"] = {name: _fields_of(entry) for name, entry in self.entries.items()}
         fields["metrics"] = {name: number_to_json(value) for name, value in self.metrics.items()}
         fields["extremes"] = {
@@ -141,10 +148,7 @@ class Manifest:
             for name, modes in self.extremes.items()
         }
         fields["config"] = _config_to_json(self.config)
-        # The checksum is written as the first field, so the others go on from it with a comma in place of their brace.
-        text = json.dumps(fields, indent=2, allow_nan=False).removeprefix("{")
-        body = f",{text}\n".encode()
-        data = _OPENING + digest(body).encode() + b'"' + body
+        data = with_checksum(fields)
         if excess := _LIMITS.excess(data):
             raise UnsupportedError(f"The config and metrics take {excess}. Move data to the state.")
         return data
@@ -159,8 +163,8 @@ def read_manifest(store: Store, folder: str) -> Manifest:
     if reader.size > _LIMITS.size:
         raise DamagedError(f"{path} is damaged: it is far too large.")
     data = read_bytes(reader)
-    if not _matches_its_checksum(data):
-        if _matches_its_checksum(data.replace(b"\r\n", b"\n")):
+    if not matches_its_checksum(data):
+        if matches_its_checksum(data.replace(b"\r\n", b"\n")):
             raise DamagedError(
                 f"{path} is damaged: its line ends were changed to Windows', as git or a transfer in text mode does. "
                 "Change them back, or copy the checkpoint again as binary files."
@@ -180,7 +184,7 @@ def read_manifest(store: Store, folder: str) -> Manifest:
 
 def begins_as_a_manifest(opening: bytes) -> bool:
     """Whether a file's first bytes are those of one of our manifests, and not of another tool's `manifest.json`."""
-    return opening.startswith(_OPENING) and opening[_CHECKED_FROM:].startswith(b',\n  "format": "torchkeep"')
+    return opening.startswith(OPENING) and opening[CHECKED_FROM:].startswith(b',\n  "format": "torchkeep"')
 
 
 def check_sizes(store: Store, folder: str, manifest: Manifest) -> None:
@@ -200,10 +204,6 @@ def expect(value: Any, *types: type | None) -> Any:
     if type(value) in types or (value is None and None in types):
         return value
     raise ValueError(f"unexpected {value!r:.40}")
-
-
-def _matches_its_checksum(data: bytearray) -> bool:
-    return data[:_CHECKED_FROM] == _OPENING + digest(data[_CHECKED_FROM:]).encode() + b'"'
 
 
 def _refuse_newer(path: Location, version: int, requires: list[str]) -> None:
@@ -233,10 +233,10 @@ def _parse_manifest(fields: dict[str, Any]) -> Manifest:
         lineage=_parse_commits(fields["lineage"]),
         left_behind=_parse_commits(fields["left_behind"]) if "left_behind" in fields else None,
         rewound=tuple(expect(writer, str) for writer in fields.get("rewound", ())),
-        metrics={name: _parse_number(value) for name, value in fields["metrics"].items()},
+        metrics={name: number_from_json(value) for name, value in fields["metrics"].items()},
         extremes={
             name: {
-                mode: Extreme(_parse_number(value), expect(step, int), expect(epoch, int, None))
+                mode: Extreme(number_from_json(value), expect(step, int), expect(epoch, int, None))
                 for mode, (value, step, epoch) in modes.items()
             }
             for name, modes in fields["extremes"].items()
@@ -244,6 +244,7 @@ def _parse_manifest(fields: dict[str, Any]) -> Manifest:
         config=_config_from_json(fields["config"]),
         environment=expect(fields["environment"], dict),
         keep=fields["keep"],
+        places={role: expect(location, str) for role, location in fields.get("places", {}).items()},
         entries={name: _parse_entry(entry) for name, entry in fields["entries"].items()},
         requires=tuple(fields["requires"]),
         unknown=_unknown_fields(fields, Manifest, "checksum", "format", "version"),
@@ -268,7 +269,7 @@ def number_to_json(value: float) -> float | str:
     return str(value)
 
 
-def _parse_number(value: Any) -> float:
+def number_from_json(value: Any) -> float:
     if isinstance(value, str):
         return float(value)
     return expect(value, int, float)

@@ -3,19 +3,16 @@
 import errno
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchkeep.errors import ConcurrentJobError, StorageError
+from torchkeep.storage import file_locks
 from torchkeep.storage.atomic import DRAFT_PREFIX, put_in_place
 from torchkeep.storage.local_files import LocalReader, LocalWriter, create_file, explained, make_folders, sync_folder
 from torchkeep.storage.store import UNPUBLISHED
-
-if sys.platform != "win32":
-    import fcntl
 
 
 class LocalStore:
@@ -131,26 +128,17 @@ class LocalStore:
 
     @contextmanager
     def lock(self, path: str = ".lock") -> Iterator[bool]:
-        # This uses lockf, because the orphaned loader workers of a killed job would keep an flock.
-        # Where the file system has no locks, the job goes on without one.
-        descriptor, is_locked = None, False
         try:
-            if sys.platform != "win32":
-                try:
-                    descriptor = os.open(self._root / path, os.O_WRONLY | os.O_CREAT, 0o666)
-                    fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    is_locked = True
-                except OSError as error:
-                    if descriptor is not None and error.errno in (errno.EAGAIN, errno.EACCES):
-                        raise ConcurrentJobError(
-                            f"Another job is writing to {self._root}. Stop one of the two, "
-                            "or give each its own directory."
-                        ) from None
-            yield is_locked
+            file = file_locks.lock(self._root / path)
+        except BlockingIOError:
+            raise ConcurrentJobError(
+                f"Another job is writing to {self._root}. Stop one of the two, or give each its own directory. "
+                "To add metrics to a live run, use torchkeep.report."
+            ) from None
+        try:
+            yield file is not None  # where the file system has no locks, the job goes on without one
         finally:
-            if descriptor is not None:
-                with suppress(OSError):
-                    os.close(descriptor)
+            del file  # a traceback may keep this frame
 
     def _refuse_broken_link(self) -> None:
         """Raise if the root is behind a link to a disk that is not mounted, which must not look like a new run."""

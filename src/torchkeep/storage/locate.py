@@ -27,6 +27,13 @@ def local_destination(path: PathLike) -> Path:
     return store.local_path
 
 
+def place_of(store: Store) -> str:
+    """Return a name that is the same for every spelling of a store's root."""
+    if store.local_path is None:
+        return str(store.location())
+    return os.path.realpath(store.local_path)
+
+
 def store_at(path: PathLike | Store, options: Options = None) -> Store:
     """Return the store for a path or URL. A store is returned as it is.
 

@@ -109,7 +109,10 @@ class Store(Protocol):
         """Delete a folder, if it is empty."""
 
     def lock(self, path: str = ".lock") -> AbstractContextManager[bool]:
-        """Lock a file against other processes, and say whether the storage can. A dead process holds no lock."""
+        """Lock a file against other processes, and say whether the storage can. A dead process holds no lock.
+
+        A process may lock a file several times over, and has it until the last of those blocks has ended.
+        """
 
 
 def join(folder: str, name: str) -> str:

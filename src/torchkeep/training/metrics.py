@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from torchkeep.catalog import retention
+from torchkeep.catalog.reports import Reports
 from torchkeep.errors import UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
 from torchkeep.names import listed
@@ -58,6 +59,15 @@ def extremes_with(extremes: Extremes, metrics: dict[str, float], step: int, epoc
     return updated
 
 
+def reported_extremes(reports: Reports, end: Manifest | None) -> Extremes:
+    """The extremes of what `report` has added to `end` and its ancestors, pruned or not."""
+    extremes: Extremes = {}
+    if end is not None:
+        for report in reports.up_to(end):
+            extremes = extremes_with(extremes, report.metrics, report.step, report.epoch)
+    return extremes
+
+
 class BestTracker:
     """Follows the reported metrics, for `Checkpointer.best` and the `Best` rules.
 
@@ -70,8 +80,10 @@ class BestTracker:
         self._rules = retention.best_rules(rules)
         self.extremes: Extremes = {}
         self.best_checkpoints: list[Manifest] = []
-        # For noticing a misspelt metric.
-        self._awaited = {rule.metric for rule in self._rules}
+        # These stay out of the manifests: a report may be corrected, and its own file outlives the checkpoint.
+        self._reported_later: Extremes = {}
+        # For noticing a misspelt metric. One that is `pending` is not meant to come from the script.
+        self._awaited = {rule.metric for rule in self._rules if not rule.pending}
         self._arrived: set[str] = set()
         self._reports = 0
 
@@ -86,6 +98,21 @@ class BestTracker:
             self._awaited -= metrics.keys()
             self._arrived |= metrics.keys()
             self._reports += 1
+
+    def note_reported_later(self, extremes: Extremes) -> None:
+        """Take in the result of `reported_extremes`, in place of any earlier one."""
+        self._reported_later = extremes
+        self._awaited -= extremes.keys()
+
+    def best(self, metric: str, mode: str, own: Extremes) -> Extreme | None:
+        """The better of the script's `own` extreme and that of the later reports. Of two that tie, the earlier."""
+        sign = 1 if mode == "min" else -1
+        known = [extremes[metric][mode] for extremes in (own, self._reported_later) if mode in extremes.get(metric, ())]
+        return min(known, key=lambda extreme: (sign * extreme.value, extreme.step), default=None)
+
+    @property
+    def awaits_metrics(self) -> bool:
+        return bool(self._awaited)
 
     def would_keep(self, metrics: dict[str, float], step: int) -> bool:
         """Whether a `Best` rule would keep a checkpoint with these metrics, and has none as good at this step."""
@@ -115,5 +142,5 @@ class BestTracker:
         arrived = f"Those that did are {listed(sorted(self._arrived), 20)}." if self._arrived else "None did."
         warn(
             f"A Best rule follows {listed(map(repr, awaited))}, which has not arrived in metrics=, so it has kept "
-            f"nothing yet. {arrived} Check the spelling."
+            f"nothing yet. {arrived} Check the spelling or, if it is to come by `report`, give the rule pending=."
         )

@@ -5,8 +5,10 @@ import itertools
 import logging
 import os
 import re
+import secrets
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,14 @@ from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS
 from torchkeep.catalog.listing import scan
 from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import StorageError, UsageError, warn
+from torchkeep.manifest.hashing import digest
 from torchkeep.storage.atomic import written_whole
 from torchkeep.storage.local_files import explain, explained
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.training.checkpointer import Checkpointer
 from torchkeep.training.provenance import as_plain
 
+_ID_FILE = "run-id.txt"
 _FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
 
 
@@ -45,7 +49,7 @@ class Run:
         >>> run = tk.Run("experiment", config={"lr": 0.1})
         >>> run.log.info("Starting")
         >>> sorted(path.name for path in run.directory.iterdir())
-        ['checkpoints', 'configs', 'logs']
+        ['checkpoints', 'configs', 'logs', 'run-id.txt']
     """
 
     def __init__(self, directory: PathLike, *, config: Any = None) -> None:
@@ -62,7 +66,36 @@ class Run:
         _route_logging(self._log_file, self._rank)
         self.log = _FILES.logger_for(self._log_file)
         self._create_folders_and_log()
+        self._stored_id()
         self.save_config("config", config)
+
+    @property
+    def id(self) -> str:
+        """A random name that is the same at every restart and on every rank, so that a tracker can continue one run.
+
+        Example:
+            >>> tk.Run("experiment").id == tk.Run("experiment").id
+            True
+            >>> tk.Run("experiment").id == tk.Run("another").id
+            False
+        """
+        stored = self._stored_id()
+        if stored:
+            return stored
+        warn(
+            f"{self.directory / _ID_FILE} is empty or cannot be written, so the run's id is made from its path for "
+            "now, and will change once that is mended."
+        )
+        return digest(os.fsencode(self.directory.resolve()))
+
+    def _stored_id(self) -> str | None:
+        """Read the id, after making one if there is none. Of ranks that make one at once, the first's stays."""
+        path = self.directory / _ID_FILE
+        with suppress(OSError):
+            if not path.exists():
+                _create(path, f"{secrets.token_hex(8)}\n")
+            return path.read_text(encoding="utf-8", errors="replace").strip()
+        return None
 
     def _create_folders_and_log(self) -> None:
         try:

@@ -1,10 +1,8 @@
 """The half of a save that goes on behind training: write, commit, prune, mirror."""
 
 import logging
-import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,16 +15,14 @@ from torchkeep.catalog.mirror import Mirror
 from torchkeep.checkpoint.writing import RankContents
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import ConcurrentJobError, StorageError, TorchkeepError, TorchkeepWarning, warn
-from torchkeep.manifest.manifest import Manifest
+from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
 from torchkeep.storage import threads
+from torchkeep.storage.locate import place_of
 from torchkeep.storage.store import Store
+from torchkeep.training.metrics import reported_extremes
+from torchkeep.training.writes_in_flight import writers_by_place
 
 log = logging.getLogger("torchkeep")
-
-_writers_by_directory: "weakref.WeakValueDictionary[str, BackgroundWriter]" = weakref.WeakValueDictionary()
-"""The writer of this process that last began a write in each directory. File locks do not keep those apart."""
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_writers_by_directory.clear)
 
 
 @dataclass
@@ -80,13 +76,17 @@ class BackgroundWriter:
 
     Attributes:
         failure: What a write hit, until `raise_failure` has raised it.
+        step: That of the latest save.
+        reported: The extremes of the run's reports as of the last write or resume. All ranks have the same.
         abandoned: Whether a second Ctrl-C has given up the write in flight.
     """
 
     def __init__(self, locations: RunLocations, mirror_timeout: timedelta) -> None:
         self._locations = locations
-        local_path = locations.directory.local_path
-        self._directory = os.path.realpath(local_path) if local_path else str(locations.directory.location())
+        self._directory = place_of(locations.directory)
+        self._has_tried_lock = False
+        self.step: int | None = None
+        self.reported: Extremes = {}
         self.metrics_log = MetricsLog(locations.directory)
         self._mirror = None
         if locations.mirror is not None:
@@ -101,16 +101,31 @@ class BackgroundWriter:
         self._last_was_finite = True
 
     def start(self, job: WriteJob) -> None:
-        _writers_by_directory[self._directory] = self
+        self.step, self._has_tried_lock = job.manifest.step, True
+        writers_by_place[self._directory] = self
+        if job.communicator.is_rank_0:  # the write takes it too, but training may call `rewind` before that
+            self._locations.locks[self._locations.directory].take_if_free()
         self._run_on_thread(lambda: self._write(job), f"Saving step {job.manifest.step}")
+
+    def keep_others_out(self) -> None:
+        """Take the run for this job ahead of its first save. If another job has it, that save says so."""
+        if not self._has_tried_lock:
+            self._has_tried_lock = True
+            self._locations.locks[self._locations.directory].take_if_free()
 
     def flush_metrics_if_due(self) -> None:
         if self.metrics_log.is_due() and not self.is_busy():
-            self._run_on_thread(self.metrics_log.flush, "Logging metrics")
+            self._run_on_thread(self._flush_metrics, "Logging metrics")
 
     def update_mirror(self) -> None:
         if self._mirror is not None:
-            self._mirror.follow(self._locations.listing.line, self._locations.directory)
+            self._mirror.follow(self._locations.listing, self._locations.directory)
+
+    def share_reports(self, end: Manifest | None, communicator: Communicator) -> None:
+        """Set `reported` on every rank, from the reports up to `end` that rank 0 found at its last look."""
+        shared = communicator.ask_rank_0("reading reports", lambda: reported_extremes(self._locations.reports(), end))
+        # On the way to other ranks, a tuple becomes a list.
+        self.reported = {name: {mode: Extreme(*shared[name][mode]) for mode in shared[name]} for name in shared}
 
     def is_busy(self) -> bool:
         return not self._idle.is_set()
@@ -120,7 +135,7 @@ class BackgroundWriter:
 
     def wait_for_other_sessions(self) -> None:
         """Wait for a write that another session of this process has under way here, such as a notebook's last."""
-        other = _writers_by_directory.get(self._directory)
+        other = writers_by_place.get(self._directory)
         if other is not None:
             other.wait()
 
@@ -161,9 +176,11 @@ class BackgroundWriter:
                 self.wait_through_ctrl_c(pressed_already=isinstance(leaving_by, KeyboardInterrupt))
             except TorchkeepError as error:  # it was logged when it happened, and the mirror is still worth waiting for
                 failure = error
-            if self.metrics_log.flush():
+            if self._flush_metrics():
                 self.update_mirror()
+            self._release_locks()  # the next job need not wait for this one's uploads
             if self._mirror is not None:
+                self._mirror.follow_reports(lambda: self._locations.reports(look=True))
                 self._mirror.finish(is_told_to_stop)
             self.raise_failure()
         except StorageError as error:
@@ -171,21 +188,37 @@ class BackgroundWriter:
                 log.error("%s", error)
             failure = failure or error
         finally:
+            self._release_locks()
             if self._mirror is not None:
                 self._mirror.stop()
             threads.note_reported(self)
         if failure and leaving_by is None:
             raise failure
 
+    def _release_locks(self) -> None:
+        for lock in self._locations.locks.values():
+            lock.release()
+
+    def _flush_metrics(self) -> bool:
+        """A job that another has kept out leaves that one's log alone."""
+        if self._locations.locks[self._locations.directory].is_refused:
+            self.metrics_log.discard()
+        return self.metrics_log.flush()
+
     def _write(self, job: WriteJob) -> None:
         """Write to the directory or, if that fails, to the spare."""
         if job.contents.late_copy is not None:  # first, since training's next step waits for it
             job.contents.late_copy.finish()
         result, spare = WriteResult(), self._locations.spare
+        job = replace(job, manifest=replace(job.manifest, places=self._locations.by_role()))
         try:
             self._write_to(self._locations.directory, job, result)
+        except ConcurrentJobError:
+            self.metrics_log.discard()
+            self._release_locks()  # or this job, which cannot go on, would stop the one that can
+            raise
         except StorageError as error:
-            if spare is None or result.committed or isinstance(error, ConcurrentJobError) or self.abandoned:
+            if spare is None or result.committed or self.abandoned:
                 raise
             try:
                 # The first attempt may have left a manifest that is not durable, and this one must replace it.
@@ -194,8 +227,7 @@ class BackgroundWriter:
                 raise StorageError(f"{error} The spare failed too. {second}") from second
             self._warn(f"{error} Step {job.manifest.step} went to the spare, {spare.location()}.")
         finally:
-            best = self._locations.best_checkpoints(result.committed or job.parent)
-            result.best_checkpoints = [checkpoint.manifest for checkpoint in best]
+            result.best_checkpoints = self._locations.scores_to_beat(result.committed or job.parent)
             self._results.append(result)
 
     def _write_to(self, store: Store, job: WriteJob, result: WriteResult) -> None:
@@ -219,6 +251,7 @@ class BackgroundWriter:
                     timing.durable,
                 )
             communicator.ask_rank_0("pruning", lambda: self._prune_and_mirror(store, folder, manifest))
+        self.share_reports(manifest, communicator)
 
     def _commit(self, store: Store, folder: str, manifest: Manifest) -> int:
         """Returns the checkpoint's size, which only rank 0 knows."""
@@ -239,7 +272,8 @@ class BackgroundWriter:
         if self._last_was_finite and not manifest.finite:
             self._warn(
                 f"{store.location(folder)} has parameters that are NaN or infinite. The last finite "
-                "checkpoint, if there is one, stays whatever the rules say: go back to it with resume(step)."
+                "checkpoint, if there is one, stays whatever the rules say: go back to it with "
+                "`torchkeep rewind`, or with resume(step)."
             )
         self._last_was_finite = manifest.finite
 
