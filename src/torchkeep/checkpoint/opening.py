@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, looking_again, pruned_error, search_at, store_of
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UnsupportedError
 from torchkeep.foreign import downloads, formats
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
@@ -42,7 +42,15 @@ class OpenedCheckpoint(ABC):
     @property
     @abstractmethod
     def tree(self) -> Any:
-        """Its contents as a saved tree. Where ranks saved different values, it has the first rank's."""
+        """Its contents as a saved tree. Where ranks saved different values, it has the first rank's.
+
+        It raises for a file that is only one rank's part of a checkpoint.
+        """
+
+    @property
+    def tree_as_stored(self) -> Any:
+        """The same, even of one rank's part. It is for looking at, and never for taking weights from."""
+        return self.tree
 
     @property
     @abstractmethod
@@ -233,9 +241,16 @@ class _ForeignCheckpoint(OpenedCheckpoint):
         self.checksums = parsed.checksums
         self.classes = parsed.classes
         self._tree = parsed.tree
+        self._why_not_whole = parsed.why_not_whole
 
     @property
     def tree(self) -> Any:
+        if self._why_not_whole is not None:
+            raise UnsupportedError(self._why_not_whole)
+        return self._tree
+
+    @property
+    def tree_as_stored(self) -> Any:
         return self._tree
 
     @property

@@ -1,39 +1,43 @@
-"""Reads a torch.distributed.checkpoint folder.
+"""Reads a torch.distributed.checkpoint folder that has metadata. `dcp_safetensors` reads one that has none.
 
-Its pickled `.metadata` lists the entries, the chunks that each tensor is cut into, and where each is stored. Its data
-files are `torch.save` containers laid end to end, one for each chunk or other value.
+The pickled metadata lists the entries, the chunks that each tensor is cut into, and where each is stored. It is one
+file, `.metadata`, or one for each rank if the ranks saved without talking to each other. The data files are
+`torch.save` containers laid end to end, one for each chunk or other value. With the other serialization format, all the
+chunks in a file are one safetensors container.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
-from torchkeep.errors import DamagedError, TorchkeepError, UnsupportedError
-from torchkeep.foreign import single_file, torch_files
+from torchkeep.errors import DamagedError, UnsupportedError, warn
+from torchkeep.foreign import dcp_safetensors, hugging_face, safetensors, single_file, torch_files
 from torchkeep.foreign.documents import MAX_DEPTH, inner_path
-from torchkeep.foreign.parsing import Parsed
+from torchkeep.foreign.joined_tensors import JoinedBoxes, cover_exactly
+from torchkeep.foreign.parsing import Parsed, reporting_damage
 from torchkeep.foreign.pickle_tree import parse_pickle
-from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, nonzero_product
+from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, StridedTensor, is_shape
+from torchkeep.names import listed
 from torchkeep.record import Record
 from torchkeep.storage.store import Location, Store, join
 from torchkeep.tensors.boxes import Box, Shape
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Trainable
 
 _METADATA = ".metadata"
+_RANK_METADATA = re.compile(r"__(?P<rank>\d{1,9})\.metadata")
+_RANK_DATA = re.compile(r"__(?P<rank>\d{1,9})_\d+\.distcp")
 _DATA_SUFFIX = ".distcp"
 _MEGATRON_COMMON = "common.pt"
 """Where Megatron keeps what is the same on every rank."""
 _MAX_OPEN_FILES = 64
-_MAX_CUT_AXES = 8
 _MAX_MISSING_ITEMS = 100_000
-_ELEMENT_LIMIT = 1 << 59
-_WORTH_SEVERAL_THREADS = 16 << 20
 
 
 class _Container(NamedTuple):
@@ -45,49 +49,81 @@ class _Container(NamedTuple):
     size: int
 
 
-_Containers = Mapping[tuple[Any, Shape], _Container]
-"""By an entry's name and a chunk's offset. The offset of a value that is no tensor is `()`."""
+@dataclass
+class _TensorEntry:
+    """What the metadata says of a tensor."""
+
+    dtype: torch.dtype
+    shape: Shape
+    chunks: dict[Box, list[_Container]]
+    """Ranks that did not talk to each other have each stored their copy of a chunk."""
 
 
 def recognises(names: Collection[str]) -> bool:
     """Whether a folder with these files is such a checkpoint, complete or not."""
-    return _METADATA in names or any(name.endswith(_DATA_SUFFIX) for name in names)
+    if _has_metadata_or_data(names):
+        return True
+    is_consolidated = bool(hugging_face.choose(names))
+    return any(map(dcp_safetensors.is_shard_name, names)) and not is_consolidated
 
 
 def is_part(name: str) -> bool:
     """Whether reading such a checkpoint may need the file of this name."""
-    return name.endswith((_METADATA, _DATA_SUFFIX)) or name == _MEGATRON_COMMON
+    return name.endswith((_METADATA, _DATA_SUFFIX)) or name == _MEGATRON_COMMON or dcp_safetensors.is_shard_name(name)
 
 
 def parse(store: Store, folder: str = "") -> Parsed:
     sizes = store.sizes(folder)
-    if _METADATA not in sizes:
-        raise DamagedError(
-            f"{store.location(folder)} is damaged: it has no {_METADATA}. Its save did not finish, "
-            "or a copy left that hidden file behind."
-        )
-    reader = store.open(join(folder, _METADATA))
-    metadata = parse_pickle(reader)
-    try:
-        tree, classes = _read_entries(metadata.tree.fields, _DataFiles(store, folder, sizes))
-    except TorchkeepError:
-        raise
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise DamagedError(
-            f"{reader.location} is damaged: it does not describe a checkpoint ({error!s:.200}). Copy it again."
-        ) from None
-    classes |= metadata.classes
+    if recognises(sizes) and not _has_metadata_or_data(sizes):
+        return dcp_safetensors.parse(store.at(folder) if folder else store)
+    contents = _Contents(store, folder, sizes)
+    metadata_names = _metadata_names(store, folder, sizes)
+    for name in metadata_names:
+        reader = store.open(join(folder, name))
+        with reporting_damage(reader.location, "Copy it again."):
+            contents.add(parse_pickle(reader), reader.location)
+    with reporting_damage(store.location(folder), "Copy the files of every rank into one folder."):
+        tree = contents.tree()
+
+    classes = contents.classes
     if _MEGATRON_COMMON in sizes:
         common = single_file.parse(store.open(join(folder, _MEGATRON_COMMON)))
         if isinstance(common.tree, dict):
             for key, value in common.tree.items():
                 tree.setdefault(key, value)
             classes |= common.classes
-    return Parsed("torch.distributed.checkpoint", tree, checksums=True, classes=frozenset(classes))
+    return Parsed(dcp_safetensors.FORMAT, tree, checksums=not contents.is_safetensors, classes=frozenset(classes))
 
 
-class _DataFiles:
-    """The data files of one checkpoint, opened as they are needed."""
+def _has_metadata_or_data(names: Collection[str]) -> bool:
+    return any(name == _METADATA or name.endswith(_DATA_SUFFIX) or _RANK_METADATA.fullmatch(name) for name in names)
+
+
+def _metadata_names(store: Store, folder: str, names: Collection[str]) -> list[str]:
+    if _METADATA in names:
+        return [_METADATA]
+    ranks = _ranks_in(names, _RANK_METADATA)
+    if not ranks:
+        raise DamagedError(
+            f"{store.location(folder)} is damaged: it has no {_METADATA}. Its save did not finish, "
+            "or a copy left that hidden file behind."
+        )
+    rank_count = max(ranks | _ranks_in(names, _RANK_DATA)) + 1
+    for rank in range(rank_count):
+        if rank not in ranks:
+            raise DamagedError(
+                f"{store.location(folder)} is damaged: it has no __{rank}{_METADATA}. That rank's save did not finish, "
+                "or its files were not copied into this folder."
+            )
+    return [f"__{rank}{_METADATA}" for rank in range(rank_count)]
+
+
+def _ranks_in(names: Collection[str], pattern: re.Pattern[str]) -> set[int]:
+    return {int(match["rank"]) for match in map(pattern.fullmatch, names) if match}
+
+
+class _Contents:
+    """Collects what the metadata files of one checkpoint describe. Its data files are opened as they are needed."""
 
     def __init__(self, store: Store, folder: str, sizes: dict[str, int]) -> None:
         self._store = store
@@ -95,10 +131,51 @@ class _DataFiles:
         self._sizes = sizes
         # A large job writes more files than a process may hold open.
         self._open = lru_cache(_MAX_OPEN_FILES)(store.open)
+        self._safetensors_at = lru_cache(_MAX_OPEN_FILES)(self._parse_safetensors)
+        self._entries: dict[str, _TensorEntry | _Container] = {}
+        self._paths: dict[str, Any] = {}
+        self.classes: set[str] = set()
+        self.is_safetensors = False
 
-    def locate(self, storage_info: Record) -> _Container:
+    def add(self, metadata: Parsed, location: Location) -> None:
+        """Add one metadata file. Of a value that is no tensor, the first rank's is kept."""
+        fields = metadata.tree.fields
+        self.classes |= metadata.classes
+        if isinstance(fields.get("planner_data"), dict):
+            self._paths |= fields["planner_data"]
+        containers = {}
+        for index, storage_info in fields["storage_data"].items():
+            offset = _whole_numbers(index.fields.get("offset") or ())
+            containers[index.fqn, offset] = self._locate(storage_info, location)
+        for name, entry in fields["state_dict_metadata"].items():
+            if "chunks" in entry.fields:
+                self._add_tensor(name, entry, containers)
+            else:
+                self._entries.setdefault(name, containers[name, ()])
+
+    def tree(self) -> dict[Any, Any]:
+        self._check_containers()
+        flat: dict[str, Any] = {}
+        differing = []
+        for name, entry in self._entries.items():
+            if isinstance(entry, _TensorEntry):
+                flat[name] = self._joined(name, entry)
+                if self._copies_differ(name, entry):
+                    differing.append(name)
+            else:
+                value = self._parse_container(entry)
+                flat[name] = value.tree
+                self.classes |= value.classes
+        if differing:
+            warn(
+                f"The ranks that saved {self._store.location(self._folder)} each had values of their own for "
+                f"{listed(differing)}. The first rank's are taken."
+            )
+        return _unflatten(flat, self._paths)
+
+    def _locate(self, storage_info: Record, given_by: Location) -> _Container:
         """Check that the bytes which the metadata points to exist and can be read, and return where they are."""
-        name = inner_path(storage_info.relative_path, self._store.location(join(self._folder, _METADATA)))
+        name = inner_path(storage_info.relative_path, given_by)
         start, size = _whole_numbers((storage_info.offset, storage_info.length))
         path = join(self._folder, name)
         location = self._store.location(path)
@@ -106,90 +183,87 @@ class _DataFiles:
             if not self._store.is_file(path):
                 raise DamagedError(f"{location} is missing. Copy the files of every rank into one folder.")
             self._sizes[name] = self._open(path).size
-        if storage_info.fields.get("transform_descriptors") or not size:
+        if storage_info.fields.get("transform_descriptors"):
             raise UnsupportedError(
-                f"{location} was written with a stream transform or in another serialization format. "
+                f"{location} was written with a stream transform, such as compression. "
                 "Load it with torch.distributed.checkpoint, and save it again with the default writer."
             )
         if start + size > self._sizes[name]:
             raise DamagedError(f"{location} is damaged: it is cut short, and has no byte {start + size:,}.")
         return _Container(path, location, start, size)
 
-    def parse(self, container: _Container) -> Parsed:
-        return torch_files.parse(Span(self._open(container.path), container.start, container.size))
+    def _add_tensor(self, name: str, entry: Record, containers: Mapping[tuple[Any, Shape], _Container]) -> None:
+        dtype, shape = _dtype_in(entry.properties), _whole_numbers(entry.size)
+        tensor = self._entries.setdefault(name, _TensorEntry(dtype, shape, defaultdict(list)))
+        if not isinstance(tensor, _TensorEntry) or (tensor.dtype, tensor.shape) != (dtype, shape):
+            raise UnsupportedError(
+                f"The ranks that saved {self._store.location(self._folder)} each had a {name:.200} of another shape or "
+                "dtype, and nothing says how those fit together. Load it with the code that saved it."
+            )
+        for chunk in entry.chunks:
+            box = Box(_whole_numbers(chunk.offsets), _whole_numbers(chunk.sizes))
+            if all(box.shape):
+                tensor.chunks[box].append(containers[name, box.offset])
 
+    def _check_containers(self) -> None:
+        """Find out how the chunks are stored, and see that no bytes are claimed twice."""
+        values = [entry for entry in self._entries.values() if isinstance(entry, _Container)]
+        tensors = [entry for entry in self._entries.values() if isinstance(entry, _TensorEntry)]
+        chunks = [copies[0] for tensor in tensors for copies in tensor.chunks.values()]
+        if chunks:
+            self.is_safetensors = safetensors.recognises(self._rest_of_file(chunks[0].path, chunks[0].start))
+        separate = values if self.is_safetensors else values + chunks
+        if len(set(separate)) != len(separate):
+            raise ValueError("two entries share their bytes")
+        if sum(container.size for container in values + chunks) > sum(self._sizes.values()):
+            raise ValueError("its entries are larger than its files")
 
-def _read_entries(metadata: Mapping[str, Any], data_files: _DataFiles) -> tuple[dict[Any, Any], set[str]]:
-    """Return the tree that the metadata describes, and the classes that its values name.
-
-    If the metadata does not add up, this raises `ValueError`, `TypeError`, `LookupError` or `AttributeError`.
-    """
-    containers = {}
-    for index, storage_info in metadata["storage_data"].items():
-        name = index.fqn
-        offset = _whole_numbers(index.fields.get("offset") or ())
-        containers[name, offset] = data_files.locate(storage_info)
-    if len(set(containers.values())) != len(containers):
-        raise ValueError("two entries share their bytes")
-
-    flat: dict[str, Any] = {}
-    classes: set[str] = set()
-    for name, entry in metadata["state_dict_metadata"].items():
-        if "chunks" in entry.fields:
-            flat[name] = _JoinedTensor(name, entry, containers, data_files)
-        else:
-            value = data_files.parse(containers[name, ()])
-            flat[name] = value.tree
-            classes |= value.classes
-    return _unflatten(flat, metadata.get("planner_data")), classes
-
-
-class _JoinedTensor(LazyTensor):
-    """A tensor that is joined from its chunks. A chunk's container is not parsed until the chunk is read."""
-
-    def __init__(self, name: str, entry: Record, containers: _Containers, data_files: _DataFiles) -> None:
-        self._name = name
-        self._data_files = data_files
-        self.dtype = _dtype_in(entry.properties)
-        self.shape = _whole_numbers(entry.size)
-        boxes = [Box(_whole_numbers(chunk.offsets), _whole_numbers(chunk.sizes)) for chunk in entry.chunks]
-        self._chunks = {box: containers[name, box.offset] for box in boxes if all(box.shape)}
-        if nonzero_product(self.shape) >= _ELEMENT_LIMIT or not _cover_exactly(self._chunks, self.shape):
+    def _joined(self, name: str, entry: _TensorEntry) -> JoinedBoxes:
+        if not is_shape(entry.shape) or not cover_exactly(entry.chunks, entry.shape):
             raise ValueError(f"the chunks of {name} do not cover it")
-        for box, container in self._chunks.items():
-            if prod(box.shape) * self.dtype.itemsize > container.size:
+        openers = {}
+        for box, (container, *_) in entry.chunks.items():
+            if prod(box.shape) * entry.dtype.itemsize > container.size:
                 raise ValueError(f"a chunk of {name} is larger than its bytes")
+            openers[box] = partial(self._open_chunk, name, entry.dtype, box, container)
+        return JoinedBoxes(entry.dtype, entry.shape, openers)
 
-    def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        for chunk_box, container in self._chunks.items():
-            wanted = chunk_box.overlap(box)
-            if wanted is None:
-                continue
-            target = None
-            if into is not None:
-                target = wanted.of(into, box.offset)
-            chunk_reads = partial(self._chunk_reads, chunk_box, wanted, target)
-            if container.size >= _WORTH_SEVERAL_THREADS:
-                yield from chunk_reads()
-            else:
-                yield container.size, partial(_run_as_one_step, chunk_reads)
+    def _copies_differ(self, name: str, entry: _TensorEntry) -> bool:
+        """Whether the first and the last rank stored different values as the same part of a tensor."""
+        for box, copies in entry.chunks.items():
+            if len(copies) > 1:
+                first, last = (self._open_chunk(name, entry.dtype, box, copies[end]) for end in (0, -1))
+                if not _have_same_bytes(first, last):
+                    return True
+        return False
 
-    def _chunk_reads(self, chunk_box: Box, wanted: Box, into: torch.Tensor | None) -> Iterator[Read]:
-        container = self._chunks[chunk_box]
-        chunk = self._data_files.parse(container).tree
+    def _open_chunk(self, name: str, dtype: torch.dtype, box: Box, container: _Container) -> LazyTensor:
+        if self.is_safetensors:
+            chunk = self._safetensors_at(container.path, container.start).get((name, box.offset))
+        else:
+            chunk = self._parse_container(container).tree
         if isinstance(chunk, Trainable):
             chunk = chunk.tensor
-        if not isinstance(chunk, LazyTensor) or chunk.dtype != self.dtype or tuple(chunk.shape) != chunk_box.shape:
-            raise DamagedError(
-                f"{container.location} is damaged: its part of {self._name} is not what {_METADATA} says."
-            )
-        within_chunk = wanted.moved(tuple(-start for start in chunk_box.offset))
-        yield from chunk.reads(within_chunk, into)
+        if not isinstance(chunk, LazyTensor) or chunk.dtype != dtype or tuple(chunk.shape) != box.shape:
+            raise DamagedError(f"{container.location} is damaged: its part of {name} is not what the metadata says.")
+        return chunk
+
+    def _parse_container(self, container: _Container) -> Parsed:
+        return torch_files.parse(Span(self._open(container.path), container.start, container.size))
+
+    def _parse_safetensors(self, path: str, start: int) -> dict[tuple[str, Shape], Any]:
+        chunks = dcp_safetensors.chunks_in(self._rest_of_file(path, start))
+        return {(name, box.offset): tensor for name, box, tensor in chunks}
+
+    def _rest_of_file(self, path: str, start: int) -> Span:
+        reader = self._open(path)
+        return Span(reader, start, reader.size - start)
 
 
-def _run_as_one_step(reads: Callable[[], Iterator[Read]]) -> None:
-    for _, step in reads():
-        step()
+def _have_same_bytes(one: LazyTensor, other: LazyTensor) -> bool:
+    if isinstance(one, StridedTensor) and isinstance(other, StridedTensor) and one.span.crc is not None:
+        return one.span.crc == other.span.crc
+    return torch.equal(one.load().flatten().view(torch.uint8), other.load().flatten().view(torch.uint8))
 
 
 def _whole_numbers(numbers: Any) -> Shape:
@@ -212,50 +286,11 @@ def _dtype_in(properties: Record) -> torch.dtype:
     raise ValueError("a tensor has no dtype that this torch knows")
 
 
-def _cover_exactly(boxes: Collection[Box], shape: Shape) -> bool:
-    """Whether each element of a tensor lies in exactly one of the boxes.
-
-    Comparing every pair of boxes would be too slow. Instead, the corners of each box are counted as +1 and -1 in turn.
-    Corners that neighbours share cancel out, and the boxes fit exactly when only the whole tensor's corners are left.
-    """
-    if not all(shape):
-        return not boxes
-    if not boxes:
-        return False
-    cut_axes = _cut_axes(boxes, shape)
-    if len(cut_axes) > _MAX_CUT_AXES:  # Each axis doubles the number of corners.
-        return False
-    counts: Counter[Shape] = Counter()
-    for box in boxes:
-        for corner, sign in _signed_corners(box, cut_axes):
-            counts[corner] += sign
-    for corner, sign in _signed_corners(Box.whole(shape), cut_axes):
-        counts[corner] -= sign
-    return not any(counts.values())
-
-
-def _cut_axes(boxes: Collection[Box], shape: Shape) -> list[int]:
-    """Return the axes along which some box does not span the whole tensor."""
-    axes = set()
-    for box in boxes:
-        for axis, (start, length, full_length) in enumerate(zip(box.offset, box.shape, shape, strict=True)):
-            if start != 0 or length != full_length:
-                axes.add(axis)
-    return sorted(axes)
-
-
-def _signed_corners(box: Box, axes: list[int]) -> Iterator[tuple[Shape, int]]:
-    """Yield a box's corners along these axes. The sign changes with each axis at whose far end the corner lies."""
-    for ends in product((0, 1), repeat=len(axes)):
-        corner = tuple(box.offset[axis] + end * box.shape[axis] for axis, end in zip(axes, ends, strict=True))
-        yield corner, (-1) ** sum(ends)
-
-
 class _Branch(dict[Any, Any]):
     """A level of the tree that `_unflatten` made, as opposed to a dict that was saved whole."""
 
 
-def _unflatten(flat: dict[str, Any], paths: Any) -> dict[Any, Any]:
+def _unflatten(flat: dict[str, Any], paths: Mapping[str, Any]) -> dict[Any, Any]:
     """Nest the entries again. The planner flattened the state, and kept each entry's path in `paths`."""
     root = _Branch()
     for name, value in flat.items():
@@ -273,8 +308,8 @@ def _unflatten(flat: dict[str, Any], paths: Any) -> dict[Any, Any]:
     return _with_plain_containers(root)
 
 
-def _path_of(name: str, paths: Any) -> tuple[Any, ...]:
-    if isinstance(paths, dict) and isinstance(paths.get(name), tuple | list):
+def _path_of(name: str, paths: Mapping[str, Any]) -> tuple[Any, ...]:
+    if isinstance(paths.get(name), tuple | list):
         return tuple(paths[name])
     return (name,)
 

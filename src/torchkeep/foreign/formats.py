@@ -10,11 +10,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError, warn
-from torchkeep.foreign import dcp, hugging_face, single_file
+from torchkeep.foreign import dcp, deepspeed_folders, deepspeed_layouts, hugging_face, single_file
 from torchkeep.foreign.archive_store import ArchiveStore, open_archive
-from torchkeep.foreign.documents import inner_path, parse_json
+from torchkeep.foreign.documents import parse_json
 from torchkeep.foreign.parsing import Parsed, combined
-from torchkeep.storage.store import Store, join, read_bytes
+from torchkeep.storage.store import Store
 
 _CHECKPOINT_NAME = re.compile(
     r"(?P<stem>[^.].*?)(\.(pth?|ckpt)\.tar|\.(pth?|th|ckpt|bin|safetensors|pkl|pickle|np[yz]|tar))"
@@ -44,10 +44,6 @@ _FSDP_FOLDERS = {"model": "pytorch_model_fsdp_0", "optimizer": "optimizer_0"}
 _STABLE_BASELINES_MARK = "_stable_baselines3_version"
 _NEMO_CONFIG = "model_config.yaml"
 _NEMO_MODEL_PARALLEL_FOLDER = re.compile(r"mp_rank_\d+|tp_rank_\d+_pp_rank_\d+")
-
-_DEEPSPEED_STATES = "model_states.pt"
-_DEEPSPEED_LATEST = "latest"
-_MAX_TAG_BYTES = 255
 
 
 def parse(store: Store) -> Parsed:
@@ -148,6 +144,9 @@ def _parse_folder(store: Store) -> Parsed:
             return nemo
 
     weights = hugging_face.choose(files)
+    tag = deepspeed_layouts.latest_tag(store)
+    if tag is not None:
+        return deepspeed_layouts.parse(store, tag, _parse_parts(store, training_parts(files)), weights.get("model"))
     fsdp_parts = {key: name for key, name in _FSDP_FOLDERS.items() if name in folders}
     if weights or "model" in fsdp_parts:
         other_parts = training_parts(files)
@@ -157,11 +156,10 @@ def _parse_folder(store: Store) -> Parsed:
             return hugging_face.parse(store, weights["model"])
         raise _pick_one_error(store, list(weights.values()))
 
-    tag = _deepspeed_tag(store, files)
-    if tag is not None:
-        return _parse_deepspeed(store, tag)
-    if any(name.endswith(_DEEPSPEED_STATES) for name in files):
-        return _parse_deepspeed(store, "")
+    # Only now, since published weights often come with a `latest` whose folder was left behind.
+    deepspeed_layouts.refuse_broken_latest(store)
+    if deepspeed_folders.recognises(files):
+        return deepspeed_folders.parse(store)
     return _parse_loose_files(store, files, folders)
 
 
@@ -217,39 +215,6 @@ def _parse_nemo(store: Store, folders: Collection[str]) -> Parsed | None:
             "Have NeMo save it again, on one GPU or in its torch_dist format."
         )
     return None
-
-
-def _deepspeed_tag(store: Store, sizes: Mapping[str, int]) -> str | None:
-    """Return the subfolder that DeepSpeed's file `latest` names, or `None` if there is no such file.
-
-    Other tools give that name to a checkpoint, or to a file with the name of another file in it.
-    """
-    if _DEEPSPEED_LATEST not in sizes or sizes[_DEEPSPEED_LATEST] > _MAX_TAG_BYTES:
-        return None
-    reader = store.open(_DEEPSPEED_LATEST)
-    if single_file.recognises(reader):
-        return None
-    tag = read_bytes(reader).decode(errors="replace").strip()
-    if tag in sizes:
-        return None
-    return inner_path(tag, store.location(_DEEPSPEED_LATEST))
-
-
-def _parse_deepspeed(store: Store, tag: str) -> Parsed:
-    names = sorted(name for name in store.sizes(tag) if name.endswith(_DEEPSPEED_STATES))
-    if not names:
-        raise DamagedError(
-            f"{store.location()} is damaged: its file `latest` names {tag}, which holds no *{_DEEPSPEED_STATES}. "
-            "Give the folder of another step."
-        )
-    # ZeRO's ranks each write such a file. If the names differ in anything else, the model has been cut up.
-    names_without_rank = {re.sub(r"zero_pp_rank_\d+_", "", name) for name in names}
-    if len(names_without_rank) > 1:
-        raise UnsupportedError(
-            f"{store.location(tag)} holds a DeepSpeed model that is split over {len(names)} files by tensor, pipeline "
-            "or expert parallelism. Merge it with the code that trained it, or give one of the files."
-        )
-    return replace(single_file.parse(store.open(join(tag, names[0]))), format="DeepSpeed folder")
 
 
 def _parse_loose_files(store: Store, files: Collection[str], folders: list[str]) -> Parsed:

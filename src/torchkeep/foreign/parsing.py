@@ -1,11 +1,12 @@
 """What the readers of all formats share: their result, their errors, and ways to read from a `Reader`."""
 
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from torchkeep.errors import DamagedError
+from torchkeep.errors import DamagedError, TorchkeepError
 from torchkeep.storage.store import Location, Reader, read_bytes
 
 _BUFFER_BYTES = 64 << 10
@@ -23,12 +24,15 @@ class Parsed:
     """Whether reading its tensors verifies them."""
     classes: frozenset[str] = field(default_factory=frozenset)
     """Every class and function that its pickles name."""
+    why_not_whole: str | None = None
+    """For one rank's file, the message with which it is refused as a source of weights. It can still be looked at."""
 
 
 def combined(format: str, tree: Any, parts: Collection[Parsed]) -> Parsed:
     """Describe a tree that was put together from several parts. It has checksums only if all of them do."""
     classes = frozenset(name for part in parts for name in part.classes)
-    return Parsed(format, tree, all(part.checksums for part in parts), classes)
+    why_not_whole = next((part.why_not_whole for part in parts if part.why_not_whole), None)
+    return Parsed(format, tree, all(part.checksums for part in parts), classes, why_not_whole)
 
 
 def damaged(location: Location, fact: str) -> DamagedError:
@@ -37,6 +41,19 @@ def damaged(location: Location, fact: str) -> DamagedError:
 
 def ends_early(location: Location) -> DamagedError:
     return damaged(location, "it is cut short, perhaps only half downloaded")
+
+
+@contextmanager
+def reporting_damage(location: Location, advice: str) -> Iterator[None]:
+    """Metadata that does not add up fails with one of Python's own errors, which names no file."""
+    try:
+        yield
+    except TorchkeepError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise DamagedError(
+            f"{location} is damaged: it does not describe a checkpoint ({error!s:.200}). {advice}"
+        ) from None
 
 
 def first_bytes(reader: Reader, size: int) -> bytes:

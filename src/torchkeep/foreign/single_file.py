@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from torchkeep.errors import DamagedError, TorchkeepError, UnsupportedError
-from torchkeep.foreign import archives, npz, safetensors, torch_files
+from torchkeep.foreign import archives, lone_shards, npz, safetensors, torch_files
 from torchkeep.foreign.parsing import Parsed, first_bytes
 from torchkeep.storage.store import Reader
 
@@ -63,10 +64,15 @@ def recognises(reader: Reader) -> bool:
 
 
 def parse(reader: Reader) -> Parsed:
+    lone_shards.refuse_distributed_shard(reader)
     parser = _parser_for(reader)
     if parser is None:
         raise not_a_checkpoint(reader)
-    return parser(reader)
+    parsed = parser(reader)
+    fact = lone_shards.deepspeed_part(parsed.tree)
+    if fact is not None:
+        return replace(parsed, why_not_whole=f"{reader.location} {fact}")
+    return parsed
 
 
 def not_a_checkpoint(reader: Reader) -> TorchkeepError:

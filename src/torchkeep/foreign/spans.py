@@ -23,6 +23,7 @@ MAX_EXPANSION = 16
 """How many times larger than its stored bytes a tensor may be, once it is past `FREE_EXPANSION`."""
 FREE_EXPANSION = 256 << 20
 
+_CHECKING_THREADS = 4
 _COUNT_LIMIT = 1 << 62
 _ELEMENT_LIMIT = 1 << 58
 _CRC_POLYNOMIAL = 0xEDB88320
@@ -50,6 +51,7 @@ class Span:
         self._block_starts = range(0, size, BLOCK)
         self._block_crcs: dict[int, int] = {}
         self._needs_check = crc is not None
+        self._unclaimed_blocks = iter(self._block_starts)
         self._lock = threading.Lock()
 
     def read_into(self, start: int, buffer: memoryview) -> None:
@@ -71,6 +73,16 @@ class Span:
             if start not in read_anyway and start not in self._block_crcs:
                 yield self._block_size(start), partial(self._check_block, start)
 
+    def shared_checks(self) -> Iterator[Read]:
+        """Yield a few steps that complete the CRC between them, and that do nothing once it has matched.
+
+        This is for a small part of a large span. If each of many such parts had a step for every block, there could
+        be millions of steps.
+        """
+        if self._needs_check:
+            for _ in range(_CHECKING_THREADS):
+                yield self.size // _CHECKING_THREADS, self._check_all_blocks
+
     def contents(self) -> bytearray:
         """Read all its bytes, and verify them."""
         data = read_bytes(self)
@@ -84,6 +96,15 @@ class Span:
     def _check_block(self, start: int) -> None:
         if self._needs_check and start not in self._block_crcs:
             self.read_into(start, scratch(self._block_size(start)))
+
+    def _check_all_blocks(self) -> None:
+        for start in self._unclaimed_blocks:
+            self._check_block(start)
+        # A block that another thread has claimed may be unfinished, or may have failed.
+        for start in self._block_starts:
+            if not self._needs_check:
+                return
+            self._check_block(start)
 
     def _add_block_crc(self, start: int, crc: int) -> None:
         with self._lock:
@@ -181,7 +202,23 @@ class StridedTensor(LazyTensor):
                 if self.span.is_block(start, size):
                     whole_blocks.add(start)
                 yield size, step
-        yield from self.span.remaining_checks(read_anyway=whole_blocks)
+        if self.span.size > max(2 * self.nbytes, BLOCK):
+            yield from self.span.shared_checks()
+        else:
+            yield from self.span.remaining_checks(read_anyway=whole_blocks)
+
+    def view_of_range(self, start: int, shape: Shape) -> "StridedTensor":
+        """Of a contiguous tensor, return the elements from `start` on, as many as fill this shape."""
+        return StridedTensor(
+            self.span, self.dtype, shape, offset=self.offset + start, name=self.name, swap_bytes=self.swap_bytes
+        )
+
+    @property
+    def is_contiguous(self) -> bool:
+        expected = _row_major_strides(self.shape)
+        return all(
+            size <= 1 or one == other for size, one, other in zip(self.shape, self.strides, expected, strict=True)
+        )
 
     def _copy_steps(self, box: Box, into: torch.Tensor) -> Iterator[tuple[int, int, Callable[[], None]]]:
         """Yield the start and the size of each range of bytes to read, with the step that copies it to `into`."""

@@ -163,7 +163,7 @@ def _verify_foreign(store: Store) -> Verification:
         checkpoint = open_checkpoint(store)
     except DamagedError as error:
         return _unopened(str(store.location()), error)
-    values = {name: leaf.value for name, leaf in leaves.flatten(checkpoint.tree).items()}
+    values = {name: leaf.value for name, leaf in leaves.flatten(checkpoint.tree_as_stored).items()}
     size_by_id = {id(value): leaves.stored_size(value) for value in values.values()}
     result = Verification(checkpoint.label, checkpoint.format, checkpoint.checksums, size=sum(size_by_id.values()))
     sound: set[int] = set()
