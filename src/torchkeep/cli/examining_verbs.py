@@ -198,17 +198,20 @@ def diff(
 
     A tensor's change is the norm of B - A over the larger of their norms. Its bar is on a log scale, from 1e-8 to 1.
     """
-    from torchkeep.tools import comparing, leaves
+    from torchkeep.tools import comparing, leaves, pairing
 
     first = leaves.open_flat(arguments.parse_checkpoint(a))
     second = leaves.open_flat(arguments.parse_checkpoint(b))
+    first, second, not_compared = pairing.pair(first, second)
     differences = comparing.config_differences(first, second) + comparing.state_differences(first, second)
     if json:
         as_json = [asdict(difference) for difference in differences]
-        output.print_json({"a": first.label, "b": second.label, "differences": as_json})
+        output.print_json({"a": first.label, "b": second.label, "differences": as_json, "not_compared": not_compared})
     else:
         output.print_line(output.text("A  ", "bold"), first.label)
         output.print_line(output.text("B  ", "bold"), second.label)
+        if not_compared:
+            output.print_line("One holds only weights, so these are not compared: ", ", ".join(not_compared))
         _print_differences(differences)
     if differences:
         raise typer.Exit(output.EXIT_PROBLEM_FOUND)
