@@ -18,7 +18,7 @@ _MAX_TAG_BYTES = 255
 _ACCELERATE_TAG = re.compile(r"pytorch_model(_[1-9]\d*)?")
 _TRAINER_KEYS = {"module": "model", "optimizer": "optimizer", "lr_scheduler": "scheduler", "loss_scaler": "loss_scaler"}
 """The key in a Trainer's folder for each of DeepSpeed's."""
-_PEFT_ADAPTER_SEGMENT = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+_PEFT_ADAPTER_SEGMENT = re.compile(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default(?=\.|$)")
 
 
 def latest_tag(store: Store) -> str | None:
@@ -27,6 +27,21 @@ def latest_tag(store: Store) -> str | None:
     if tag is not None and stays_inside(tag) and deepspeed_folders.recognises(store.sizes(tag)):
         return tag
     return None
+
+
+def latest_is_sound_choice(store: Store, others: list[str]) -> bool:
+    """Whether `latest` names a checkpoint with all its files, and the `others` in the folder are all tags too.
+
+    A Trainer's output folder may have a `latest` from one `save_model`, and later checkpoints in folders of their own.
+    """
+    tag = latest_tag(store)
+    if tag is None or not all(deepspeed_folders.recognises(store.sizes(path)) for path in others):
+        return False
+    try:
+        deepspeed_folders.parse(store.at(tag))
+    except DamagedError:
+        return False
+    return True
 
 
 def refuse_broken_latest(store: Store) -> None:

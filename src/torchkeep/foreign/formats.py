@@ -79,6 +79,14 @@ def entered(store: Store) -> Store:
     return store
 
 
+def is_readable_file(file: Store) -> bool:
+    """Whether a file starts as a checkpoint does, or is a sound archive that may hold one."""
+    try:
+        return single_file.recognises(file.open("")) or not entered(file).is_file()
+    except (DamagedError, UnsupportedError):
+        return False
+
+
 def _levels_below_an_archive_name(segments: list[str]) -> int:
     for position, segment in enumerate(segments, 1):
         if segment.endswith(_ARCHIVE_SUFFIXES):
