@@ -20,7 +20,7 @@ WEIGHTS = {
     "few": torch.arange(2.0),
     "same": torch.ones(3),
     "twin": torch.zeros(3),
-    "scalar": torch.tensor(4.0),
+    "one": torch.tensor([4.0]),
 }
 NO_COUNT = "does not record how many"
 
