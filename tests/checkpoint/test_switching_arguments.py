@@ -149,6 +149,15 @@ def test_torch_s_own_counts_win_over_a_convention(run, tmp_path, name, counters,
     assert (resumed.step, resumed.epoch) == position and new["data"].epoch == resumed.epoch
 
 
+@pytest.mark.filterwarnings("ignore:Detected call of", "ignore:The epoch parameter")
+def test_a_scheduler_that_is_told_the_epoch_is_no_evidence_that_it_counts_from_1(run, tmp_path):
+    state = with_schedule()
+    for epoch in range(3):
+        state["scheduler"].step(epoch)
+    path = write(tmp_path / "a.pt", dicts(state, model="model", scheduler="scheduler") | {"epoch": 2})
+    assert switch(run, with_schedule(), path)[0].epoch == 3
+
+
 def composer(model, optimizer, scheduler):
     state = {
         "model": {f"module.{name}": value for name, value in model.items()},

@@ -350,3 +350,23 @@ def test_an_average_that_was_saved_as_a_list_fills_a_module(run, tmp_path):
     new["ema"].body.bias.requires_grad_(False)
     switch(run, new, write(tmp_path / "a.pt", dicts(state, model="model") | {"ema": vars(ema)}))
     assert_same(contents(new), contents({"model": state["model"], "ema": ema.as_model(state["model"])}))
+
+
+def test_a_link_to_nowhere_and_an_empty_file_are_passed_over(run, tmp_path):
+    write(tmp_path / "old" / "step_4.pt", network().state_dict())
+    (tmp_path / "old" / "step_8.pt").touch()
+    (tmp_path / "old" / "latest.pt").symlink_to(tmp_path / "moved" / "step_8.pt")
+    resumed, said = switch(run, {"model": network()}, tmp_path / "old")
+    assert resumed.step == 4 and "latest.pt" in said and "step_8.pt is empty" in said
+
+
+def test_files_go_to_the_modules_that_they_are_named_for_and_two_averages_are_not_guessed_between(run, tmp_path):
+    old, new = ({"netG": network(), "netD": network()} for _ in range(2))
+    for side in "GD":
+        write(tmp_path / "old" / f"latest_net_{side}.pth", old[f"net{side}"].state_dict())
+    switch(run, new, tmp_path / "old")
+    assert_same(contents(new), contents(old))
+    for name in ("model000100.pt", "ema_0.999_000100.pt", "ema_0.9999_000100.pt"):
+        write(tmp_path / "diffusion" / name, network().state_dict())
+    with pytest.raises(tk.MismatchError, match="fit ema equally well"):
+        switch(run, {"model": network(), "ema": network()}, tmp_path / "diffusion")

@@ -82,3 +82,12 @@ def test_a_file_with_a_stand_in_for_a_weight_is_not_imported(tmp_path, stand_in)
     outcome = torchkeep("import", old, tmp_path / "run", "--json")
     [skipped] = outcome.json["skipped"]
     assert (outcome.status, steps_in(tmp_path / "run")) == (1, [1]) and "fc.weight" in skipped["reason"]
+
+
+@pytest.mark.parametrize("spelling", ["epoch={}-val_{}=0.50.ckpt", "epoch_{}_{}_0.5.pt"])
+def test_files_that_were_kept_for_different_metrics_are_no_second_models(tmp_path, spelling):
+    (old := tmp_path / "old").mkdir()
+    for epoch, metric in [(0, "loss"), (0, "acc"), (1, "loss"), (2, "acc")]:
+        torch.save({"model": training()["model"].state_dict()}, old / spelling.format(epoch, metric))
+    imported = torchkeep("import", old, tmp_path / "run", "--json").json["imported"]
+    assert [(file["step"], file["entries"]) for file in imported] == [(step, ["model"]) for step in (1, 2, 3)]

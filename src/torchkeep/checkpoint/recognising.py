@@ -23,7 +23,7 @@ from torchkeep.weights.finding import Weights
 _ROLES_WITH_A_FORM = ("optimizer", "scaler", "scheduler")
 """The roles whose state can be told by its keys."""
 _SCHEDULER_NAME = re.compile(r"(lr_?)?sched(uler?)?(_state(_dict)?)?")
-_NOT_MODELS = re.compile(r"callbacks|(\w+_)?metrics|trainer_state|(\w+_)?(rng|random)(_\w+)?")
+_NOT_MODELS = re.compile(r"callbacks|(\w+_)?metrics|train|trainer_state|(\w+_)?(rng|random)(_\w+)?")
 
 
 class FilePart(NamedTuple):

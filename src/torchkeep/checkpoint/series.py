@@ -9,7 +9,7 @@ from itertools import groupby, permutations
 
 from torchkeep.checkpoint import recognising
 from torchkeep.checkpoint.opening import open_checkpoint
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UnsupportedError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UnsupportedError, UsageError
 from torchkeep.foreign import formats, run_position, series_names
 from torchkeep.foreign.run_position import Count, Position
 from torchkeep.foreign.series_names import Mark
@@ -21,7 +21,6 @@ from torchkeep.weights.finding import is_averaged_name, members
 
 _SCALES = ("step", "epoch", "updates", "saves")
 """What two files can be compared by, the most telling first."""
-_STARTING_WEIGHTS = {"pretrained", "init", "initial"}
 
 
 @dataclass(eq=False)
@@ -65,6 +64,11 @@ class SeriesFile:
         return is_averaged_name("_".join(self.subject))
 
     @property
+    def is_a_start(self) -> bool:
+        """Whether it is named as the weights that the run began from, which may have a far higher step."""
+        return not {"pretrained", "init", "initial"}.isdisjoint(self.subject)
+
+    @property
     def counts(self) -> dict[str, int]:
         """How far it is, on each of the scales that it has."""
         step, epoch, updates, _ = self.position
@@ -81,18 +85,20 @@ def survey(store: Store, paths: Iterable[str]) -> list[SeriesFile]:
     return files
 
 
-def survey_sibling_folders(store: Store, files: Sequence[SeriesFile]) -> list[SeriesFile]:
-    """Look at the files in folders such as "ema_ckpt" that could be of the same save as one of these."""
+def survey_siblings(store: Store, files: Sequence[SeriesFile]) -> list[SeriesFile]:
+    """Look at the other files that could be of the same save as one of these, in folders such as "ema_ckpt" too."""
     marks = {file.mark for file in files}
     steps = {(file.counts["step"],) for file in files if "step" in file.counts}
-    found = {path: series_names.mark_of(path) for path in series_names.in_sibling_folders(store)}
+    seen = {file.path for file in files}
+    paths = [*series_names.checkpoints_in(store), *series_names.in_sibling_folders(store)]
+    found = {path: series_names.mark_of(path) for path in paths if path not in seen}
     return survey(store, [path for path, mark in found.items() if mark in marks or mark.numbers in steps])
 
 
 def furthest_first(files: Sequence[SeriesFile]) -> list[list[SeriesFile]]:
     """Return the files that a run could go on from, grouped by how far they are. In a group, the fullest is first."""
     with_weights = [file for file in files if file.has_weights]
-    regular = [file for file in with_weights if not file.is_averaged and _STARTING_WEIGHTS.isdisjoint(file.subject)]
+    regular = [file for file in with_weights if not file.is_averaged and not file.is_a_start]
     candidates = [file for file in regular or with_weights if file.counts or "last" in file.mark.words]
     scales = _common_scales([file for file in candidates if file.counts])
 
@@ -107,7 +113,7 @@ def siblings_of(file: SeriesFile, files: Iterable[SeriesFile]) -> list[SeriesFil
     """Return the files that were saved with this one. Two of one subject are copies, so only one of them is."""
     by_subject = {file.subject: file}
     for other in sorted(files, key=lambda other: (other.mark != file.mark, other.error is not None)):
-        if are_of_one_save(file, other) and not _is_a_copy(other, file):
+        if are_of_one_save(file, other) and not _is_a_copy(other, file) and not other.is_a_start:
             by_subject.setdefault(other.subject, other)
     return list(by_subject.values())[1:]
 
@@ -127,7 +133,9 @@ def are_of_one_save(one: SeriesFile, other: SeriesFile) -> bool:
 
 def _is_a_copy(other: SeriesFile, file: SeriesFile) -> bool:
     """Tell whether it is the same model under another name, as "best_miou_iter_8.pth" beside "iter_8.pth" is."""
-    return other.architecture == file.architecture and other.mark != file.mark and not other.is_averaged
+    if other.architecture != file.architecture or other.is_averaged:
+        return False
+    return other.mark != file.mark or other.mark.is_blank or "best" in other.mark.words
 
 
 def _look_at(store: Store, path: str) -> SeriesFile:
@@ -137,6 +145,10 @@ def _look_at(store: Store, path: str) -> SeriesFile:
         parts = recognising.restorable_parts(tree).values()
     except (DamagedError, NotFoundError, UnsupportedError, UsageError) as error:
         return SeriesFile(path, error=type(error)(str(error)))  # its traceback would keep the file open
+    except StorageError as error:
+        if not store.is_link(path):
+            raise
+        return SeriesFile(path, error=NotFoundError(str(error)))  # a link called "latest", in a folder that was moved
     roles = {part.path: part.role for part in parts}
     weights = next((members(part.state) for part in parts if part.role == "model"), {})
     architecture = hash(
@@ -148,11 +160,11 @@ def _look_at(store: Store, path: str) -> SeriesFile:
 
 def _notice_unfinished_folders(store: Store, files: list[SeriesFile]) -> None:
     """A tool that writes a folder file by file, as Trainer does, may be killed between two of them."""
-    folders = [file for file in files if file.mark.numbers and not store.is_file(file.path)]
+    folders = [file for file in files if file.mark.numbers and file.error is None and not store.is_file(file.path)]
     folders.sort(key=lambda file: (series_names.pattern_of(file.path), file.mark.numbers))
     for _, group in groupby(folders, key=lambda file: series_names.pattern_of(file.path)):
         *earlier, newest = group
-        if not earlier or newest.error is not None:
+        if not earlier:
             continue
         usual, own = _kinds_of_files(store, earlier[-1].path), _kinds_of_files(store, newest.path)
         if own.keys() < usual.keys():

@@ -5,6 +5,7 @@ from 0. Scripts differ on both. So where a scheduler's or an optimizer's own cou
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_ep
         batches_per_epoch: The length of the live loader, if that is known.
     """
     places = nesting.places(tree)
-    evidence = _evidence_in([*places.values(), *(node for other in beside for node in nesting.places(other).values())])
+    evidence = _evidence_in([places, *map(nesting.places, beside)])
     counters = _dicts_with_counters(places)
     step, epoch = _written_step(counters), _written_epoch(counters)
     written = (step.value if step else None, epoch.number if epoch else None)
@@ -98,19 +99,30 @@ def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_ep
     return Position(step, _completed_epochs(epoch, evidence, steps, batches_per_epoch), evidence.updates, written)
 
 
-def _evidence_in(nodes: Iterable[Any]) -> _Evidence:
+def _evidence_in(files: Iterable[Mapping[str, Any]]) -> _Evidence:
     schedulers, updates = [], []
-    for inside in map(children, nodes):
+    for path, node in chain.from_iterable(places.items() for places in files):
+        inside = children(node)
         if "param_groups" in inside:
             # A parameter that had no gradient at some steps has a lower count, but one of the first few will not be.
             states = list(children(inside.get("state")).values())
             updates += [_as_counter(children(state).get("step")) for state in states[:_STATES_READ]]
-        elif "last_epoch" in inside and not _SCHEDULER_KEYS.isdisjoint(inside):
-            schedulers.append(_as_counter(inside["last_epoch"]))
+        elif "last_epoch" in inside and ("sched" in path.lower() or not _SCHEDULER_KEYS.isdisjoint(inside)):
+            schedulers.append(_times_stepped(inside))
     return _Evidence(
         schedulers=[int(count) for count in schedulers if count is not None],
         updates=max((int(count) for count in updates if count is not None), default=None),
     )
+
+
+def _times_stepped(scheduler: Mapping[Any, Any]) -> float | None:
+    count = _as_counter(scheduler["last_epoch"])
+    is_torchs = "base_lrs" in scheduler or "num_bad_epochs" in scheduler
+    if count is None or (is_torchs and "_last_lr" not in scheduler):  # early releases counted from -1
+        return None
+    if _as_counter(scheduler.get("_step_count")) == count + 2:  # it was told the epoch, as in `step(epoch)`
+        return count + 1
+    return count
 
 
 def _corrected_step(step: Count, evidence: _Evidence) -> Count:

@@ -26,6 +26,10 @@ _EPOCH = re.compile(r"(?:(?<![a-z])ep(?:och)?[-_=]?|_(?:last|best)_[-\d.]+_)(?P<
 _NUMBERED_FOLDER = re.compile(r"checkpoint_(?P<number>\d{1,15})")
 _FRACTION = re.compile(r"\d+\.\d+")
 _WORD = re.compile(r"[a-z]+(?:\d{1,2}(?!\d))?")
+_METRIC = re.compile(r"(?<![a-z])((val|valid|eval|test|train)[-_]?)?(?!ema)[a-z]+(\d?=|[-_]?(?=\d+\.\d))")
+"""The name of a number in a file's name, as in "val_loss=0.31" or "acc_0.9". It is not what the file is of."""
+_DECAY = re.compile(r"(?<![a-z])ema[-_]?0\.(\d+)")
+"""What tells one average from another, as in "ema_0.9999_001000.pt"."""
 _POINT_WORDS = {"last": "last", "latest": "last", "best": "best", "final": "final"}
 _FILLER = re.compile(
     r"((global|train)?steps?|iter(ations?)?|ep(och)?|ba|rank|v|global)\d*|"
@@ -88,7 +92,9 @@ def mark_of(path: str) -> Mark:
 
 def subject_of(path: str) -> tuple[str, ...]:
     """Return the words of a path, or of an entry's name, that say what it is of."""
-    return tuple(word for word in _WORD.findall(_stem(path)) if not _FILLER.fullmatch(word))
+    stem = _stem(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path))  # "netG" is two words
+    words = [word for word in _WORD.findall(_METRIC.sub("", stem)) if not _FILLER.fullmatch(word)]
+    return (*words, *_DECAY.findall(stem))
 
 
 def pattern_of(path: str) -> str:

@@ -73,7 +73,7 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
     source, paths = _series_in(locate(directory))
     path = checked_path(run, [source], force, for_run=True)
     files = series.survey(source, paths)
-    siblings = _siblings_by_main(files, series.survey_sibling_folders(source, files))
+    siblings = _siblings_by_main(files, series.survey_siblings(source, files))
     originals = [_survey(source, file, siblings) for file in files]
     _assign_steps([original for original in originals if not original.skipped])
     with replacing(path, force, for_run=True) as draft:

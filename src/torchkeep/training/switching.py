@@ -23,7 +23,7 @@ from torchkeep.names import listed
 from torchkeep.state import live
 from torchkeep.storage.store import Store
 
-_MOST_ALIKE = 100
+_MOST_ALIKE = 20
 """Of the names that differ only in their numbers, this many of the highest are opened."""
 
 
@@ -173,7 +173,7 @@ def _series_at(given: GivenPath) -> _Series:
     files = series.survey(store, paths)
     levels = series.furthest_first(files)
     if levels:
-        return _Series(given, files + series.survey_sibling_folders(store, files), levels)
+        return _Series(given, files + series.survey_siblings(store, files), levels)
     for file in reversed(files):
         if file.error is not None and series_names.is_of_a_series(file.path):
             raise file.error
