@@ -16,7 +16,7 @@ from torchkeep.checkpoint.restore_foreign import Corrections, Save
 from torchkeep.checkpoint.restoring import Prepared, Request
 from torchkeep.checkpoint.series import SeriesFile
 from torchkeep.errors import DamagedError, MismatchError, NotFoundError, StorageError, UsageError, warn
-from torchkeep.foreign import formats, series_names
+from torchkeep.foreign import deepspeed_layouts, formats, series_names
 from torchkeep.foreign.run_position import Count
 from torchkeep.loader.resumable import ResumableLoader
 from torchkeep.names import listed
@@ -181,6 +181,8 @@ def _series_at(given: GivenPath) -> _Series:
 
 
 def _is_one_checkpoint(store: Store, paths: list[str]) -> bool:
+    if deepspeed_layouts.latest_is_sound_choice(store, list(filter(series_names.is_of_a_series, paths))):
+        return True
     if any("/" in path or series_names.is_of_a_series(path) for path in paths):
         return False
     try:
