@@ -30,6 +30,7 @@ def test_the_public_names_are_these_and_all_resolve():
         *("attributes", "checkpoints", "find", "read", "resumable", "save", "subset", "Record"),
         *("count_parameters", "load_weights", "prepare_model", "per_rank", "sync"),
         *("Best", "Every", "Preempted", "Run", "average", "convert", "InexactWarning"),
+        *("report", "rewind", "watch"),
     }
     for name in tk.__all__:
         assert getattr(tk, name).__doc__, name

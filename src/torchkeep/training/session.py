@@ -34,7 +34,8 @@ from torchkeep.tensors.late_copy import settle_those_of_this_thread
 from torchkeep.tensors.snapshot import SnapshotBuffer
 from torchkeep.training import earlier_work, loader_workers, provenance, resuming
 from torchkeep.training.entries import Entries
-from torchkeep.training.metrics import BestTracker, as_numbers
+from torchkeep.training.metrics import BestTracker, as_numbers, reported_extremes
+from torchkeep.training.not_finite import warn_if_not_finite
 from torchkeep.training.policy import FrameworkLoop, SavePolicy
 from torchkeep.training.resuming import Initial, Resumed
 from torchkeep.training.settings import Settings
@@ -156,6 +157,7 @@ class Session:
             return Resumed()
         if chosen.manifest is not None:
             provenance.warn_of_config_changes(chosen.manifest.config, self._settings.config, chosen.path)
+            warn_if_not_finite(chosen.manifest, chosen.path, self._locations, communicator)
 
         # 3. Copy it in. If that fails halfway, nothing may be saved until a resume succeeds.
         for ddp, order in chosen.plan.bucket_orders:
@@ -173,7 +175,10 @@ class Session:
         epoch = chosen.epoch
         if epoch is None:
             epoch = self._entries.epoch() or 0
-        metrics = dict(chosen.manifest.metrics) if chosen.manifest else {}
+        metrics: dict[str, float] = {}
+        if chosen.manifest is not None:
+            reported = communicator.broadcast(self._locations.reports().metrics_for(chosen.manifest))
+            metrics = chosen.manifest.metrics | reported
         return Resumed(chosen.step, epoch, metrics, chosen.plan.report, chosen.path)
 
     @_one_call_at_a_time
@@ -229,6 +234,8 @@ class Session:
         self._signals.script_polls = True
         communicator = self._ranks.connect()
         self._take_write_result()
+        if self._has_begun and communicator.is_rank_0:
+            self._writer.keep_others_out()
 
         vote = self._ranks.vote(
             write_failed=self._writer.failure is not None, wants_to_save=self.policy.is_due_on_this_rank()
@@ -318,16 +325,21 @@ class Session:
     @_one_call_at_a_time
     def best(self, metric: str, mode: str) -> Extreme | None:
         extremes = self._best.extremes
-        if not extremes and not self._has_begun:
+        if not self._has_begun:
             head = self._locations.look().head
             if head is not None:
-                extremes = head.manifest.extremes
-        return extremes.get(metric, {}).get(mode)
+                extremes = extremes or head.manifest.extremes
+                self._best.note_reported_later(reported_extremes(self._locations.reports(), head.manifest))
+        elif self._ranks.communicator.size == 1 or self._closed:
+            # Ranks that each looked for themselves could disagree, so while training they go by what `wait` took in.
+            self._look_at_reports()
+        return self._best.best(metric, mode, extremes)
 
     @_one_call_at_a_time
     def wait(self) -> None:
         self._writer.wait()
         self._take_write_result()
+        self._best.note_reported_later(self._writer.reported)
         self._writer.raise_failure()
 
     @_one_call_at_a_time
@@ -351,7 +363,8 @@ class Session:
             if leaving_by is None:
                 if signals:
                     self._answer_signals(signals)
-                if was_open and self._signals.has_saved:
+                if was_open and self._signals.has_saved and self._best.awaits_metrics:
+                    self._look_at_reports()
                     self._best.warn_of_absent_metrics(closing=True)
         finally:
             if self._buffer is not None:
@@ -402,15 +415,19 @@ class Session:
         """Start a new lineage. Only rank 0 has looked at the directory, so it says which run that holds."""
         communicator = self._ranks.communicator
         run, known = communicator.broadcast(self._locations.run_and_known_commits())
-        self._lineage = Lineage(run, known, resumed_from=manifest, is_rewind=is_rewind)
+        record = self._locations.listing_with_mirror.rewind_record
+        self._lineage = Lineage(run, known, resumed_from=manifest, is_rewind=is_rewind, rewind_record=record)
         parent = self._lineage.parent
         with communicator.together("catching up with the mirror"):
             if communicator.is_rank_0:
                 _warn_if_unwritable(store for store in self._locations.writable if store.local_path is None)
+                if not is_rewind:
+                    self._locations.warn_of_void_rewinds()
                 self._locations.fetch_best(parent)
                 self._writer.update_mirror()
-        best_checkpoints = self._locations.best_checkpoints(parent)
-        self._best.continue_from(parent, [checkpoint.manifest for checkpoint in best_checkpoints])
+        self._writer.share_reports(parent, communicator)
+        self._best.continue_from(parent, self._locations.scores_to_beat(parent))
+        self._best.note_reported_later(self._writer.reported)
         self.policy.count_from(step)
         with _garbage_collection_paused():
             self._unsaved.start_afresh(self._with_watched(self._entries.now()))
@@ -444,6 +461,10 @@ class Session:
         if result.committed is not None:
             self._lineage.note_committed(result.committed)
         self._best.best_checkpoints = result.best_checkpoints
+
+    def _look_at_reports(self) -> None:
+        self._take_write_result()
+        self._best.note_reported_later(reported_extremes(self._locations.reports(look=True), self._lineage.parent))
 
     def _answer_signals(self, signals: set[int]) -> None:
         """After a save: run the script's own handlers, and raise `Preempted` for a signal to stop."""
