@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torchkeep.errors import MismatchError, UnsupportedError, warn
 from torchkeep.names import has_prefix, listed
@@ -25,6 +26,7 @@ _ADAPTER = "default"
 _INITS_THAT_LEAVE_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora")
 _INITS_THAT_CAN_BE_REPEATED = ("pissa", "olora")
 """These subtract the adapter's first value from the base, and `from_pretrained` does so again."""
+_ELEMENTS_ADDED_AT_ONCE = 1 << 18
 _CONVOLUTIONS: dict[int, Any] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
 
@@ -151,16 +153,40 @@ def _merge_layer(path: str, empty_layer: Any, init: str | None, tensors: Tensors
             _repeat_init(layer, init)
             layer.load_state_dict(trained, assign=True, strict=False)
         tensors.clear()
-        if hasattr(layer, "unload_and_optionally_merge_module"):  # it has adapted layers inside it
-            merged = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-        else:
-            layer.merge()
-            merged = layer.get_base_layer()
+        with _AddingInSlices():
+            merged = _merged_base_layer(layer)
     except (NotImplementedError, ValueError, RuntimeError) as error:
         raise UnsupportedError(f"PEFT cannot merge {path}: {error!s:.300} Export it without --merge.") from None
     state = merged.state_dict()
     own_names = [name for name in empty_layer.state_dict() if not adapter_names.is_low_rank(f".{name}")]
     return {name: state[name.replace("base_layer.", "")] for name in own_names}
+
+
+def _merged_base_layer(layer: Any) -> nn.Module:
+    if hasattr(layer, "unload_and_optionally_merge_module"):  # it has adapted layers inside it
+        return layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    layer.merge()
+    return layer.get_base_layer()
+
+
+class _AddingInSlices(TorchFunctionMode):
+    """Makes `weight += change` go a few rows at a time, with the same result.
+
+    If the change is in a wider dtype, torch would otherwise make two widened copies of the whole weight.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.Tensor.add_ or kwargs or not _are_matrices_of_one_shape(*args):
+            return func(*args, **(kwargs or {}))
+        weight, change = args
+        rows = max(1, _ELEMENTS_ADDED_AT_ONCE // weight[0].numel())
+        for weight_rows, change_rows in zip(weight.split(rows), change.split(rows), strict=True):
+            weight_rows.add_(change_rows)
+        return weight
+
+
+def _are_matrices_of_one_shape(weight: torch.Tensor, change: object) -> bool:
+    return isinstance(change, torch.Tensor) and weight.shape == change.shape and weight.dim() > 1 and weight.numel() > 0
 
 
 def _repeat_init(layer: Any, init: str) -> None:

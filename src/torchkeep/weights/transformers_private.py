@@ -65,7 +65,9 @@ def _apply_transforms(model: Any, state: Mapping[str, Any], weights: Mapping[str
     taken = set()
     groups: dict[str, dict[str, str]] = {}  # for each target, the pattern that each of its sources has matched
     for name in sorted(weights, key=loading.dot_natural_key):  # the experts are stacked in this order
-        target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        target, pattern = loading.rename_source_key(name, renamings, converters)
+        if target not in state:  # the file may be of the base model alone, or the model may be
+            target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, state)
         if target in state and pattern is not None:
             groups.setdefault(target, {})[name] = pattern
         elif target in state and target not in taken:
