@@ -61,7 +61,7 @@ def _results(children, may_die, deadline):
 
 
 def _as_rank(rank, count, folder, limit, function, args, kwargs):
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -75,6 +75,6 @@ def _as_rank(rank, count, folder, limit, function, args, kwargs):
     return function(*args, **kwargs)
 
 
-def _end_with_parent():
+def end_with_parent():
     multiprocessing.parent_process().join()
     os._exit(1)

@@ -190,6 +190,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def new_tensor_without_memory(kind: Any, shape: tuple[int, ...], like: torch.Tensor) -> Any:
+    """Return an instance of a tensor subclass that only describes a tensor, with the dtype and device of `like`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
 def local_shard(dtensor: Any) -> torch.Tensor:
     """Return this rank's shard itself. The public `to_local()` goes through autograd."""
     return dtensor._local_tensor

@@ -113,6 +113,10 @@ class Captured:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     shards: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     """For each tensor that is part of a larger one, the shape of the whole and the part's offset in it."""
+    pieces: dict[str, str] = field(default_factory=dict)
+    """For each tensor that is one of this rank's several parts of a larger one, the name of that one."""
+    holders: int = 1
+    """How many ranks have to write for those larger tensors to be whole."""
     devices: set[torch.device] = field(default_factory=set)
     """Those that its tensors are on, other than the CPU."""
     per_rank: bool = False

@@ -10,6 +10,7 @@ from torchkeep.checkpoint.opening import OpenedCheckpoint, saved_entry, use_chec
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import UsageError
 from torchkeep.names import as_names, listed
+from torchkeep.state.engine_weights import engines_of
 from torchkeep.state.plan import RestorePlan
 from torchkeep.state.report import LoadReport
 from torchkeep.state.restore import plain_values
@@ -79,6 +80,7 @@ def load_weights(
         )
     if only is not None:
         only = as_names("only=", only)
+    engines_of(model)  # an engine that is not supported is refused before anything is read
     fitting = Fitting(unwrap(model), rename, only, as_names("skip=", skip))
 
     communicator = Communicator(shards.ranks_holding(fitting.live.values()))

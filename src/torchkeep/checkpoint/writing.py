@@ -12,7 +12,7 @@ from torchkeep.catalog.lineage import Lineage
 from torchkeep.distributed.communicator import Communicator, Variants, ranks_of
 from torchkeep.distributed.merging import Written, merge_entry
 from torchkeep.distributed.sharing import Sharing
-from torchkeep.errors import DamagedError, StorageError
+from torchkeep.errors import DamagedError, StorageError, UsageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.index import Header
@@ -79,12 +79,15 @@ def wait_for_devices(captured: Mapping[str, Captured]) -> None:
 
 def is_sharded(entries: Mapping[str, Any]) -> bool:
     """Tell whether this rank has only a part of the state."""
+    names = live.ParameterNames(entries)
     for _, value in live.walk(entries, into_objects=True):
         kind = live.kind_of(value)
-        if kind == "optimizer" and held_elsewhere(value):
+        if isinstance(value, torch.optim.Optimizer) and held_elsewhere(value):
             return True
-        if kind == "module" and any(map(shards.is_sharded, module_of(value).state_dict().values())):
-            return True
+        if kind == "module":
+            state = names.weights_to_store(value).substitute(module_of(value).state_dict())
+            if shards.ranks_holding(state.values()):
+                return True
         if shards.is_sharded(value):
             return True
     return False
@@ -113,6 +116,12 @@ class RankContents:
     """This rank's part of a checkpoint. Until its `files` have been given a snapshot, it refers to the live tensors."""
 
     def __init__(self, captured: Mapping[str, Captured], layouts: Layouts, communicator: Communicator) -> None:
+        for name, entry in captured.items():
+            if entry.holders > communicator.size:
+                raise UsageError(
+                    f"{name} is spread over {entry.holders} ranks, so {communicator.size} cannot save it. Have all of "
+                    "them save together."
+                )
         self._communicator = communicator
         self._entries = {name: replace(entry, tensors={}) for name, entry in captured.items()}
         self._files_by_entry: dict[str, list[DataFile]] = {}
@@ -171,11 +180,12 @@ class RankContents:
 
     def _describe(self, entry: str, file: DataFile) -> Written:
         layout = file.layout
-        places_in_whole = self._entries[entry].shards
+        places_in_whole, pieces = self._entries[entry].shards, self._entries[entry].pieces
         tensors = []
         for (name, dtype, extent, _), start, _ in layout.slots:
             shape, offset = places_in_whole.get(name) or (extent, (0,) * len(extent))
-            tensors.append((name, dtypes.NAMES[dtype], shape, start, offset, extent, file.hashes[name]))
+            whole_name = pieces.get(name, name)
+            tensors.append((whole_name, dtypes.NAMES[dtype], shape, start, offset, extent, file.hashes[name]))
         return Written(Header(layout.name, len(layout.header), digest(layout.header)), layout.size, tensors)
 
 

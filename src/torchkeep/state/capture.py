@@ -17,6 +17,7 @@ from torch import nn
 from torchkeep.errors import UnsupportedError
 from torchkeep.state import instances, live
 from torchkeep.state.decode import DEFAULT_FACTORIES, SPELLINGS
+from torchkeep.state.engine_weights import is_placeholder
 from torchkeep.state.flattened import take_apart
 from torchkeep.state.following import CODE, Following, describe_set_up, is_set_up
 from torchkeep.state.gradients import GradientWatch
@@ -42,6 +43,9 @@ def capture(
     entries: Mapping[str, Any], gradients: GradientWatch | None = None, per_rank: Collection[str] = ()
 ) -> dict[str, Captured]:
     """Return what is to be written of each entry. Its tensors are still the live ones, and the rest is a copy."""
+    engines = live.engines_in(entries)  # first, since an optimizer does not lead to its engine
+    if gradients is not None:  # only a session has a run to resume
+        live.warn_of_absent_optimizers(engines, entries)
     names = live.ParameterNames(entries)
     entry_ids = {_object_id(value) for value in entries.values() if handler_for(value)}
     with raw.untracked():
@@ -90,6 +94,8 @@ class Encoder:
         self._captured = Captured()
         self._stored: dict[Hashable, dict[str, Any]] = {}
         """The reference to each tensor that has been stored, so that tied tensors are stored once."""
+        self._stored_shards: dict[Hashable, tuple[dict[str, Any], shards.FlatShard]] = {}
+        """The same for flat shards. Each is held, since its identity is an id that could be reused."""
         self._first_at_address: dict[int, torch.Tensor] = {}
         self._ancestor_ids: list[int] = []
         self._code_is_rebuilt = False
@@ -294,6 +300,8 @@ class Encoder:
         if type(tensor) not in shards.PLAIN_CLASSES:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
+            if type(tensor) is shards.FlatShard:
+                return self._flat_shard(tensor, path, weight)
             if shards.is_sharded(tensor):
                 return self._shard(tensor, path, weight)
             if subclasses.can_flatten(tensor):
@@ -305,6 +313,8 @@ class Encoder:
             self._refuse(path, "it is on the meta device, and has no values", "Initialise or load it first.")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return self._special_tensor(tensor, path)
+        if is_placeholder(tensor):
+            self._refuse(path, "DeepSpeed ZeRO-3 keeps its values elsewhere", "Put the engine itself in the state.")
         key = self._tie_key(tensor)
         reference = self._stored.get(key)
         if reference is None:
@@ -342,6 +352,30 @@ class Encoder:
         if part.is_meta or shards.box_of(tensor).shape != part.shape or not raw.is_ordinary(part):
             self._refuse(path, "its shard has no plain values here", "Initialise it, and use a plain dtype.")
         return self._store_shard(part, raw.identity(tensor), tensor.shape, shards.box_of(tensor).offset, path, weight)
+
+    def _flat_shard(self, tensor: shards.FlatShard, path: str, weight: bool) -> Any:
+        """Store each box of the range as a piece of one tensor. A rank that has none still refers to that tensor."""
+        if self._captured.per_rank:
+            self._refuse(path, "it is sharded, and so is one tensor for all ranks", "Leave per_rank() out.")
+        key, whole = raw.identity(tensor), tuple(tensor.shape)
+        if key in self._stored_shards:
+            return self._stored_shards[key][0]
+        if not tensor.numel():
+            reference = self._store(tensor.part.view(whole), path, weight)
+        else:
+            reference = self._reference_to(self._tensor_name(path), tensor.device)
+            name, start = reference["name"], tensor.start
+            for box, piece in shards.boxes_of(tensor):
+                piece_name = f"{name}[{start}:{start + piece.numel()}]"
+                start += piece.numel()
+                self._captured.tensors[piece_name] = piece
+                self._captured.specs.append(Spec(piece_name, piece.dtype, box.shape, weight))
+                self._captured.shards[piece_name] = whole, box.offset
+                self._captured.pieces[piece_name] = name
+        if tensor.ranks is not None:
+            self._captured.holders = max(self._captured.holders, tensor.ranks.size())
+        self._stored_shards[key] = reference, tensor
+        return reference
 
     def _store_shard(self, part: Any, key: Hashable, whole: Shape, offset: Shape, path: str, weight: bool) -> Any:
         if key not in self._stored:
@@ -402,12 +436,16 @@ class Encoder:
             name = f"{name}#{len(tensors)}"
         return name
 
+    def _reference_to(self, name: str, device: torch.device) -> dict[str, Any]:
+        reference: dict[str, Any] = {"$": "tensor", "name": name}
+        if device.type != "cpu":
+            reference["device"] = devices.name_to_store(device, self._main_device)
+            self._captured.devices.add(device)
+        return reference
+
     def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
         name = self._tensor_name(path)
-        reference: dict[str, Any] = {"$": "tensor", "name": name}
-        if not tensor.is_cpu:
-            reference["device"] = devices.name_to_store(tensor.device, self._main_device)
-            self._captured.devices.add(tensor.device)
+        reference = self._reference_to(name, tensor.device)
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])

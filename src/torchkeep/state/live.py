@@ -14,11 +14,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep import torch_private
-from torchkeep.errors import UnsupportedError, UsageError
-from torchkeep.state import instances
+from torchkeep.errors import UnsupportedError, UsageError, warn_inexact
+from torchkeep.state import deepspeed_private, instances
+from torchkeep.state.engine_weights import EngineWeights, engines_of
 from torchkeep.state.following import Following
 from torchkeep.state.handlers import handler_for
-from torchkeep.state.selections import Attributes, PerRank, Subset, module_of
+from torchkeep.state.handlers.engine import engine_of
+from torchkeep.state.selections import Attributes, PerRank, Subset, module_of, wrapped_module_of
 from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
@@ -123,17 +125,59 @@ def holds_state(value: object) -> bool:
     )
 
 
+def engines_in(entries: Mapping[str, Any]) -> dict[Any, str]:
+    """Return the DeepSpeed engines that run the state's models, each with the path of its model.
+
+    One that torchkeep does not support is refused.
+    """
+    engines: dict[Any, str] = {}
+    if deepspeed_private.is_imported():
+        for path, value in walk(entries):
+            if kind_of(value) == "module":
+                for engine in engines_of(wrapped_module_of(value)):
+                    engines.setdefault(engine, path)
+    return engines
+
+
+def warn_of_absent_optimizers(engines: Mapping[Any, str], entries: Mapping[str, Any]) -> None:
+    for engine, path in engines.items():
+        trains = deepspeed_private.inner_optimizer(engine) is not None
+        if trains and not _has_optimizer_of(engine, entries):
+            warn_inexact(
+                f"{path} is trained by a DeepSpeed engine whose optimizer is not saved, so a resume would be inexact. "
+                'Add "optimizer": engine.optimizer to the state.'
+            )
+
+
+def _has_optimizer_of(engine: Any, entries: Mapping[str, Any]) -> bool:
+    return any(engine_of(value) is engine for _, value in walk(entries))
+
+
 def expected_size(entries: Mapping[str, Any]) -> int:
     """Estimate how many bytes this rank holds of the state, once its optimizers have taken a step."""
+    names = ParameterNames(entries)
     sizes: dict[object, int] = {}  # by id, so that what is shared counts once
     for _, value in walk(entries):
-        if isinstance(value, Optimizer):
+        if masters := _flat_masters(value):
+            for master in masters:
+                count = _state_tensors_per_parameter(value.param_groups[master.group_index])
+                sizes[id(master.tensor)] = count * master.tensor.nbytes
+        elif isinstance(value, Optimizer) or deepspeed_private.is_wrapper(value):
             for group in value.param_groups:
                 count = _state_tensors_per_parameter(group)
                 sizes |= {(id(value), id(p)): count * _local_size(p) for p in group["params"] if p.requires_grad}
         else:
-            sizes |= {id(tensor): _local_size(tensor) for tensor in _stored_tensors(value)}
+            stand_ins = names.weights_to_store(value).stand_ins if kind_of(value) == "module" else {}
+            stored = _stored_tensors(value)
+            sizes |= {
+                id(tensor): _local_size(stand_ins.get(tensor, tensor) if stand_ins else tensor) for tensor in stored
+            }
     return sum(sizes.values())
+
+
+def _flat_masters(value: object) -> list[deepspeed_private.Master]:
+    engine = engine_of(value)
+    return [] if engine is None else deepspeed_private.flat_masters(engine)
 
 
 def _state_tensors_per_parameter(group: dict[str, Any]) -> int:
@@ -167,7 +211,7 @@ def _local_size(tensor: torch.Tensor) -> int:
 
 
 def kept_equal(entries: Mapping[str, Any]) -> set[int]:
-    """Return the addresses of the tensors that DDP keeps the same on all ranks: parameters and optimizer state."""
+    """Return the addresses of the tensors that DDP or DeepSpeed keeps the same on all ranks: weights and moments."""
     values = [value for _, value in walk(entries)]
     parameters: set[torch.Tensor] = set()
     for value in values:
@@ -179,7 +223,22 @@ def kept_equal(entries: Mapping[str, Any]) -> set[int]:
             for parameter, state in value.state.items():
                 if parameter in parameters:
                     tensors += items_of(state).values()
+    for engine in engines_in(entries):
+        tensors += _replicated_by(engine)
     return {tensor.data_ptr() for tensor in tensors if raw.can_fill(tensor)}
+
+
+def _replicated_by(engine: Any) -> Iterator[torch.Tensor]:
+    """Yield the stored tensors that an engine has whole on each rank."""
+    stand_ins = EngineWeights(engine.module).stand_ins
+    for parameter in engine.module.parameters():
+        weight = stand_ins.get(parameter, parameter)
+        if not shards.is_sharded(weight):
+            yield weight
+    optimizer = deepspeed_private.inner_optimizer(engine)
+    if optimizer is not None and not deepspeed_private.flat_masters(engine):
+        for state in optimizer.state.values():
+            yield from items_of(state).values()
 
 
 def _ddp_parameters(root: nn.Module) -> Iterator[torch.Tensor]:
@@ -202,6 +261,18 @@ class ParameterNames:
         if id(module) not in self._contents:
             self._contents[id(module)] = ModuleContents(module)
         return self._contents[id(module)]
+
+    def weights_to_store(self, model: nn.Module | Subset) -> EngineWeights:
+        """Return what stands in for the model's parameters under DeepSpeed.
+
+        The masters do if the state has the engine or its optimizer. Otherwise the script may be saving on one rank.
+        """
+        if not deepspeed_private.is_imported():
+            return EngineWeights(module_of(model))
+        wrapped = wrapped_module_of(model)
+        is_given = any(map(deepspeed_private.is_engine, wrapped.modules()))
+        with_masters = is_given or any(_has_optimizer_of(engine, self._entries) for engine in engines_of(wrapped))
+        return EngineWeights(module_of(model), with_masters)
 
     def of(self, parameter: torch.Tensor) -> list[str]:
         """Return all names of a parameter, first the one to save it under. It has none if only optimizers hold it."""

@@ -74,6 +74,8 @@ class RestorePlan:
         """For an optimizer whose state had no names, what stood in for them."""
         self.bucket_orders: list[tuple[Any, list[str]]] = []
         """Each DDP wrapper with the saved order of its buckets, which all ranks impose together after `apply`."""
+        self.publishers: dict[object, Callable[[], object]] = {}
+        """What makes a DeepSpeed engine use the tensors once they are copied. Other ranks wait in these calls."""
         self.advice: dict[str, set[str]] = {}
         """Notes for the report, each of use only if one of these names ends up unexpected."""
         self.inexact: list[str] = []
@@ -153,7 +155,7 @@ class RestorePlan:
         """Change the live state: copy the tensors in, and then run the actions, phase by phase."""
         loading = "the tensors"
         try:
-            self.transfer.apply()
+            self._copy_tensors()
             with raw.untracked():
                 for phase in PHASES:
                     for action in self._actions[phase]:
@@ -171,8 +173,17 @@ class RestorePlan:
             # The actions refer back to this plan, which would keep its files open until a garbage collection.
             for actions in self._actions.values():
                 actions.clear()
+            self.publishers.clear()
         for message in self.inexact:
             warn_inexact(message)
+
+    def _copy_tensors(self) -> None:
+        try:
+            self.transfer.apply()
+        finally:  # a rank whose reading has failed must not leave the others waiting
+            with raw.untracked():
+                for publish in self.publishers.values():
+                    publish()
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
@@ -193,9 +204,13 @@ def _have_same_values(one: LazyTensor | torch.Tensor, other: LazyTensor | torch.
         hashes = one.stored_hashes()
         if hashes is not None and hashes == other.stored_hashes():
             return True
-    box = Box.whole(one.shape)
+    boxes = [Box.whole(one.shape)]
     if shards.is_sharded(live) and tuple(one.shape) == live.shape:
-        box = shards.box_of(live)
+        boxes = [box for box, _ in shards.boxes_of(live)]
+    return all(_are_equal_in(box, one, other) for box in boxes)
+
+
+def _are_equal_in(box: Box, one: LazyTensor | torch.Tensor, other: LazyTensor | torch.Tensor) -> bool:
     with raw.untracked():
         first = _read_part(one, box)
         second = _read_part(other, box).to(first.dtype)
@@ -209,9 +224,7 @@ def _read_part(saved: Any, box: Box) -> torch.Tensor:
         part = torch.empty(box.shape, dtype=saved.dtype, device=raw.CPU)
         run_reads(saved.reads(box, part))
         return part
-    if shards.is_sharded(saved):
-        saved = saved.full_tensor()
-    return box.of(saved.to_dense()).cpu().resolve_conj().resolve_neg().contiguous()
+    return box.of(shards.gathered(saved).to_dense()).cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def _have_same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -11,6 +11,7 @@ from torchkeep.errors import UsageError, warn_inexact
 from torchkeep.manifest.hashing import digest
 from torchkeep.names import as_names, listed, matches
 from torchkeep.state import four_bit, instances
+from torchkeep.state.engine_weights import EngineWeights
 from torchkeep.state.following import Following
 from torchkeep.state.wrappers import name_cleaner, unwrap
 from torchkeep.tensors import fingerprints
@@ -226,7 +227,14 @@ def module_of(value: nn.Module | Subset) -> nn.Module:
     return unwrap(value)
 
 
+def wrapped_module_of(value: nn.Module | Subset) -> nn.Module:
+    """Return the module as the script gave it."""
+    if isinstance(value, Subset):
+        return value.wrapped
+    return value
+
+
 def named_state(module: nn.Module) -> dict[str, Any]:
-    """Return the module's `state_dict`, under names without wrappers."""
+    """Return the module's `state_dict`, under names without wrappers. Under DeepSpeed it has the masters."""
     clean = name_cleaner(module)
-    return {clean(name): value for name, value in module.state_dict().items()}
+    return EngineWeights(module).substitute({clean(name): value for name, value in module.state_dict().items()})

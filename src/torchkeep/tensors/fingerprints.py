@@ -27,10 +27,7 @@ def of_whole(value: object) -> str:
     """
     hasher = xxhash.xxh3_64()
     with raw.untracked():
-        for tensor in dense_parts(value):
-            if shards.is_sharded(tensor):
-                # An offloaded shard is on the CPU, where NCCL cannot gather it.
-                tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        for tensor in map(shards.gathered, dense_parts(value)):
             hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
             if raw.is_plain_memory(tensor):
                 hasher.update(raw.bytes_of(tensor))

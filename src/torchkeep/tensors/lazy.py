@@ -58,6 +58,23 @@ class LazyTensor:
         return tensor
 
 
+class InMemoryTensor(LazyTensor):
+    """A dense tensor that needs no reading, for code that fills tensors from `LazyTensor`s alone."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype, self.shape = tensor.dtype, tuple(tensor.shape)
+        self._tensor = tensor
+
+    def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
+        if into is None:
+            return []
+
+        def copy() -> None:
+            into.copy_(box.of(self._tensor))
+
+        return [(into.nbytes, copy)]
+
+
 def run_reads(reads: Iterable[Read], target_devices: Iterable[torch.device] = ()) -> None:
     """Run the steps of reading, on several threads if the devices allow, and return once all are done."""
     threads = 1
@@ -193,9 +210,11 @@ def _read(to_fill: Collection[_SourceAndTarget], to_check: Collection[_SourceAnd
 
     def reads() -> Iterator[Read]:
         for source, target in to_fill:
-            yield from source.reads(shards.box_of(target), shards.local(target))
+            for box, part in shards.boxes_of(target):
+                yield from source.reads(box, part)
         for source, target in to_check:
-            yield from source.reads(shards.box_of(target), None)
+            for box, _ in shards.boxes_of(target):
+                yield from source.reads(box, None)
 
     target_devices = {target.device for _, target in to_fill}
     devices.synchronize(target_devices)

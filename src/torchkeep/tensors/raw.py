@@ -73,6 +73,8 @@ def tensor_of(data: memoryview, dtype: torch.dtype) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Return a key that is equal for tensors that are tied: the same elements of the same memory."""
+    if type(tensor) is shards.FlatShard:
+        return id(tensor.owner)
     shard = shards.local(tensor)
     if shard is not tensor:  # an empty shard has no address, but may be tied all the same
         return torch_private.storage_id(shard), shard.storage_offset(), tensor.dtype, tensor.shape

@@ -13,7 +13,7 @@ from torchkeep.checkpoint.restoring import RNG
 from torchkeep.errors import UsageError, warn_inexact
 from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.names import listed
-from torchkeep.state import live
+from torchkeep.state import deepspeed_private, live
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import module_of
@@ -38,7 +38,7 @@ class Entries:
                 shards.reshard(module_of(value))
         self.gradients = GradientWatch()
         for value in held:
-            if live.kind_of(value) == "optimizer":
+            if live.kind_of(value) == "optimizer" and not deepspeed_private.is_wrapper(value):
                 for optimizer in (value, *with_own_state(value).values()):
                     self.gradients.watch(optimizer)
         self.note_set_up()
@@ -49,6 +49,7 @@ class Entries:
 
         It does nothing to what has been saved or restored already.
         """
+        self._engines = live.engines_in(live.entries_of(self._state))
         baseline = self.gradients.baseline
         held = [value for _, value in live.walk(live.entries_of(self._state))]
         optimizers = [value for value in held if live.kind_of(value) == "optimizer"]
@@ -88,7 +89,15 @@ class Entries:
         if not torch_private.has_compiled_code():
             for entry in captured.values():
                 tensors += [entry.tensors[spec.name] for spec in entry.specs if spec.is_weight]
+        for entry in captured.values():  # the moments of DeepSpeed's flat masters
+            tensors += [
+                entry.tensors[spec.name] for spec in entry.specs if spec.name in entry.pieces and not spec.is_weight
+            ]
         return {tensor.data_ptr() for tensor in tensors}
+
+    def is_accumulating(self) -> bool:
+        """Tell whether a DeepSpeed engine holds gradients that await its step, which a save could not store."""
+        return any(map(deepspeed_private.is_accumulating, self._engines))
 
     def warn_of_recurrent_dropout(self) -> None:
         """cuDNN keeps a generator of its own for the dropout between a recurrent network's layers."""

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torchkeep.state.handlers.accelerator import AcceleratorHandler
+from torchkeep.state.handlers.engine import EngineOptimizerHandler
 from torchkeep.state.handlers.generator import GeneratorHandler
 from torchkeep.state.handlers.module import ModuleHandler
 from torchkeep.state.handlers.objects import AttributesHandler, ObjectHandler
@@ -19,6 +20,7 @@ from torchkeep.state.handlers.scheduler import SchedulerHandler
 
 HANDLERS: tuple[Handler, ...] = (
     ModuleHandler(),
+    EngineOptimizerHandler(),
     OptimizerHandler(),
     GeneratorHandler(),
     AttributesHandler(),

@@ -24,7 +24,7 @@ from torchkeep.state.handlers import torchmetrics_private
 from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
 from torchkeep.state.plan import Phase
-from torchkeep.state.selections import Subset, module_of, named_state
+from torchkeep.state.selections import Subset, module_of, named_state, wrapped_module_of
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw
@@ -50,6 +50,9 @@ class ModuleHandler(Handler):
         module = module_of(value)
         contents = context.names.contents_of(module)
         state, versions = contents.state_and_versions()
+        engine_weights = context.names.weights_to_store(value)
+        state = engine_weights.substitute(state)
+        engine_weights.warn_of_overwritten_parameters(path)
         details: dict[str, Any] = {"versions": versions}
         if order := gradients.bucket_order(_ddp_of(value)):
             details["buckets"] = order
@@ -104,9 +107,7 @@ def _check_base(saved: Saved, live: nn.Module | Subset, path: str, context: Plan
 
 
 def _ddp_of(value: nn.Module | Subset) -> DistributedDataParallel | None:
-    if isinstance(value, Subset):
-        value = value.wrapped
-    return gradients.ddp_with_bucket_order(value)
+    return gradients.ddp_with_bucket_order(wrapped_module_of(value))
 
 
 def changes_of(contents: ModuleContents, baseline: ModuleBaseline) -> dict[str, Any]:

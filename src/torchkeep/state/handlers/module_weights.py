@@ -1,6 +1,7 @@
 """Planning to load one set of weights into one module, as its own `load_state_dict` would."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,10 +15,11 @@ from torchkeep.names import listed
 from torchkeep.state import flattened, four_bit
 from torchkeep.state.baseline import was_written
 from torchkeep.state.dry_run import dry_run, with_versions
+from torchkeep.state.engine_weights import EngineWeights, UnchangedParameters
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.wrappers import FIRST_VERSION, name_restorer
 from torchkeep.tensors import raw, shards, subclasses
-from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.lazy import InMemoryTensor, LazyTensor
 from torchkeep.tree import Flattened, Live
 
 
@@ -62,7 +64,8 @@ class WeightsPlanner:
         self._clean_name = self._contents.name_cleaner()
         self._wrapped_name = name_restorer(module)
         self._has_load_code = torch_private.have_load_code(module.modules())
-        self._live = self._live_values()
+        self._engine_weights = EngineWeights(module)
+        self._live = self._engine_weights.substitute(self._live_values())
 
     def _live_values(self) -> dict[str, Any]:
         if not self._has_load_code and (plain := self._contents.plain_state()) is not None:
@@ -87,6 +90,7 @@ class WeightsPlanner:
         left_out = {*differences.unexpected, *differences.misfits}
         values = {name: self._plan_value(name) for name in self._stored if name not in left_out}
         self._report(differences, values)
+        self._context.plan.publishers |= self._engine_weights.publishers()
 
         # A tensor that is filled in place is given as itself, which torch does not copy again.
         all_in_place = all(name in self._live and value is self._live[name] for name, value in values.items())
@@ -95,6 +99,7 @@ class WeightsPlanner:
             kept = [name for name in (*differences.missing, *differences.misfits) if name in self._live]
             state = {name: self._live[name] for name in kept} | values
             state |= {name: buffer for name, buffer in new_buffers.items() if buffer is not None}
+            state |= self._engine_weights.parameters
             versions = self._versions_to_load_with(saved_versions)
             self._context.plan.then("module", self._prefix[:-1], lambda: self._load(state, versions))
 
@@ -186,7 +191,8 @@ class WeightsPlanner:
                 differences.misfits[name] = reason
 
         differs = differences.misfits or differences.unexpected or any(map(self._is_wanted, differences.missing))
-        if differs and self._has_load_code:
+        # What load code put into a parameter would not reach its master, so under DeepSpeed the names have to fit.
+        if differs and self._has_load_code and not self._engine_weights.parameters:
             differences = self._ask_load_code(differences, self._versions_to_load_with(saved_versions))
             differences.missing = [name for name in differences.missing if name not in new_buffers]
 
@@ -233,6 +239,9 @@ class WeightsPlanner:
         plan = self._context.plan
         saved, live, path = self._stored[name], self._live.get(name), self._prefix + name
         plan.refuse_untied(saved, live, path, skip_name=name)
+        if name in self._engine_weights.parameters and not isinstance(saved, LazyTensor):
+            whole = shards.gathered(self._context.read_now(saved, None, path))
+            saved = self._stored[name] = InMemoryTensor(whole.to_dense())
         if isinstance(saved, LazyTensor) and raw.can_fill(live, saved.shape):
             plan.fill(saved, live, path)
             return live
@@ -274,7 +283,9 @@ class WeightsPlanner:
         for tensor in (*self._module.parameters(), *self._module.buffers()):
             if not nn.parameter.is_lazy(tensor) and raw.overlaps_itself(tensor):
                 tensor.data = tensor.data.contiguous()
-        self._module.load_state_dict(with_versions(self._with_wrapped_names(state), versions))
+        held_elsewhere = self._engine_weights.parameters
+        with UnchangedParameters(held_elsewhere) if held_elsewhere else nullcontext():
+            self._module.load_state_dict(with_versions(self._with_wrapped_names(state), versions))
 
     def _with_wrapped_names(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {self._wrapped_name(name): value for name, value in state.items()}

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from torchkeep.errors import warn_inexact
 from torchkeep.names import listed
-from torchkeep.state import flattened, positional
+from torchkeep.state import deepspeed_private, flattened, positional
 from torchkeep.state.following import Following
+from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
 from torchkeep.state.plan import GroupSources, Phase, RestorePlan
@@ -38,6 +39,11 @@ from torchkeep.tree import Saved, detail, nodes
 _UNNAMED = "<optimizer>."
 """Begins the name of a parameter that nothing else in the state holds."""
 
+PROGRESS = "deepspeed"
+"""The detail that the optimizer of a DeepSpeed engine has, with the engine's counters."""
+GRADIENTS_LOST = "gradients_lost"
+"""It is among those counters if the engine was accumulating gradients."""
+
 _REGROUP_ADVICE = "Build the optimizer as it was at that step (after unfreezing, say), or pass strict=False."
 
 
@@ -51,13 +57,9 @@ class OptimizerHandler(Handler):
         return isinstance(value, Optimizer)
 
     def capture(self, value: Optimizer, path: str, context: CaptureContext) -> dict[str, Any]:
-        state_dict = _local_state_dict(value)
-        if _has_standard_form(value, state_dict):
-            kind = self.kind
-            state, details = _state_and_details(value, state_dict, context)
-        else:
-            kind = ObjectHandler.kind
-            state, details = state_dict, {}
+        kind, state, details = self.describe(value, context)
+        if deepspeed_private.is_own_adam(local_optimizer(value)):
+            details["equivalent"] = deepspeed_private.torch_equivalent(local_optimizer(value))
         if inner := with_own_state(value):
             details["inner"] = inner
         following = Following(path, has_live_objects=False)
@@ -67,6 +69,20 @@ class OptimizerHandler(Handler):
             "state": context.encode_part(state, path, code_is_rebuilt=True, following=following),
             "details": context.encode_part(details, path, code_is_rebuilt=True, following=following),
         }
+
+    def describe(self, optimizer: Optimizer, context: CaptureContext) -> tuple[str, Any, dict[str, Any]]:
+        """Return the kind under which to store the optimizer, its state and its details."""
+        state_dict = _local_state_dict(optimizer)
+        if not _has_standard_form(optimizer, state_dict):
+            return ObjectHandler.kind, state_dict, {}
+        groups = self.named_groups(optimizer, context.names)
+        return self.kind, *state_and_details(optimizer, state_dict, groups, context.gradients)
+
+    def named_groups(self, optimizer: Optimizer, names: StateNames) -> list[list[NamedParameter]]:
+        return _named_groups(optimizer, names)
+
+    def planner(self, saved: Saved, live: Optimizer, path: str, context: PlanContext) -> "OptimizerPlanner":
+        return OptimizerPlanner(saved, live, self.named_groups(live, context.names), path, context)
 
     def also_restores(self, value: Optimizer) -> Collection[str]:
         return {re.split(r"[.[]", path)[0] for path in optimizers_in(value)}
@@ -78,11 +94,16 @@ class OptimizerHandler(Handler):
         if saved.kind == ObjectHandler.kind:
             ObjectHandler().plan(saved, live, path, context)
         elif _is_same_algorithm(saved, live, path, context):
-            _OptimizerPlanner(saved, live, path, context).run()
+            self.planner(saved, live, path, context).run()
         else:
             no_sources = GroupSources(len(saved.state["param_groups"]), [None] * len(live.param_groups))
             context.plan.group_sources[id(innermost(live))] = no_sources
             return
+        local = local_optimizer(live)
+        if deepspeed_private.is_own_adam(local):
+            context.plan.then("optimizer", path, partial(deepspeed_private.finish_loading_own_adam, local))
+        if detail(saved, PROGRESS, dict).get(GRADIENTS_LOST):
+            context.plan.inexact.append(lost_gradients(context.plan.report.source))
         live_inner = with_own_state(live)
         for name, saved_inner in detail(saved, "inner", dict).items():
             context.value(saved_inner, live_inner.get(name), f"{path}.{name}", in_place=True)
@@ -92,12 +113,19 @@ class OptimizerHandler(Handler):
 
     def plan_from_state_dict(self, state: dict[Any, Any], live: Optimizer, path: str, context: PlanContext) -> None:
         try:
-            saved, matched_by = positional.by_name(state, live, _named_groups(live, context.names))
+            saved, matched_by = positional.by_name(state, live, self.named_groups(live, context.names))
         except positional.DoesNotFit as problem:
             context.plan.report.mismatched[path] = str(problem)
             return
         context.plan.matched_by[path] = matched_by
         self.plan(saved, live, path, context)
+
+
+def lost_gradients(source: str) -> str:
+    return (
+        f"{source} was saved in the middle of gradient accumulation, which DeepSpeed cannot take up again. The next "
+        "step lacks the earlier batches' gradients, so the run does not continue exactly."
+    )
 
 
 def _warn_if_still_new(inner: Optimizer, path: str, plan: RestorePlan) -> None:
@@ -144,11 +172,14 @@ def _has_standard_form(optimizer: Optimizer, state_dict: Any) -> bool:
     return len(set(keys)) == len(keys) == sum(len(group["params"]) for group in optimizer.param_groups)
 
 
-def _state_and_details(
-    optimizer: Optimizer, state_dict: dict[str, Any], context: CaptureContext
+def state_and_details(
+    optimizer: Optimizer,
+    state_dict: dict[str, Any],
+    named_groups: list[list[NamedParameter]],
+    gradients: GradientWatch | None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the `state_dict` with names in place of positions, and what else a restore needs."""
-    parameters = {named.name: named.parameter for group in _named_groups(optimizer, context.names) for named in group}
+    parameters = {named.name: named.parameter for group in named_groups for named in group}
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     name_of = dict(zip(keys, parameters, strict=True))
     by_name = {name_of[key]: values for key, values in state_dict["state"].items() if key in name_of}
@@ -169,12 +200,12 @@ def _state_and_details(
         "gradients": {},
         "zeroed": [],
     }
-    if context.gradients is not None:
-        gradients = {name: value.grad for name, value in parameters.items() if value.grad is not None}
-        if context.gradients.pending(optimizer):
-            details["gradients"] = gradients
-        elif context.gradients.zeroes_in_place(optimizer):
-            details["zeroed"] = [name for name, gradient in gradients.items() if gradient.layout == torch.strided]
+    if gradients is not None:
+        present = {name: value.grad for name, value in parameters.items() if value.grad is not None}
+        if gradients.pending(optimizer):
+            details["gradients"] = present
+        elif gradients.zeroes_in_place(optimizer):
+            details["zeroed"] = [name for name, gradient in present.items() if gradient.layout == torch.strided]
     return {**state_dict, "state": by_name, "param_groups": groups}, details
 
 
@@ -186,7 +217,10 @@ def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: P
     if saved_class == live_class:
         return True
     both_are_torchs = saved.class_name.startswith("torch.") and type(local).__module__.startswith("torch.")
-    if not both_are_torchs and all(local.defaults.keys() <= group.keys() for group in saved.state["param_groups"]):
+    has_same_settings = all(local.defaults.keys() <= group.keys() for group in saved.state["param_groups"])
+    if "equivalent" in saved.details or deepspeed_private.is_own_adam(local):
+        has_same_settings = _is_same_adam(saved, local)
+    if not both_are_torchs and has_same_settings:
         warn_inexact(
             f"{path} was saved from {saved_class} and is restored into {live_class}, which has the same settings."
         )
@@ -195,10 +229,36 @@ def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: P
     return False
 
 
-class _OptimizerPlanner:
-    """Plans to restore one optimizer, by turning names back into the positions that the live one has."""
+def _is_same_adam(saved: Saved, optimizer: Optimizer) -> bool:
+    """Tell whether both sides compute the same, where one at least is an Adam of DeepSpeed's."""
+    live_name: str | None = type(optimizer).__qualname__
+    if deepspeed_private.is_own_adam(optimizer):
+        live_name = deepspeed_private.torch_equivalent(optimizer)
+    saved_name = saved.details.get("equivalent", saved.class_name.rpartition(":")[2])
+    has_variant = any(group.get("amsgrad") or group.get("maximize") for group in saved.state["param_groups"])
+    return live_name is not None and live_name == saved_name and not has_variant
 
-    def __init__(self, saved: Saved, optimizer: Optimizer, path: str, context: PlanContext) -> None:
+
+class OptimizerPlanner:
+    """Plans to restore one optimizer, by turning names back into the positions that the live one has.
+
+    DeepSpeed takes frozen parameters and empty groups out of an optimizer. If it has done so on either side, they are
+    no misfit.
+
+    Args:
+        left_out: The names of the frozen parameters, if the live optimizer is an engine's.
+    """
+
+    def __init__(
+        self,
+        saved: Saved,
+        optimizer: Optimizer,
+        groups: list[list[NamedParameter]],
+        path: str,
+        context: PlanContext,
+        left_out: Collection[str] | None = None,
+    ) -> None:
+        self._left_out = left_out
         self._saved = saved
         self._optimizer = optimizer
         self._local = local_optimizer(optimizer)
@@ -208,19 +268,24 @@ class _OptimizerPlanner:
         self._saved_group_of = {
             name: index for index, group in enumerate(self._saved_groups) for name in group["params"]
         }
-        self._groups = [
-            {self._name_in_file(named): named.parameter for named in group}
-            for group in _named_groups(optimizer, context.names)
-        ]
+        self._groups = [{self._name_in_file(named): named.parameter for named in group} for group in groups]
         self._parameters = {name: parameter for group in self._groups for name, parameter in group.items()}
         self._sources = self._match_groups()
+        self._not_saved = set()
+        """The live parameters that a saved engine's optimizer would not have had."""
+        if PROGRESS in saved.details and left_out is None:
+            self._not_saved = {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
 
     def run(self) -> None:
-        plan, path, details = self._context.plan, self._path, self._saved.details
-        plan.group_sources[id(innermost(self._optimizer))] = GroupSources(len(self._saved_groups), self._sources)
+        sources = GroupSources(len(self._saved_groups), self._sources)
+        self._context.plan.group_sources[id(innermost(self._optimizer))] = sources
         fitting = self._report_parameters()
         self._report_other_names()
+        self.plan_load(fitting)
 
+    def plan_load(self, fitting: set[str]) -> None:
+        """Plan to load the groups' settings, and the state of the parameters with these names."""
+        plan, path, details = self._context.plan, self._path, self._saved.details
         states = self._plan_states(fitting)
         state_dict = self._plan_state_dict(states)
         for name, value in details.get("parameters", {}).items():
@@ -277,7 +342,8 @@ class _OptimizerPlanner:
             for name, parameter in group.items():
                 path, shape = f"{self._path}.{name}", shapes.get(name)
                 if name not in self._saved_group_of:
-                    report.missing.append(path)
+                    if name not in self._not_saved:
+                        report.missing.append(path)
                 elif shape is not None and not nn.parameter.is_lazy(parameter) and tuple(shape) != parameter.shape:
                     report.mismatched[path] = f"file {tuple(shape)}, model {tuple(parameter.shape)}"
                 elif self._saved_group_of[name] != source or was_split_off:
@@ -291,8 +357,10 @@ class _OptimizerPlanner:
     def _report_other_names(self) -> None:
         """Report the parameters that are gone, and explain any change in what the optimizer holds."""
         plan, path = self._context.plan, self._path
-        gone = [name for name in self._saved_group_of if name not in self._parameters]
-        new = sorted(name for name in self._parameters if name not in self._saved_group_of)
+        left_out = {name for name in self._left_out or () if not self._saved.state["state"].get(name)}
+        gone = [name for name in self._saved_group_of if name not in self._parameters and name not in left_out]
+        new = sorted(self._parameters.keys() - self._saved_group_of.keys() - self._not_saved)
+        involves_an_engine = self._left_out is not None or PROGRESS in self._saved.details
         if gone:
             gone_paths = [f"{path}.{name}" for name in gone]
             plan.report.unexpected += gone_paths
@@ -301,7 +369,7 @@ class _OptimizerPlanner:
         elif new:
             note = f"{path} has parameters that it did not have then: {listed(new)}. {_REGROUP_ADVICE}"
             plan.report.notes.append(note)
-        elif len(self._groups) != len(self._saved_groups):
+        elif len(self._groups) != len(self._saved_groups) and not involves_an_engine:
             plan.report.mismatched[path] = f"file {len(self._saved_groups)} parameter groups, now {len(self._groups)}"
 
     def _plan_states(self, fitting: set[str]) -> dict[str, Any]:
@@ -335,20 +403,26 @@ class _OptimizerPlanner:
 
     def _plan_state_dict(self, states: dict[str, Any]) -> dict[str, Any]:
         """Return what to give to `load_state_dict`, which knows parameters by their position."""
-        context, path, optimizer = self._context, self._path, self._optimizer
         position = {name: index for index, name in enumerate(self._parameters)}
+        state_dict = self.plan_settings()
+        state_dict["state"].update({position[name]: state for name, state in states.items()})
+        for group, names in zip(state_dict["param_groups"], self._groups, strict=True):
+            group["params"] = [position[name] for name in names]
+        return state_dict
+
+    def plan_settings(self) -> dict[str, Any]:
+        """Return the part of that `state_dict` which belongs to no one parameter."""
+        context, path, optimizer = self._context, self._path, self._optimizer
         extras = {key: value for key, value in self._saved.state.items() if key not in ("state", "param_groups")}
         state_dict = context.value(extras, None, path, in_place=False)
         shared = self._saved.details.get("shared", {})
         state_dict["state"] = context.value(shared, optimizer.state, path, in_place=False)
-        state_dict["state"].update({position[name]: state for name, state in states.items()})
         state_dict["param_groups"] = []
-        for live_group, names, source in zip(optimizer.param_groups, self._groups, self._sources, strict=True):
+        for live_group, source in zip(optimizer.param_groups, self._sources, strict=True):
             group = dict(live_group)
             if source is not None:
                 settings = _settings(self._saved_groups[source])
                 group.update(context.value(settings, live_group, f"{path}.param_groups", in_place=False))
-            group["params"] = [position[name] for name in names]
             state_dict["param_groups"].append(group)
         return state_dict
 

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from torchkeep.state.engine_weights import EngineWeights
 from torchkeep.state.following import Following
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.plan import ABSENT, Phase, RestorePlan
+from torchkeep.state.selections import Subset
 from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tree import Saved
 
@@ -20,6 +22,8 @@ class StateNames(Protocol):
     def of(self, parameter: torch.Tensor) -> list[str]: ...
 
     def contents_of(self, module: nn.Module) -> ModuleContents: ...
+
+    def weights_to_store(self, model: nn.Module | Subset) -> EngineWeights: ...
 
 
 class CaptureContext(Protocol):

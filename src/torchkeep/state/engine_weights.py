@@ -1,0 +1,192 @@
+"""Where the weights of a model really are, once DeepSpeed has taken it over. `deepspeed_private` explains masters.
+
+A parameter that has a master is stored as that master, and loaded into it: the next step would undo anything else.
+ZeRO-3 leaves the other parameters empty, and they are stored as their partitions.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from torchkeep import torch_private
+from torchkeep.errors import UnsupportedError, warn_inexact
+from torchkeep.names import listed
+from torchkeep.state import deepspeed_private
+from torchkeep.state.deepspeed_private import is_partitioned
+from torchkeep.tensors import fingerprints, raw
+
+_SAMPLES = 16
+
+
+def engines_of(model: nn.Module) -> list[Any]:
+    """Return the engines that run this model or a part of it, or a larger model that it is part of.
+
+    An engine that torchkeep does not support is refused.
+    """
+    if not deepspeed_private.is_imported():
+        return []
+    modules = set(model.modules())
+    engines = [
+        engine
+        for engine in deepspeed_private.find_engines(modules)
+        if engine.module in modules or not modules.isdisjoint(engine.module.modules())
+    ]
+    for engine in engines:
+        refuse_if_unsupported(engine)
+    return engines
+
+
+def refuse_if_unsupported(engine: Any) -> None:
+    if feature := deepspeed_private.unsupported_feature(engine):
+        raise UnsupportedError(
+            f"The DeepSpeed engine uses {feature}, which torchkeep does not support. Train without that, or save and "
+            "load with the engine's own save_checkpoint and load_checkpoint."
+        )
+
+
+def masters_by_parameter(engine: Any) -> dict[torch.Tensor, torch.Tensor]:
+    """Return this rank's part of the master of each parameter that has one."""
+    masters = {parameter: whole.detach() for parameter, whole in deepspeed_private.whole_masters(engine).items()}
+    for master in deepspeed_private.flat_masters(engine):
+        for span in master.spans:
+            masters[span.parameter] = master.shard(span, master.tensor, owner=span.parameter)
+    return masters
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Tell whether it is what ZeRO-3 leaves of a parameter, or a detached view of that, as `state_dict` gives."""
+    if not deepspeed_private.is_imported() or tensor.shape != (0,):
+        return False
+    candidates = [tensor]
+    for engine in deepspeed_private.find_engines():
+        candidates += engine.module.parameters()
+    emptied = [each for each in candidates if is_partitioned(each) and deepspeed_private.whole_shape(each) != (0,)]
+    return _memory(tensor) in map(_memory, emptied)
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    """Return a key that a parameter shares with what `state_dict` gives for it, even if it is empty."""
+    return torch_private.storage_id(tensor), tensor.storage_offset(), tensor.shape
+
+
+class EngineWeights:
+    """The tensors that stand in for a model's parameters. There are none if DeepSpeed has nothing to do with it.
+
+    Args:
+        with_masters: If not, a parameter of which each rank has all the values stands for itself.
+    """
+
+    def __init__(self, model: nn.Module, with_masters: bool = True) -> None:
+        self.engines = engines_of(model)
+        self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
+        """By parameter."""
+        self.parameters: dict[str, torch.Tensor] = {}
+        """For each name that `substitute` has given a stand-in, the parameter itself."""
+        self._mastered: dict[torch.Tensor, str] = {}
+        if not deepspeed_private.is_imported():
+            return
+        masters: dict[torch.Tensor, torch.Tensor] = {}
+        for engine in self.engines:
+            masters |= masters_by_parameter(engine)
+        for name, parameter in model.named_parameters():
+            if not self.engines and deepspeed_private.is_linked_to_a_master(parameter):
+                raise UnsupportedError(
+                    f"DeepSpeed keeps a master copy of {name}, and torchkeep cannot find its engine from this part of "
+                    "the model. Give it the engine."
+                )
+            if parameter in masters and (with_masters or is_partitioned(parameter)):
+                self.stand_ins[parameter] = masters[parameter]
+                self._mastered[parameter] = name
+            elif is_partitioned(parameter):
+                self.stand_ins[parameter] = deepspeed_private.partition_of(parameter)
+
+    def substitute(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return the model's state with the stand-ins in place of their parameters."""
+        if not self.stand_ins:
+            return state
+        by_memory = {_memory(parameter): parameter for parameter in self.stand_ins}
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided and _memory(value) in by_memory:
+                self.parameters[name] = by_memory[_memory(value)]
+        self._refuse_copies(state)
+        return state | {name: self.stand_ins[parameter] for name, parameter in self.parameters.items()}
+
+    def _refuse_copies(self, state: Mapping[str, Any]) -> None:
+        """A `state_dict` may leave a frozen parameter out. Anything that it works out from one would be wrong."""
+        shown = set(self.parameters.values())
+        hidden = [parameter for parameter in self.stand_ins if parameter not in shown]
+        names = [self._mastered[parameter] for parameter in hidden if parameter in self._mastered]
+        if hidden:
+            others = {name: value for name, value in state.items() if name not in self.parameters}
+            names += [name for name, value in others.items() if getattr(value, "shape", None) == (0,)]
+        if names:
+            raise UnsupportedError(
+                f"The model's state_dict changes or leaves out {listed(names)}, whose values DeepSpeed keeps "
+                "elsewhere. Have it return the parameters as they are; to save only some, use torchkeep.subset()."
+            )
+
+    def warn_of_overwritten_parameters(self, path: str) -> None:
+        """Warn of parameters that are not what their masters say, going by a sample of each."""
+        names, working, expected = [], [], []
+        for parameter, values, master in self._pairs():
+            if parameter in self._mastered and values.numel():
+                stride = (values.numel() // _SAMPLES) | 1
+                names.append(f"{path}.{self._mastered[parameter]}")
+                working.append(values[::stride])
+                expected.append(master[::stride].to(values.dtype))
+        pairs = zip(names, fingerprints.of_samples(working), fingerprints.of_samples(expected), strict=True)
+        if changed := [name for name, one, other in pairs if one != other]:
+            warn_inexact(
+                f"{listed(changed, 3)} changed outside DeepSpeed's optimizer. Its next step will undo that, and the "
+                "checkpoint holds its master copies, so a resume would be inexact. Set weights with "
+                "torchkeep.load_weights, or with deepspeed.utils.safe_set_full_fp32_param as well."
+            )
+
+    def _pairs(self) -> Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """Yield each parameter with the elements that this rank has a master of, and that master, both flat."""
+        for engine in self.engines:
+            for parameter, whole in deepspeed_private.whole_masters(engine).items():
+                yield parameter, parameter.detach().reshape(-1), whole.detach().reshape(-1)
+            for master in deepspeed_private.flat_masters(engine):
+                flat = master.tensor.detach()
+                for span in master.spans:
+                    values = flat[span.position : span.position + span.length]
+                    yield span.parameter, deepspeed_private.working_values(span), values
+
+    def publishers(self) -> dict[object, Any]:
+        """Return the calls that make the model use what has been loaded into the stand-ins, each under its subject."""
+        if not self.stand_ins:
+            return {}
+        calls: dict[object, Any] = {
+            engine: partial(deepspeed_private.publish_masters, engine) for engine in self.engines
+        }
+        if not self.engines:  # `zero.Init` has partitioned the model, and there is no engine yet
+            calls[self] = partial(deepspeed_private.drop_gathered_copies, list(self.stand_ins))
+        return calls
+
+
+class UnchangedParameters(TorchFunctionMode):
+    """Lets `load_state_dict` copy each of these parameters only onto itself, since other values would be lost."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        self._changed: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_ and id(args[0]) in self._names and raw.identity(args[1]) != raw.identity(args[0]):
+            self._changed.append(self._names[id(args[0])])
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if self._changed:  # not at the copy, where `load_state_dict` would bury the error in one of its own
+            raise UnsupportedError(
+                f"the model's load code changes {listed(self._changed)}, whose values DeepSpeed keeps elsewhere; "
+                "load the weights before deepspeed.initialize(), and outside zero.Init"
+            )
