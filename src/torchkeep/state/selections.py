@@ -13,6 +13,7 @@ from torchkeep.names import as_names, listed, matches
 from torchkeep.state import four_bit, instances
 from torchkeep.state.engine_weights import EngineWeights
 from torchkeep.state.following import Following
+from torchkeep.state.resized_embeddings import resized_embeddings
 from torchkeep.state.wrappers import name_cleaner, unwrap
 from torchkeep.tensors import fingerprints
 
@@ -140,6 +141,8 @@ class Subset:
         self.wrapped = module
         self.module = unwrap(module)
         self.names = names
+        self._resized = resized_embeddings(self.module)
+        """These are stored too. They are not among the `names`, so a checkpoint that lacks them still resumes."""
         self._warned = False
         self._base_fingerprints: dict[str, str] = {}
         self._watched_buffers: dict[str, str] = {}
@@ -158,7 +161,7 @@ class Subset:
         A frozen BatchNorm still updates its statistics. Once it has, they are stored, and are no part of the base.
         The same goes for the buffers that training has `reshaped`.
         """
-        names = self.names.union(reshaped)
+        names = self.names.union(reshaped, self._resized)
         return {name: value for name, value in state.items() if name in names or self._has_changed(name, value)}
 
     def _has_changed(self, name: str, value: object) -> bool:
@@ -194,7 +197,7 @@ def subset(model: nn.Module, *patterns: str) -> Subset:
     """Store only the part of a model that is under these prefixes or globs.
 
     With no patterns, that is the buffers and whatever is trainable at this call. The rest is fingerprinted once, and a
-    resume checks that it is the same.
+    resume checks that it is the same. A PEFT model also keeps embeddings that were resized for new tokens.
 
     Example:
         >>> model = nn.ModuleDict({"base": nn.Linear(4, 4).requires_grad_(False), "head": nn.Linear(4, 2)})
