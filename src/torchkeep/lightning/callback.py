@@ -187,8 +187,9 @@ class KeepCheckpoint(Checkpoint):
     def _find(self, which: str) -> CheckpointInfo | None:
         if self._fit is not None:
             self._fit.wait()
-        candidates = self._listing(with_mirror=False).candidates(which, self._rules)
-        return next((checkpoint.info() for checkpoint in candidates if checkpoint.has_its_files()), None)
+        listing = self._listing(with_mirror=False)
+        sound = (checkpoint for checkpoint in listing.candidates(which, self._rules) if checkpoint.has_its_files())
+        return next((checkpoint.info(reports=listing.reports) for checkpoint in sound), None)
 
 
 def _load_unless_ours(stock_load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
