@@ -33,7 +33,7 @@ def read(path: PathLike | CheckpointInfo, *, storage_options: Mapping[str, Any] 
         >>> tk.read("old.pt")
         {'bias': tensor([0., 0.]), 'epoch': 3}
     """
-    return use_checkpoint(path, storage_options, lambda opened: plain_values(opened.tree, opened.label))
+    return use_checkpoint(path, storage_options, lambda opened: plain_values(opened.tree_as_stored, opened.label))
 
 
 def read_entries(checkpoint: StoredCheckpoint, names: Iterable[str], rank: int | None = None) -> dict[str, Any]:
