@@ -190,11 +190,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def new_tensor_without_memory(kind: Any, shape: tuple[int, ...], like: torch.Tensor) -> Any:
-    """Return an instance of a tensor subclass that only describes a tensor, with the dtype and device of `like`."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
-
-
 def local_shard(dtensor: Any) -> torch.Tensor:
     """Return this rank's shard itself. The public `to_local()` goes through autograd."""
     return dtensor._local_tensor
@@ -283,3 +278,10 @@ def gather_options(root: int) -> Any:
     options = torch._C._distributed_c10d.GatherOptions()
     options.rootRank = root
     return options
+
+
+def wrapper_tensor(tensor_class: Any, shape: Any, stride: Any, dtype: torch.dtype, device: Any = "cpu") -> Any:
+    """Return a tensor of a subclass that has no data and no attributes, as unpickling one begins by doing."""
+    return torch.Tensor._make_wrapper_subclass(
+        tensor_class, shape, strides=stride, dtype=dtype, device=torch.device(device)
+    )

@@ -15,7 +15,7 @@ from torch import nn
 from torchkeep import torch_private
 from torchkeep.errors import DamagedError
 from torchkeep.record import Record
-from torchkeep.state import flattened, instances
+from torchkeep.state import flattened, instances, records
 from torchkeep.state.handlers import BY_KIND, handler_for
 from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.objects import check_set_up, plan_object, resolve
@@ -160,8 +160,10 @@ class ValuePlanner:
             return self._subclass(saved, live, path, in_place, beside)
         if saved_type is Reference:
             return resolve(saved, live, path, self.plan)
-        if saved_type is Record:
+        if saved_type is Record and self._only_reading:
             return self._record(saved, path)
+        if saved_type is Record:
+            return records.plan_record(saved, live, path, self, in_place)
         if saved_type is Live:
             check_set_up(saved, live, path, self.plan)
             return _live_or_absent(live)

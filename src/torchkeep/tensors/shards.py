@@ -38,7 +38,7 @@ class FlatShard(torch.Tensor):
     owner: object
 
     def __new__(cls, part: torch.Tensor, start: int, shape: Shape, ranks: Any, owner: object = None) -> "FlatShard":
-        shard = torch_private.new_tensor_without_memory(cls, shape, part)
+        shard = torch_private.wrapper_tensor(cls, shape, None, part.dtype, part.device)
         shard.part, shard.start, shard.ranks = part, start, ranks
         shard.owner = object() if owner is None else owner
         return shard

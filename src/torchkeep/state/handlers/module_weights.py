@@ -12,7 +12,8 @@ from torch import nn
 from torchkeep import torch_private
 from torchkeep.errors import warn
 from torchkeep.names import listed
-from torchkeep.state import flattened, four_bit
+from torchkeep.record import Record
+from torchkeep.state import flattened, four_bit, unread_tensors
 from torchkeep.state.baseline import was_written
 from torchkeep.state.dry_run import dry_run, with_versions
 from torchkeep.state.engine_weights import EngineWeights, UnchangedParameters
@@ -294,6 +295,8 @@ class WeightsPlanner:
 def _why_misfit(saved: Any, live: Any) -> str | None:
     if not isinstance(live, torch.Tensor) or nn.parameter.is_lazy(live):
         return None
+    if isinstance(saved, Record):
+        return unread_tensors.why_no_tensor(saved)
     if isinstance(saved, Live):
         return "it was saved before it was initialised"
     if isinstance(saved, LazyTensor | Flattened | torch.Tensor) and tuple(saved.shape) != live.shape:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from torchkeep.record import Record
 from torchkeep.state import instances
 from torchkeep.state.following import Following, describe_set_up
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
@@ -93,7 +94,7 @@ def plan_state_dict(saved_state: Any, live: Any, path: str, context: PlanContext
 def _needs_live_value(node: object) -> bool:
     if isinstance(node, LazyTensor):  # the live tensor says on which device it belongs, and how it is sharded
         return node.device != "cpu" or shards.may_exist()
-    return isinstance(node, Saved | Live | Instance | Flattened)
+    return isinstance(node, Saved | Live | Instance | Flattened | Record)
 
 
 def plan_object(saved: Instance, live: Any, path: str, context: PlanContext, in_place: bool, beside: Any) -> Any:
