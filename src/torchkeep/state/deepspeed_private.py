@@ -32,7 +32,7 @@ _known_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 """The models on which an engine has been found. A part of one, or its optimizer, does not lead back to the engine."""
 
 
-class Span(NamedTuple):
+class MasterRange(NamedTuple):
     """Consecutive elements of a parameter that lie in a flat master. There may be none."""
 
     parameter: torch.Tensor
@@ -48,11 +48,11 @@ class Master(NamedTuple):
 
     tensor: torch.Tensor
     group_index: int
-    spans: list[Span]
+    spans: list[MasterRange]
     ranks: Any
     """The process group that has the rest of those parameters, or `None` if this rank has all of them."""
 
-    def shard(self, span: Span, flat: torch.Tensor, owner: object = None) -> FlatShard:
+    def shard(self, span: MasterRange, flat: torch.Tensor, owner: object = None) -> FlatShard:
         """Return one parameter's part of the master, or of a moment that is laid out as the master is."""
         values = flat.detach()[span.position : span.position + span.length]
         return FlatShard(values, span.start, whole_shape(span.parameter), self.ranks, owner)
@@ -184,11 +184,11 @@ def partition_of(parameter: Any) -> FlatShard:
     return FlatShard(partition.detach()[: span.length], span.start, whole_shape(parameter), ranks, parameter)
 
 
-def _partition_span(parameter: Any, position: int) -> Span:
+def _partition_span(parameter: Any, position: int) -> MasterRange:
     """Each rank has equally many elements of each parameter, of which the last ranks' may be padding."""
     size = parameter.ds_tensor.ds_numel
     start = min(dist.get_rank(parameter.ds_process_group) * size, parameter.ds_numel)
-    return Span(parameter, start, position, min(size, parameter.ds_numel - start))
+    return MasterRange(parameter, start, position, min(size, parameter.ds_numel - start))
 
 
 def _group_or_world(group: Any) -> Any:
@@ -239,7 +239,7 @@ def _stage_3_master(wrapper: Any, index: int) -> Master:
     return Master(wrapper.fp32_partitioned_groups_flat[index], wrapper.sub_group_to_group_id[index], spans, ranks)
 
 
-def _span_in_buffer(parameter: torch.Tensor, buffer: torch.Tensor, first: int, stop: int) -> Span:
+def _span_in_buffer(parameter: torch.Tensor, buffer: torch.Tensor, first: int, stop: int) -> MasterRange:
     """A group's parameters are views of one buffer, of which the master has the elements from `first` to `stop`.
 
     The view's own offset is right whatever `parameter_alignment` and `round_robin_gradients` have done to the buffer.
@@ -252,11 +252,11 @@ def _span_in_buffer(parameter: torch.Tensor, buffer: torch.Tensor, first: int, s
     offset = int(parameter.storage_offset() - buffer.storage_offset())
     begin, end = max(offset, first), min(offset + parameter.numel(), stop)
     if end <= begin:
-        return Span(parameter, 0, 0, 0)
-    return Span(parameter, begin - offset, begin - first, end - begin)
+        return MasterRange(parameter, 0, 0, 0)
+    return MasterRange(parameter, begin - offset, begin - first, end - begin)
 
 
-def working_values(span: Span) -> torch.Tensor:
+def working_values(span: MasterRange) -> torch.Tensor:
     """Return the span's elements as the forward pass sees them."""
     parameter: Any = span.parameter
     if is_partitioned(parameter):

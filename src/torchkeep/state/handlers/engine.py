@@ -146,7 +146,7 @@ class _OneEngine(OptimizerHandler):
                 states[key, index] = {name: self._part(name, value, master, span) for name, value in parts}
         return {**flat, "state": states, "param_groups": groups}
 
-    def _part(self, name: str, value: Any, master: Master, span: deepspeed_private.Span) -> Any:
+    def _part(self, name: str, value: Any, master: Master, span: deepspeed_private.MasterRange) -> Any:
         if isinstance(value, int | float | str | None):
             return value
         if type(value) is torch.Tensor and value.shape == master.tensor.shape:
