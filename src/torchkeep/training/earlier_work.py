@@ -193,7 +193,9 @@ def _warn_of_other_tools(directory: Store) -> None:
     paths = series_names.checkpoints_in(directory)
     if not paths:
         return
-    levels = series.furthest_first(series.survey(directory, series_names.checkpoints_in(directory, most_alike=2)))
+    # Only a few names are opened, since any other file may be a large pickle of data.
+    likeliest = filter(series_names.is_of_a_series, series_names.checkpoints_in(directory, most_alike=2))
+    levels = series.furthest_first(series.survey(directory, likeliest))
     furthest = levels[0][0].path if levels else paths[-1]
     warn(
         f"{directory.location()} holds another tool's checkpoints ({listed(reversed(paths), 3)}) and none of "
