@@ -148,7 +148,9 @@ def _print_imported(originals: list["Original"]) -> None:
     rows = []
     for original in originals:
         metrics = "  ".join(f"{name} {value:.5g}" for name, value in original.metrics.items())
-        rows.append((original.step, original.name, ", ".join(original.entries), metrics))
+        rows.append(
+            (original.step, ", ".join([original.name, *original.siblings]), ", ".join(original.entries), metrics)
+        )
     output.print_table(("step>", "from", "entries", "metrics"), rows)
     if originals[0].counts_epochs:
         output.print_line("The files have no steps, so each step is the number of epochs completed.")

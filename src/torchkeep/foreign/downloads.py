@@ -31,7 +31,7 @@ from torchkeep.errors import (
     UsageError,
     warn,
 )
-from torchkeep.foreign import dcp, formats, hugging_face, single_file
+from torchkeep.foreign import dcp, deepspeed_folders, formats, hugging_face, single_file
 from torchkeep.foreign.documents import stays_inside
 from torchkeep.storage.atomic import DRAFT_PREFIX, written_whole
 from torchkeep.storage.local import LocalStore
@@ -228,7 +228,7 @@ def _read_block(response: HTTPResponse) -> bytes:
 def _require_checkpoint(draft: Path, shown_url: str) -> None:
     """Refuse an error page that was sent as a success. It must not enter the cache, nor replace a good copy."""
     reader = LocalReader(draft)
-    if not single_file.recognises(reader):
+    if not formats.is_readable_file(LocalStore(draft)):
         error = single_file.not_a_checkpoint(reader)
         raise type(error)(str(error).replace(str(reader.location), shown_url))
 
@@ -357,6 +357,8 @@ def _needed_hub_files(address: _HubAddress, paths: Collection[str]) -> list[str]
     names = sorted(path for path in paths if "/" not in path)
     if dcp.recognises(names):
         return [name for name in names if dcp.is_part(name)]
+    if deepspeed_folders.recognises(names):
+        return [name for name in names if deepspeed_folders.is_part(name)]
     weights = hugging_face.choose(names)
     if weights:
         needed = [shard for name in weights.values() for shard in hugging_face.all_shards(name)]
@@ -365,6 +367,7 @@ def _needed_hub_files(address: _HubAddress, paths: Collection[str]) -> list[str]
         return needed
 
     checkpoint_files = [name for name in names if formats.is_checkpoint_name(name) and name != "training_args.bin"]
+    checkpoint_files = checkpoint_files or [name for name in names if name.endswith(".nemo")]
     stems = {Path(name).stem for name in checkpoint_files}
     if len(stems) == 1:  # It is one checkpoint, perhaps in several formats.
         in_safetensors = [name for name in checkpoint_files if name.endswith(".safetensors")]

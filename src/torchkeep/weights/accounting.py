@@ -9,6 +9,7 @@ import torch
 from torchkeep.errors import UnsupportedError
 from torchkeep.names import listed
 from torchkeep.record import Record
+from torchkeep.state.unread_tensors import is_unread_tensor, why_no_tensor
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Array, Assembled, Flattened, Live, Trainable, children
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
@@ -71,6 +72,11 @@ def refuse_stand_ins(values: Mapping[str, Any], label: str) -> None:
             f"{label} has no values for {listed(without_data, 3)}, which were on the meta device or not initialised "
             "when it was saved. Take them from another checkpoint, or leave them out with --skip."
         )
+    for name, value in values.items():
+        if is_unread_tensor(value) and not _is_shard(name, value):
+            raise UnsupportedError(
+                f"Cannot take {name} of {label}: {why_no_tensor(value)}. Or leave it out with --skip."
+            )
     partial = [name for name, value in values.items() if _is_shard(name, value)]
     if partial:
         raise UnsupportedError(

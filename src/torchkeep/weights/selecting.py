@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.names import as_names, has_prefix, listed, matches
-from torchkeep.record import Record
-from torchkeep.tree import Assembled, Saved, key_text
+from torchkeep.tree import Assembled, Saved
 from torchkeep.weights import accounting, finding, listed_averages, matching
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 from torchkeep.weights.fitting import Fitting
@@ -122,7 +121,6 @@ def select(
     Every value of the part is selected, whatever its kind, unless it is left out on purpose or a warning names it.
     """
     finding.check_part(part)
-    _refuse_shards_alone(tree, label, part)
     weights = model_of(tree, label, part)
     node = finding.lookup(tree, weights.path).node
     beside = set() if isinstance(node, Saved) and node.kind == "module" else accounting.bystanders(weights)
@@ -232,16 +230,6 @@ def model_of(tree: Any, label: str, part: str | None = None) -> Weights:
     if part:
         return options[-1]
     return finding.as_lightning_loads(tree, _most_usual(options, label))
-
-
-def _refuse_shards_alone(tree: Any, label: str, part: str | None) -> None:
-    """A model that has nothing but unreadable objects is no candidate, and another entry must not take its place."""
-    entries = {key_text(key): node for key, node in finding.members(tree).items()}
-    nodes = [tree, *(node for key, node in entries.items() if finding.is_usual_name(key))]
-    for node in [finding.lookup(tree, part).node] if part else nodes:
-        inside = {key_text(key): value for key, value in finding.members(node).items()}
-        if inside and all(isinstance(value, Record) for value in inside.values()):
-            accounting.refuse_stand_ins(inside, label)
 
 
 def _most_usual(options: list[Weights], label: str) -> Weights:
