@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Compiling every module of every package would take longer than the rest of the installation.
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test quick lint bench gpu fuzz torture s3-server deepspeed always
+.PHONY: demo test quick lint bench gpu fuzz torture s3-server deepspeed oldest-transformers always
 
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
@@ -16,7 +16,7 @@ demo: $(VENV)/.core
 # The tests start thousands of processes, and each would compile torchkeep again if it could not keep bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-test: lint s3-server deepspeed
+test: lint s3-server deepspeed oldest-transformers
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 quick: lint s3-server
@@ -60,6 +60,10 @@ deepspeed: $(VENV)/.dev
 		&& echo "$(DEEPSPEED)" > $(VENV)/deepspeed/.installed \
 		|| { rm -rf $(VENV)/deepspeed; echo "DeepSpeed does not install here: its tests will be skipped."; }; \
 	fi
+
+# One test runs others again with this folder first on the path.
+oldest-transformers: $(VENV)/.dev
+	@[ -d $(VENV)/$@ ] || $(PIP) --no-deps --target $(VENV)/$@ transformers==5.3.0 "huggingface_hub<2" "tokenizers<=0.23.0"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
