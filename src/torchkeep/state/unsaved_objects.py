@@ -491,6 +491,8 @@ class ReachedObjects:
             if is_saved:
                 self.saved[id(each)] = each
             each_class: type = type(each)
+            if isinstance(each, nn.Module):  # DeepSpeed's engine is not watched, and its model is
+                each_class = type(unwrap(each))
             if is_watched(each_class, is_entry=True):
                 self._add(each, None, None, place, is_saved)
 

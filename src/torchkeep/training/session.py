@@ -19,7 +19,7 @@ from torchkeep.catalog.retention import whole_number
 from torchkeep.checkpoint.restoring import Prepared, Request
 from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded, wait_for_devices
 from torchkeep.distributed.communicator import ranks_of
-from torchkeep.distributed.ranks import Ranks
+from torchkeep.distributed.ranks import Ranks, Vote
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.masking import masked_config
@@ -237,9 +237,12 @@ class Session:
         if self._has_begun and communicator.is_rank_0:
             self._writer.keep_others_out()
 
-        vote = self._ranks.vote(
-            write_failed=self._writer.failure is not None, wants_to_save=self.policy.is_due_on_this_rank()
-        )
+        # DeepSpeed's gradients cannot be stored, so a save that is due waits for its next step.
+        may_save, vote = not self._entries.is_accumulating(), Vote()
+        if may_save:
+            vote = self._ranks.vote(
+                write_failed=self._writer.failure is not None, wants_to_save=self.policy.is_due_on_this_rank()
+            )
         if vote.write_failed:
             with communicator.together("waiting for a write"):
                 self.wait()
@@ -256,7 +259,8 @@ class Session:
             numbers, is_among_the_best = communicator.ask_rank_0(
                 "reporting metrics", lambda: self._weigh(metrics, step)
             )
-        if vote.wants_to_save or is_among_the_best or self.policy.is_due_at_step(step) or self._is_asked(step, epoch):
+        is_wanted = vote.wants_to_save or is_among_the_best
+        if is_wanted or (may_save and (self.policy.is_due_at_step(step) or self._is_asked(step, epoch))):
             self._save(step, epoch, numbers)
             return True
         if numbers:
