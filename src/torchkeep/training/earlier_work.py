@@ -16,7 +16,7 @@ from torchkeep.checkpoint import series
 from torchkeep.errors import StorageError, TorchkeepError, UnsupportedError, warn
 from torchkeep.foreign import series_names
 from torchkeep.manifest.filenames import MANIFEST, step_of_folder
-from torchkeep.manifest.manifest import read_manifest
+from torchkeep.manifest.manifest import Manifest, read_manifest
 from torchkeep.names import listed
 from torchkeep.storage.locate import PathLike
 from torchkeep.storage.store import Store
@@ -45,9 +45,10 @@ def warn_of_other_lines(locations: RunLocations) -> None:
         if own_head.manifest.step > head.manifest.step and not others:
             others.append(own_head)
     for other in others:
+        why = _why_first(listing.rewind_record or head.manifest, other.manifest)
         warn(
             f"The run has diverged: {_described(head)} does not descend from {_described(other)}. The first goes on, "
-            f"because {_why_first(head, other)}. The other is left in place; to go on from it instead, call "
+            f"because {why}. The other is left in place; to go on from it instead, call "
             f"resume({str(other.path)!r}) once."
         )
 
@@ -135,10 +136,10 @@ def _described(checkpoint: StoredCheckpoint) -> str:
     return f"step {checkpoint.manifest.step} in {checkpoint.path}"
 
 
-def _why_first(head: StoredCheckpoint, other: StoredCheckpoint) -> str:
-    if lineage.overrules(head.manifest, other.manifest):
+def _why_first(head: Manifest, other: Manifest) -> str:
+    if lineage.overrules(head, other):
         return "the run was deliberately rewound to it"
-    if lineage.knows_of(head.manifest, other.manifest):
+    if lineage.knows_of(head, other):
         return "it was saved by a job that had left the other behind"
     return "it is trained furthest"
 
