@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchkeep as tk
+from tests.deepspeed_runs import starting
 from tests.processes import in_new_process
 
 ROOT = Path(__file__).parent.parent
@@ -105,7 +106,12 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
 def test_examples_run(page, tmp_path):
-    in_new_process(run_examples, page, tmp_path)
+    if not any("import deepspeed" in code for code in examples(page)):
+        in_new_process(run_examples, page, tmp_path)
+    elif starting.IS_INSTALLED:
+        starting.with_deepspeed(2, run_examples, page, tmp_path)
+    else:
+        pytest.skip(starting.needs_deepspeed.kwargs["reason"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
