@@ -53,6 +53,7 @@ _NOT_WATCHED = (
     "mlflow",
     "neptune",
     "rich",
+    "sentence_transformers.base.model_card",
     "tensorboard",
     "tensorboardX",
     "torch.utils.tensorboard",
@@ -110,7 +111,8 @@ _HARMLESS = {
     ("transformers", "PreTrainedConfig"): _TRANSFORMERS_CONFIG,
     ("transformers", "PretrainedConfig"): _TRANSFORMERS_CONFIG,
     ("transformers", "PreTrainedModel"): """
-        _cache _last_compile_config _output_capturing_hooks_installed _previous_max_cache_length warnings_issued
+        _cache _kernels_mode _last_compile_config _output_capturing_hooks_installed _previous_max_cache_length
+        warnings_issued
     """,
 }
 """For a package's class and its subclasses, the attributes that change and have no bearing on the steps to come."""

@@ -208,17 +208,23 @@ class TrainCall:
         trainer = self._trainer
         self._progress.share_history()
         self._make_room(trainer.state.global_step)
-        self._hand_files_back(trainer.state.global_step)
+        folder = self._draft_of_loaded_files(trainer.state.global_step)
+        if folder is not None:
+            trainer_private.let_subclasses_load(trainer, folder)
+            # Callbacks look there for their files.
+            self._patches.enter_context(replaced(trainer.args, "resume_from_checkpoint", str(folder)))
         # Starting workers draws a random number, which the next evaluation did not draw in the saved run.
         for name in self._progress.evaluation_loaders:
             next(iter(trainer.get_eval_dataloader(None if name == "eval" else name)), None)
         tell_callbacks()
 
-    def _hand_files_back(self, step: int, *, model_alone: bool = False) -> None:
-        if any(gather_object([bool(self._draft.loaded)])):
-            folder = self._draft.hand_back(step)
-            self._trainer.accelerator.wait_for_everyone()
-            trainer_private.let_subclasses_load(self._trainer, folder, model_alone=model_alone)
+    def _draft_of_loaded_files(self, step: int) -> Path | None:
+        """Without any files there is no folder, and a subclass is not asked to load from one."""
+        if not any(gather_object([bool(self._draft.loaded)])):
+            return None
+        folder = self._draft.hand_back(step)
+        self._trainer.accelerator.wait_for_everyone()
+        return folder
 
     def _make_room(self, first_step: int) -> None:
         self._trainer.accelerator.wait_for_everyone()  # the others may still be reading
@@ -380,7 +386,9 @@ class TrainCall:
         with advice_reworded(ADVICE):
             self._state.update(self._optimization_entries())
             self._session.restore_only([*WEIGHTS, FILES], state.best_global_step, self._strict)
-        self._hand_files_back(state.best_global_step, model_alone=True)
+        folder = self._draft_of_loaded_files(state.best_global_step)
+        if folder is not None:
+            trainer_private.let_subclasses_load(self._trainer, folder, model_alone=True)
         return True
 
 

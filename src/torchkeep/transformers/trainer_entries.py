@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 
 from torchkeep.state import live
 from torchkeep.state.selections import Attributes, Subset, named_state, subset
+from torchkeep.state.unsaved_code import names_used_by
 from torchkeep.state.wrappers import optimized_parameters, unwrap
 from torchkeep.transformers import trainer_private
 from torchkeep.transformers.draft_folder import files_in
@@ -39,6 +40,8 @@ _STATE_FIELDS = (
 
 _ONLY_REPORTING = ("transformers.integrations", "transformers.trainer_callback", "transformers.utils.notebook")
 """The modules whose callbacks log and display, or else export all their state."""
+
+_WAYS_TO_READ_A_FILE = frozenset({"from_pretrained", "load", "load_file", "read", "read_bytes", "read_text"})
 
 
 class TrainerProgress:
@@ -169,7 +172,7 @@ def watched_objects(trainer: Any) -> dict[str, Any]:
         if live.kind_of(callback):
             watched[key] = callback
         elif not type(callback).__module__.startswith(_ONLY_REPORTING):
-            watched[key] = _Watched(callback, _exported_names(callback))
+            watched[key] = _Watched(callback, {*_exported_names(callback), *_names_kept_in_files(callback)})
     return watched
 
 
@@ -228,6 +231,14 @@ def _exported_names(callback: object) -> list[str]:
     if not isinstance(callback, ExportableState):
         return []
     return list(callback.state().get("attributes", {}))
+
+
+def _names_kept_in_files(callback: object) -> set[str]:
+    """What a callback's code uses both when the Trainer saves and, reading a file, when training begins."""
+    at_the_start = names_used_by(callback, "on_train_begin")
+    if at_the_start.isdisjoint(_WAYS_TO_READ_A_FILE):
+        return set()
+    return at_the_start & names_used_by(callback, "on_save")
 
 
 def _numbered(names: Iterable[str]) -> list[str]:

@@ -5,10 +5,11 @@ Tested with transformers 5.3 and 5.27, TRL 1.21 and sentence-transformers 6.3.
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Protocol
 
 import transformers.trainer
@@ -22,20 +23,23 @@ OLDEST_TRANSFORMERS = "5.3"
 
 _LOOP_METHODS = ("train", "_inner_training_loop", "_run_epoch", "_maybe_log_save_evaluate", "_finalize_training")
 
+_SAVING_METHODS = ("_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler", "_save_rng_state")
+_LOADING_METHODS = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
+
 _LOOP_STATE = {
     "transformers": """
         _tr_loss _total_loss_scalar _globalstep_last_logged _initial_global_step _initial_num_input_tokens_seen
         current_flos
     """,
     # The sums for the next log line, and the completions that GRPO and RLOO train on for several steps.
-    "trl": "_metrics _logs _total_train_tokens _step _buffered_inputs entropy_coef _last_world_entropy",
+    "trl": "_metrics _total_train_tokens _step _buffered_inputs entropy_coef _last_world_entropy",
     "sentence_transformers": "accum_loss_components",
 }
 """For each package's trainers, the attributes that carry something from one step to the next."""
 
 _OF_NO_BEARING = {
     "transformers": "_gen_kwargs _eval_dataloaders",
-    "trl": "_current_train_step_time _last_loaded_step",
+    "trl": "_logs _current_train_step_time _last_loaded_step",
 }
 """The same for attributes that change, and that no later step depends on."""
 
@@ -270,8 +274,21 @@ def loop_state_names(trainer: Any) -> list[str]:
 
 
 def names_needing_no_watch(trainer: Any) -> set[str]:
-    """The attributes that the stock Trainer's code sets, and others that are known. The rest are a subclass's own."""
-    return {*_names_set_by_the_trainer(), *_listed_for(trainer, _OF_NO_BEARING), *vars(_Mixin), "_torchkeep"}
+    """The attributes that the stock Trainer sets, those known to be harmless, and those in a subclass's own files."""
+    in_files = _used_by_subclasses(trainer, _SAVING_METHODS) & _used_by_subclasses(trainer, _LOADING_METHODS)
+    return {*_names_set_by_the_trainer(), *_listed_for(trainer, _OF_NO_BEARING), *in_files, "_torchkeep"}
+
+
+def _used_by_subclasses(trainer: Any, methods: Iterable[str]) -> set[str]:
+    return {name for _, method in _overrides(trainer, methods) for name in method.__code__.co_names}
+
+
+def _overrides(trainer: Any, methods: Iterable[str]) -> Iterator[tuple[type, FunctionType]]:
+    """Yield each subclass that has one of these methods of its own, with that method."""
+    for subclass in type(trainer).__mro__:
+        if issubclass(subclass, Trainer) and subclass not in (Trainer, _Mixin):
+            own = [inspect.unwrap(vars(subclass)[name]) for name in methods if name in vars(subclass)]
+            yield from ((subclass, method) for method in own if isinstance(method, FunctionType))
 
 
 def _listed_for(trainer: Any, table: dict[str, str]) -> list[str]:
@@ -288,14 +305,10 @@ def _names_set_by_the_trainer() -> frozenset[str]:
 
 def classes_with_their_own_loop(trainer: Any) -> Iterator[tuple[type, str]]:
     """Yield each subclass that replaces a part of the training loop without calling the Trainer's, and that part."""
-    subclasses = [each for each in type(trainer).__mro__ if issubclass(each, Trainer) and each is not Trainer]
-    for subclass in subclasses:
-        for name in _LOOP_METHODS:
-            method = vars(subclass).get(name)
-            if inspect.isfunction(method) and name not in inspect.unwrap(method).__code__.co_names:
-                if subclass is not _Mixin:
-                    yield subclass, name
-            elif method is not None and _package_of(subclass) == "trl":  # these generate in a process of their own
+    for name in _LOOP_METHODS:
+        for subclass, method in _overrides(trainer, [name]):
+            is_asynchronous = _package_of(subclass) == "trl"  # those that wrap the loop generate in another process
+            if name not in method.__code__.co_names or is_asynchronous:
                 yield subclass, name
 
 
