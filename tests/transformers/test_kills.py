@@ -12,13 +12,12 @@ from tests import processes
 from tests.ranks import on_ranks
 from tests.runs import steps_in
 from tests.sameness import assert_same
-from tests.transformers.trainings import masked_lm, outcome, sft
+from tests.transformers.trainings import masked_lm, outcome, sft, sharded
 from torchkeep.storage.local import LocalStore
 from torchkeep.transformers import attach
 
 pytestmark = pytest.mark.slow
 
-FSDP2 = {"fsdp": True, "fsdp_config": {"version": 2}}
 
 
 def die():
@@ -81,12 +80,16 @@ def kill_and_restart(folder, build, ranks, arguments):
     assert not list((folder / "run").glob("checkpoint-*"))
 
 
+def sharded_sft(folder, **arguments):
+    return sharded(sft(folder, **arguments))
+
+
 CASES = {
     "Trainer": (masked_lm, 1, {}),
     "SFTTrainer": (sft, 1, {}),
     "Trainer with DDP": (masked_lm, 2, {}),
     "SFTTrainer with DDP": (sft, 2, {}),
-    "SFTTrainer with FSDP2": (sft, 2, FSDP2),
+    "SFTTrainer with FSDP2": (sharded_sft, 2, {}),
 }
 
 
@@ -97,15 +100,6 @@ def go_through_the_cases(folder):
     processes.fork_from_here()
     for name, case in CASES.items():
         kill_and_restart(folder / name, *case)
-    classes = {spec["class"] for spec in on_ranks(2, model_classes, folder)}
-    assert classes == {"DTensor"}, "FSDP2 has to shard the model for its case to mean anything"
-
-
-def model_classes(folder):
-    os.environ["MASTER_ADDR"] = "127.0.0.1"
-    trainer = sft(folder / "sharded", **FSDP2, max_steps=1, save_strategy="no")
-    trainer.train()
-    return {"class": type(next(trainer.model.parameters())).__name__}
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
@@ -97,6 +98,17 @@ def sft(output_dir, *, peft_config=None, **arguments):
     )
 
 
+def sharded(trainer):
+    """Switch on FSDP2, as `fsdp=True` does on GPUs. Accelerate passes over that argument on a CPU."""
+    state = trainer.accelerator.state
+    state.distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", state_dict_type="FULL_STATE_DICT"
+    )
+    trainer.is_fsdp_enabled = True
+    return trainer
+
+
 class Crash(Exception):
     pass
 
@@ -116,6 +128,7 @@ def outcome(trainer):
     """Train, and return the weights and all that was logged but for timings."""
     trainer.remove_callback(PrinterCallback)
     trainer.train()
+    assert trainer.is_fsdp_enabled == hasattr(next(trainer.model.parameters()), "full_tensor")
     weights = {name: whole(value) for name, value in trainer.model.state_dict().items()}
     timings = ("runtime", "per_second", "_time")
     history = [

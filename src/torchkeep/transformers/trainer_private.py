@@ -261,7 +261,7 @@ def load_stock_checkpoint(trainer: Any, folder: Path) -> None:
 
 
 def load_stock_random_state(trainer: Any, folder: Path) -> None:
-    trainer._load_rng_state(str(folder))
+    type(trainer)._load_rng_state(trainer, str(folder))  # the instance's own is switched off in a resumed epoch
 
 
 def kept_evaluation_loaders(trainer: Any) -> list[str]:
