@@ -13,6 +13,7 @@ import pytest
 import torchkeep as tk
 from tests.runs import save_steps
 
+FRAMEWORKS = ("lightning", "transformers")
 ERRORS = {
     "DamagedError": ValueError,
     "MismatchError": ValueError,
@@ -59,9 +60,9 @@ def signature_of(thing):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature_is_as_the_reference_promises(name):
-    if name.startswith("lightning."):
-        pytest.importorskip("lightning")
-        import_module("torchkeep.lightning")
+    package = name.partition(".")[0]
+    if package in FRAMEWORKS:
+        import_module(f"torchkeep.{package}")
     assert signature_of(reduce(getattr, name.split("."), tk)) == SIGNATURES[name]
 
 
@@ -73,8 +74,8 @@ def test_the_reference_has_every_public_name():
         for name, value in vars(getattr(tk, owner)).items()
         if name[0] != "_" and callable(value)
     }
-    lightning = {f"lightning.{name}" for name in import_module("torchkeep.lightning").__all__}
-    public = {*tk.__all__, *methods, *lightning, "lightning.KeepCheckpoint.resume_path"}
+    frameworks = {f"{each}.{name}" for each in FRAMEWORKS for name in import_module(f"torchkeep.{each}").__all__}
+    public = {*tk.__all__, *methods, *frameworks, "lightning.KeepCheckpoint.resume_path"}
     assert public - RETURNED - ERRORS.keys() == SIGNATURES.keys()
 
 

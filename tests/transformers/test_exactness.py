@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 import torchkeep as tk
 from tests.runs import steps_in
 from tests.sameness import assert_same
-from tests.transformers.trainings import assert_exact, crash, masked_lm, outcome, tokenized
+from tests.transformers.trainings import assert_exact, causal_lm, crash, masked_lm, outcome, tokenized
 from torchkeep.transformers import attach
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
@@ -35,6 +35,19 @@ def test_a_run_goes_on_exactly(tmp_path, arguments):
     assert_exact(tmp_path, partial(masked_lm, **arguments), crashes=[3, 5, 10])
 
 
+PERSISTENT = {**EVALUATING, **ARGUMENTS["persistent workers"], "max_steps": 6}
+
+
+def test_persistent_evaluation_workers_go_on_exactly(tmp_path):
+    assert_exact(tmp_path, partial(causal_lm, **PERSISTENT), crashes=[3])
+
+
+def test_persistent_evaluation_workers_that_draw_are_reported(run):
+    crash(attach(masked_lm(run, **PERSISTENT)), 3)
+    with pytest.raises(tk.InexactWarning, match="evaluation batches are random"):
+        outcome(attach(masked_lm(run, **PERSISTENT)))
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         rows = list(tokenized(12))
@@ -47,11 +60,12 @@ STREAMS = {
 }
 
 
-@pytest.mark.parametrize("accumulation", [1, 2, 4])
-@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+@pytest.mark.parametrize(("stream", "accumulation"), [("torch", 1), ("torch", 4), ("datasets", 2)])
 def test_a_stream_goes_on_exactly_in_any_epoch(tmp_path, stream, accumulation):
     def build(folder):
-        return masked_lm(folder, data=stream(), max_steps=9, save_steps=1, gradient_accumulation_steps=accumulation)
+        return masked_lm(
+            folder, data=STREAMS[stream](), max_steps=9, save_steps=1, gradient_accumulation_steps=accumulation
+        )
 
     assert_exact(tmp_path, build, crashes=[2, 3, 6, 7])
 

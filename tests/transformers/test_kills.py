@@ -19,7 +19,6 @@ from torchkeep.transformers import attach
 pytestmark = pytest.mark.slow
 
 
-
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

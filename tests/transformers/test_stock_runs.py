@@ -1,20 +1,13 @@
 """A run that the stock Trainer began goes on under torchkeep."""
 
 import pytest
-from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, MixtralConfig, MixtralForCausalLM
+from transformers import EarlyStoppingCallback, MixtralConfig, MixtralForCausalLM
 
 import torchkeep as tk
 from tests.runs import files_in, steps_in
 from tests.sameness import assert_same
-from tests.transformers.trainings import VOCABULARY, crash, gpt, masked_lm, outcome, tokenized, tokenizer
+from tests.transformers.trainings import VOCABULARY, causal_lm, crash, gpt, outcome, tokenized
 from torchkeep.transformers import attach
-
-
-def causal_lm(folder, model=gpt, **arguments):
-    """Its collator draws nothing, so a stock checkpoint is enough for an exact resume."""
-    trainer = masked_lm(folder, model=model(), **arguments)
-    trainer.data_collator = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
-    return trainer
 
 
 def mixtral():

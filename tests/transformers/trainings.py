@@ -86,6 +86,13 @@ def masked_lm(output_dir, *, kind=Trainer, model=None, data=None, callbacks=(), 
     )
 
 
+def causal_lm(folder, model=gpt, **arguments):
+    """Its collator draws nothing, so a stock checkpoint is enough for an exact resume."""
+    trainer = masked_lm(folder, model=model(), **arguments)
+    trainer.data_collator = DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    return trainer
+
+
 def sft(output_dir, *, peft_config=None, **arguments):
     from trl import SFTConfig, SFTTrainer
 

@@ -46,8 +46,8 @@ def attach(
         >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_head=1, n_embd=8))
         >>> args = TrainingArguments("run", max_steps=4, save_steps=2, use_cpu=True)
         >>> trainer = Trainer(model, args, train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8)
-        >>> trainer.remove_callback(trainer.callback_handler.callbacks[-1])  # the progress bar
         >>> result = attach(trainer).train()
+        {...}
         >>> [checkpoint.step for checkpoint in tk.checkpoints("run")]
         [2, 4]
     """

@@ -10,7 +10,8 @@ from numbers import Real
 from pathlib import Path, PurePath
 from typing import Any
 
-from accelerate.utils import gather_object
+import torch
+from accelerate.utils import gather_object, recursively_apply
 
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, is_path, store_of
@@ -213,9 +214,8 @@ class TrainCall:
             trainer_private.let_subclasses_load(trainer, folder)
             # Callbacks look there for their files.
             self._patches.enter_context(replaced(trainer.args, "resume_from_checkpoint", str(folder)))
-        # Starting workers draws a random number, which the next evaluation did not draw in the saved run.
         for name in self._progress.evaluation_loaders:
-            next(iter(trainer.get_eval_dataloader(None if name == "eval" else name)), None)
+            _start_persistent_workers(trainer.get_eval_dataloader(None if name == "eval" else name))
         tell_callbacks()
 
     def _draft_of_loaded_files(self, step: int) -> Path | None:
@@ -399,6 +399,16 @@ def _checked_path(resume_from: object) -> PathLike | CheckpointInfo | None:
     if not is_path(resume_from):
         raise UsageError(f"resume_from_checkpoint takes a path, not {resume_from!r:.80}. Leave it out to go on.")
     return resume_from
+
+
+def _start_persistent_workers(loader: Any) -> None:
+    """Starting them draws a random number, which the next evaluation did not draw in the saved run."""
+    first, again = (recursively_apply(torch.Tensor.tolist, next(iter(loader), None)) for _ in range(2))
+    if repr(first) != repr(again):
+        warn_inexact(
+            "The evaluation batches are random, and their persistent workers start afresh, so later evaluations will "
+            "differ from those of an unbroken run. Set dataloader_persistent_workers=False for an exact resume."
+        )
 
 
 def _warn_of_uploads(trainer: Any) -> None:
