@@ -168,6 +168,23 @@ def test_a_restart_builds_the_model_that_the_checkpoint_describes(run):
     assert weights(run)["0.weight"].shape == (32, 48)
 
 
+@pytest.mark.slow
+def test_a_tracker_shows_one_curve_across_a_restart_and_a_rewind(tmp_path):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def curve(runs):
+        (experiment,) = (runs / "tensorboard").iterdir()
+        events = accumulator.EventAccumulator(str(experiment)).Reload()
+        return [(event.step, event.value) for event in events.Scalars("loss")]
+
+    example("tracking", tmp_path / "unbroken" / "a", "--steps", 30)
+    example("tracking", tmp_path / "resumed" / "a", "--steps", 25)
+    tk.rewind(tmp_path / "resumed" / "a", 10)
+    example("tracking", tmp_path / "resumed" / "a", "--steps", 30)
+    assert [step for step, _ in curve(tmp_path / "resumed")] == list(range(1, 31))
+    assert curve(tmp_path / "resumed") == curve(tmp_path / "unbroken")
+
+
 def under_torchrun(name, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

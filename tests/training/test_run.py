@@ -117,7 +117,8 @@ def _open_together(root, number, count, config):
     while len(list(root.glob("ready*"))) < count:
         time.sleep(0.001)
     for trial in range(10):
-        opener(root / str(trial), config=config).log.info("process %d", number)
+        run = opener(root / str(trial), config=config)
+        run.log.info("%s process %d", run.id, number)
 
 
 def test_all_ranks_create_it_at_once_and_only_rank_0_prints(tmp_path):
@@ -126,6 +127,19 @@ def test_all_ranks_create_it_at_once_and_only_rank_0_prints(tmp_path):
     for run in (tmp_path / str(trial) for trial in range(10)):
         assert configs_of(run) == {"config.yaml": {"rank": 0}}
         assert [log_of(run, n).split()[-1] for n in range(3)] == ["0", "1", "2"]
+        assert {log_of(run, n).split()[-3] for n in range(3)} == {(run / "run-id.txt").read_text().strip()}
+
+
+def _ids_of(first, moved, second):
+    before = tk.Run(first).id
+    first.rename(moved)
+    return before, tk.Run(moved, config={"lr": 1}).id, tk.Run(first).id, tk.Run(second).id
+
+
+def test_the_id_stays_with_the_workspace_from_before_its_first_checkpoint(tmp_path):
+    before, moved, *others = in_new_process(_ids_of, tmp_path / "a", tmp_path / "moved", tmp_path / "b")
+    assert before == moved
+    assert len({before, *others}) == 3
 
 
 def test_processes_that_know_no_rank_lose_no_config_and_double_none(tmp_path):
@@ -133,7 +147,7 @@ def test_processes_that_know_no_rank_lose_no_config_and_double_none(tmp_path):
         child.result()
     for run in (tmp_path / str(trial) for trial in range(10)):
         assert sorted(config["lr"] for config in configs_of(run).values()) == [0, 1]
-        assert log_of(run).count("INFO process") == 4
+        assert log_of(run).count(" process ") == 4
 
 
 @pytest.mark.parametrize(("environment", "rank"), [({"SLURM_PROCID": "3"}, 3), ({"SLURM_PROCID": "1", "RANK": "5"}, 5)])

@@ -60,6 +60,18 @@ def test_a_run_warns_resumes_and_writes_again_once_it_can(run, code, has_checkpo
     assert (tk.find(run).step, tk.find(run).config) == (9, {"lr": 2})
 
 
+def ids_on_a_read_only_disk(directory):
+    refuse_writes(directory, errno.EROFS)
+    with collected_warnings() as messages:
+        ids = {tk.Run(directory).id for _ in range(2)}
+    return ids, [message for message in messages if "run-id.txt" in message]
+
+
+def test_an_id_that_cannot_be_stored_is_steady_and_warned_of(run):
+    ids, messages = in_new_process(ids_on_a_read_only_disk, run)
+    assert (len(ids), len(messages)) == (1, 2)
+
+
 def log_to_a_disk_that_fills(directory):
     with redirect_stderr(io.StringIO()) as console:
         run = tk.Run(directory)

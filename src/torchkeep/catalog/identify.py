@@ -61,7 +61,8 @@ def identify(store: Store) -> Identified:
     inner = _run_in_workspace(store, names)
     if inner is not None:
         return Identified(Kind.WORKSPACE, inner)
-    if _has_an_entry_of_ours(store, names):  # its manifest is damaged, or was never written
+    # Its manifest is damaged, was never written or has been pruned.
+    if _has_an_entry_of_ours(store, names) or _is_unfinished(store, names):
         return Identified(Kind.CHECKPOINT, store)
     return Identified(Kind.OTHER, store)
 
@@ -92,10 +93,20 @@ def _has_an_entry_of_ours(store: Store, names: list[str]) -> bool:
         return True
     if filenames.MANIFEST not in names:
         return False
+    if not store.is_file(filenames.MANIFEST):  # a live run has pruned it since it was listed
+        return True
     # The manifest and every index may all be damaged.
     stems = {name.removesuffix(filenames.INDEX) for name in indexes}
     data_files = [name for name in sorted(names) if name.endswith(filenames.DATA) and name.partition(".")[0] in stems]
     return any(_is_signed(store, name) for name in data_files)
+
+
+def _is_unfinished(store: Store, names: list[str]) -> bool:
+    """Whether it is being written or deleted. A data file that is left must not be taken for another tool's."""
+    if filenames.UNFINISHED not in names:
+        return False
+    others = (name for name in names if name != filenames.UNFINISHED)
+    return all(_is_signed(store, name) or not store.is_file(name) for name in others)
 
 
 def _is_signed(store: Store, name: str) -> bool:

@@ -92,8 +92,10 @@ class RunLocations:
         """What a manifest records as its `places`, so that `rewind` can find the spare and the mirror."""
         if len(self.all) == 1:
             return {}
-        stores = {"directory": self.directory, "spare": self.spare, "mirror": self.mirror}
-        return {role: place_of(store) for role, store in stores.items() if store is not None}
+        # These keep their links, since a link to a disk that is not mounted is an error, and what it leads to is empty.
+        others = {"spare": self.spare, "mirror": self.mirror}
+        locations = {role: str(store.location()) for role, store in others.items() if store is not None}
+        return {"directory": place_of(self.directory), **locations}
 
     def leftovers(self) -> list[tuple[Store, str]]:
         return [(store, folder) for store in self.all for folder in sorted(self._listings[store].leftovers)]

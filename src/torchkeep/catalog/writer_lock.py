@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class WriterLock:
-    """One job's hold on one of a run's places. It ends with `release`, with the process, or when the job is collected.
+    """One job's hold on one of a run's places. It ends with `release`, or with the process.
 
     Attributes:
         place: The store's `place_of`.
