@@ -15,6 +15,7 @@ from torchkeep.foreign import downloads, formats
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
 from torchkeep.manifest.index import read_index
+from torchkeep.state import pickled_subclasses
 from torchkeep.state.decode import decode
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
@@ -241,6 +242,8 @@ class _ForeignCheckpoint(OpenedCheckpoint):
         self.checksums = parsed.checksums
         self.classes = parsed.classes
         self._tree = parsed.tree
+        if pickled_subclasses.WRAPPER_BUILDER in parsed.classes:
+            self._tree = pickled_subclasses.with_subclasses(parsed.tree, self.label)
         self._why_not_whole = parsed.why_not_whole
 
     @property
