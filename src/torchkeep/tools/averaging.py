@@ -21,10 +21,11 @@ from torchkeep.tensors.computed_tensors import ComputedTensor, have_equal_values
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed, pretrained_files
 from torchkeep.tools.destinations import ConfigSource, plan_destination
+from torchkeep.tools.taking import take_weights
 from torchkeep.weights import accounting
 from torchkeep.weights.lining_up import line_up
 from torchkeep.weights.matching import Rename
-from torchkeep.weights.selecting import Patterns, select
+from torchkeep.weights.selecting import Patterns
 
 PathOrInfo = PathLike | CheckpointInfo
 
@@ -88,7 +89,7 @@ def average(
     skip = as_names("skip=", skip)
 
     opened = [open_checkpoint(store) for store in stores]
-    selections = [computed.writable(select(one.tree, one.label, part, rename, only, skip), one.label) for one in opened]
+    selections = [take_weights(checkpoint, part, rename, only, skip) for checkpoint in opened]
     configs = [pretrained_files.config_beside(checkpoint) for checkpoint in opened]
     # The config and the tokenizer are those of the last source that has any.
     described = max((index for index, config in enumerate(configs) if config is not None), default=-1)

@@ -6,7 +6,6 @@ A result is computed only when a writer gets to it, and arithmetic goes over a l
 import ctypes
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.computed_tensors import as_lazy, cast
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.weights import accounting
-from torchkeep.weights.selecting import Selection
 
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
 _SLICE_ELEMENTS = 1 << 19
@@ -45,14 +43,6 @@ def as_writable(value: Any, label: str) -> Any:
     if isinstance(value, torch.Tensor) and raw.can_fill(value):
         return as_lazy(value)
     return value
-
-
-def writable(selection: Selection, label: str) -> Selection:
-    """Do as `as_writable` does for each of the weights. Tied tensors stay tied."""
-    by_identity = {id(value): as_writable(value, label) for value in selection.values.values()}
-    values = {name: by_identity[id(value)] for name, value in selection.values.items()}
-    accounting.refuse_stand_ins(values, label)  # a tensor on the meta device may show only now
-    return replace(selection, values=values)
 
 
 def is_float_tensor(value: Any) -> bool:

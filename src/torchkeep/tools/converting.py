@@ -12,8 +12,9 @@ from torchkeep.errors import warn
 from torchkeep.storage.locate import PathLike
 from torchkeep.tools import computed, importing
 from torchkeep.tools.destinations import ConfigSource, Destination, plan_destination
+from torchkeep.tools.taking import take_weights
 from torchkeep.weights.matching import Rename
-from torchkeep.weights.selecting import Patterns, select
+from torchkeep.weights.selecting import Patterns
 
 
 def convert(
@@ -83,8 +84,8 @@ def convert(
         elif keeps_all_entries and isinstance(checkpoint.tree, dict) and not importing.is_bare(checkpoint.tree):
             _copy_foreign_entries(checkpoint, target)
         else:
-            selection = select(checkpoint.tree, checkpoint.label, part, rename, only, skip)
-            target.write_weights(computed.writable(selection, checkpoint.label), float_dtype, checkpoint, source)
+            selection = take_weights(checkpoint, part, rename, only, skip)
+            target.write_weights(selection, float_dtype, checkpoint, source)
 
     use_checkpoint(store, None, write)
     return target.path

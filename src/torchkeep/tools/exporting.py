@@ -17,16 +17,16 @@ from torchkeep.checkpoint.opening import OpenedCheckpoint, open_checkpoint
 from torchkeep.errors import MismatchError, TorchkeepError, UnsupportedError, UsageError, warn
 from torchkeep.names import has_prefix, listed
 from torchkeep.storage.locate import PathLike
-from torchkeep.storage.store import Store
 from torchkeep.tensors import dtypes
 from torchkeep.tensors.computed_tensors import cast, have_equal_values
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed, lora_merge, pretrained_files
 from torchkeep.tools.computed import cast_floats
 from torchkeep.tools.pretrained_files import ADAPTER_CONFIG, MODEL_CONFIG, Files, Pretrained
+from torchkeep.tools.taking import take_weights
 from torchkeep.weights import accounting, adapter_names
 from torchkeep.weights.architecture import Architecture, Config, find_architecture
-from torchkeep.weights.selecting import Selection, select
+from torchkeep.weights.selecting import Selection
 from torchkeep.weights.ties import ties_in
 
 
@@ -92,9 +92,8 @@ def _first(*configs: Config | None) -> Config | None:
     return next((config for config in configs if config is not None), None)
 
 
-def _weights_at(source: PathLike | Store, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
-    checkpoint = open_checkpoint(source, storage_options)
-    return computed.writable(select(checkpoint.tree, checkpoint.label), checkpoint.label).values
+def _weights_at(source: PathLike, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return take_weights(open_checkpoint(source, storage_options)).values
 
 
 def _is_quantised(config: Config | None) -> bool:

@@ -15,6 +15,8 @@ from torchkeep.tree import Array, Assembled, Flattened, Live, Trainable, childre
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 from torchkeep.weights.matching import last_segment, parent
 
+BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
 _TENSORS = (LazyTensor, torch.Tensor, Flattened, Trainable, Array, Assembled)
 _BITSANDBYTES_STATISTIC = re.compile(r"(?P<module>(.*\.)?)(weight\.quant_state\.\w+|SCB)")
 _PACKED_NAMES = ("weight", "qweight", "weight_packed")
@@ -57,10 +59,14 @@ def refuse_empty_placeholders(values: Mapping[str, Any], label: str) -> None:
     empty = [name for name, value in values.items() if _is_empty_vector(value)]
     # A module may keep an empty buffer, but no layer has a weight of that shape.
     if any(last_segment(name) == "weight" for name in empty) or 2 * len(empty) > len(values):
-        raise UnsupportedError(
-            f"{label} has only empty placeholders for {listed(empty, 3)}, as one file of a DeepSpeed ZeRO-3 "
-            "checkpoint does. Give the checkpoint's whole folder."
-        )
+        raise placeholders_error(empty, label)
+
+
+def placeholders_error(names: list[str], label: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{label} has only empty placeholders for {listed(names, 3)}, as a DeepSpeed ZeRO-3 model file does. "
+        "Give the whole folder of that checkpoint."
+    )
 
 
 def refuse_stand_ins(values: Mapping[str, Any], label: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchkeep.errors import MismatchError, UnsupportedError, UsageError
+from torchkeep.errors import MismatchError, UsageError
 from torchkeep.names import listed, matches
 from torchkeep.state.plan import RestorePlan
 from torchkeep.state.report import LoadReport, problem_lines
@@ -17,7 +17,7 @@ from torchkeep.state.wrappers import WRAPPERS
 from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened
-from torchkeep.weights import matching, transformers_private
+from torchkeep.weights import accounting, matching, transformers_private
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights, is_averaged_name
 
 
@@ -215,10 +215,7 @@ class Fitting:
         not_empty = {name for name, shape in _shapes(self.live).items() if 0 not in shape}
         placeholders = [name for name, shape in _shapes(stored).items() if shape == (0,) and name in not_empty]
         if placeholders and 2 * len(placeholders) >= len(stored):
-            raise UnsupportedError(
-                f"{label} has only empty placeholders for {listed(placeholders, 3)}, as a DeepSpeed ZeRO-3 model file "
-                "does. Join the shards with the zero_to_fp32.py beside it, and load what that writes."
-            )
+            raise accounting.placeholders_error(placeholders, label)
 
 
 def _without_unaveraged_copy(values: dict[str, Any], is_averaged: bool) -> dict[str, Any]:

@@ -17,11 +17,10 @@ from torchkeep.names import listed
 from torchkeep.state.wrappers import WRAPPERS, name_cleaner
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Trainable, as_tensor, children, dotted, key_text
-from torchkeep.weights import finding
+from torchkeep.weights import accounting, finding
 from torchkeep.weights.finding import Weights
 from torchkeep.weights.matching import last_segment
 
-_STATISTICS = ("running_mean", "running_var")
 _UNAVERAGED_LISTS = ("collected_params", "temp_stored_params", "backup")
 """Where an EMA puts the model's own parameters while the model holds the averaged ones."""
 
@@ -105,7 +104,7 @@ def _possible_parameters(values: Mapping[str, Any], label: str, path: str) -> di
         is_float = isinstance(value, LazyTensor | torch.Tensor) and (
             value.dtype.is_floating_point or value.dtype.is_complex
         )
-        if is_float and id(value) not in seen and last_segment(name) not in _STATISTICS:
+        if is_float and id(value) not in seen and last_segment(name) not in accounting.BATCH_STATISTICS:
             seen.add(id(value))
             shapes[name] = _shape(value)
     return shapes
