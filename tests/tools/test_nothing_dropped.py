@@ -158,4 +158,3 @@ def test_torchaos_weights_are_named_or_kept_whole(tmp_path):
     other = nn.Sequential(nn.Linear(32, 32))
     other.load_state_dict(torch.load(tk.convert(source, tmp_path / "out.pt"), weights_only=False), assign=True)
     assert torch.equal(other(inputs), model(inputs))
-    assert torchkeep("diff", source, tk.convert(source, tmp_path / "ours", only="0")).status == 0

@@ -110,3 +110,16 @@ def test_ema_pytorchs_wrapper_gives_its_average(tmp_path):
     with pytest.raises(tk.MismatchError) as raised:
         tk.load_weights(nn.ModuleDict({"net": model}), source, part="ema")
     assert "online_model" not in str(raised.value).partition("try rename")[2]
+
+
+def test_a_list_wins_over_the_model_that_its_holder_follows(tmp_path):
+    model = network()
+    shadow, expected = average_of(model)
+    torch.save({"model": model.state_dict(), "ema": {"net": model.state_dict(), "shadow": shadow}}, tmp_path / "in.pt")
+    assert_gives(tmp_path / "in.pt", expected, tmp_path)
+
+
+def test_a_model_that_declares_its_layers_in_another_order_is_refused():
+    saved, model = (nn.ModuleDict({name: nn.Linear(2, 2) for name in order}) for order in ("ab", "ba"))
+    with pytest.raises(tk.MismatchError, match="another order"):
+        tk.load_weights(model, {"model": saved.state_dict(), "ema": average_of(saved)[0]}, part="ema")

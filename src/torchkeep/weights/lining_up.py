@@ -7,8 +7,10 @@ memory or of `save_pretrained`, with a tied weight once or twice, and with or wi
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torchkeep.errors import warn
+from torchkeep.names import listed
 from torchkeep.weights import adapter_names
-from torchkeep.weights.architecture import Config, find_architecture
+from torchkeep.weights.architecture import Architecture, Config, find_architecture
 from torchkeep.weights.ties import ties_in, with_ties_filled
 
 WeightSet = dict[str, Any]
@@ -27,10 +29,19 @@ def line_up(weight_sets: Sequence[WeightSet], config: Config | None, saved_from:
     lined_up = _with_ties_shared(_without_peft_differences(lined_up))
     if _agree(lined_up) or config is None:
         return lined_up
-    architecture = find_architecture(config, {}, saved_from=saved_from)
+    architecture = find_architecture(config, lined_up[-1], saved_from=saved_from)
     if architecture is None:
         return lined_up
-    return _with_ties_shared([architecture.from_file(weights) for weights in lined_up])
+    return _without_ignored(_with_ties_shared([architecture.from_file(weights) for weights in lined_up]), architecture)
+
+
+def _without_ignored(weight_sets: list[WeightSet], architecture: Architecture) -> list[WeightSet]:
+    """Published files often have buffers that the model no longer stores, and so no run has."""
+    unshared = [name for weights in weight_sets for name in weights if any(name not in one for one in weight_sets)]
+    ignored = set(unshared) - architecture.state.keys() - set(architecture.unexpected(unshared))
+    if ignored:
+        warn(f"Not all sources have {listed(sorted(ignored), 3)}, which transformers ignores. That is left out.")
+    return [{name: value for name, value in weights.items() if name not in ignored} for weights in weight_sets]
 
 
 def _agree(weight_sets: Sequence[WeightSet]) -> bool:

@@ -20,6 +20,7 @@ from torchkeep.tree import Trainable, as_tensor, children, dotted, key_text
 from torchkeep.weights import accounting, finding
 from torchkeep.weights.finding import Weights
 from torchkeep.weights.matching import last_segment
+from torchkeep.weights.ties import ties_in, with_ties_filled
 
 _UNAVERAGED_LISTS = ("collected_params", "temp_stored_params", "backup")
 """Where an EMA puts the model's own parameters while the model holds the averaged ones."""
@@ -36,7 +37,12 @@ def find_list(tree: Any, part: str, label: str) -> tuple[str, list[Any]] | None:
         return part, tensors
     inside = {key_text(key): _as_tensors(value) for key, value in finding.members(node).items()}
     keys = [key for key, tensors in inside.items() if tensors and key not in _UNAVERAGED_LISTS]
-    keys = [key for key in keys if finding.is_averaged_name(key)] or keys
+    averaged_keys = [key for key in keys if finding.is_averaged_name(key)]
+    # Named weights beside a list called "shadow" are the model that it follows, unless they are called averaged too.
+    named = [weights for weights in finding.candidates({"part": node}) if _has_matrices(weights)]
+    if named and (not averaged_keys or any(weights.is_averaged for weights in named)):
+        return None
+    keys = averaged_keys or keys
     if len(keys) > 1:
         paths = [dotted(part, key) for key in keys]
         raise MismatchError(f"{label} has lists of tensors under {listed(paths)}. Choose one with part= or --part.")
@@ -55,13 +61,11 @@ def as_model(
         model: The live model that is to be filled, if there is one.
     """
     values = {} if beside is None else beside.state_dict()
-    live: dict[str, nn.Parameter] = {}
-    if model is not None:
-        clean = name_cleaner(model)
-        live = {clean(name): parameter for name, parameter in model.named_parameters()}
+    live = {} if model is None else _parameters_of(model, with_ties=False)
     # The live model knows which names are parameters and in which order, if it is the model that was saved.
     if live and (not values or all(name in values and _shape(values[name]) == live[name].shape for name in live)):
         shapes = {name: tuple(parameter.shape) for name, parameter in live.items()}
+        _check_same_order(values, list(live), label, path)
     else:
         live, shapes = {}, _possible_parameters(values, label, path)
     trainable = [name for name, parameter in live.items() if parameter.requires_grad]
@@ -73,10 +77,15 @@ def as_model(
     if beside is None:
         return Weights(path, averaged)
     in_place_of = {id(values[name]): tensor for name, tensor in averaged.items()}  # so that ties hold
-    filled = {name: in_place_of.get(id(value), value) for name, value in beside.values.items()}
-    twins = _tied_to(model, names) if live else {}
-    filled |= {name: averaged[twins[name]] for name in twins if name in filled}
-    return replace(beside, path=path, values=filled)
+    filled = {name: in_place_of.get(id(value), value) for name, value in values.items()}
+    if model is not None and live:  # a file may hold a tie as two copies
+        filled |= with_ties_filled(averaged, ties_in(_parameters_of(model, with_ties=True)))
+    return replace(beside, path=path, values=filled, extras=set(values) & beside.extras, versions=None)
+
+
+def _has_matrices(weights: Weights) -> bool:
+    """An average may keep its decay or its count as a tensor, and that does not make it a state dict."""
+    return any(getattr(value, "shape", ()) not in ((), (1,)) for value in weights.values.values())
 
 
 def _as_tensors(node: Any) -> list[Any]:
@@ -92,9 +101,23 @@ def _shape(value: Any) -> Shape:
     return tuple(getattr(value, "shape", (-1,)))
 
 
+def _check_same_order(values: Mapping[str, Any], parameters: list[str], label: str, path: str) -> None:
+    known = set(parameters)
+    saved = [name for name in values if name in known]
+    if saved and saved not in (parameters, sorted(saved)) and not _may_be_reordered(values):
+        raise MismatchError(
+            f"{path} in {label} is a list of tensors, and the model declares its parameters in another order than the "
+            "one that was saved. Convert that part to a file first, and load the file."
+        )
+
+
+def _may_be_reordered(values: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, SafetensorsTensor) for value in values.values())
+
+
 def _possible_parameters(values: Mapping[str, Any], label: str, path: str) -> dict[str, Shape]:
     """Return the shapes of the names in a state dict that may be parameters. A tied one counts once."""
-    if any(isinstance(value, SafetensorsTensor) for value in values.values()):
+    if _may_be_reordered(values):
         raise MismatchError(
             f"{path} in {label} is a list of tensors, and the model beside it is in safetensors, which does not keep "
             "the order of its parameters. Build the model, and call load_weights with part=."
@@ -152,13 +175,9 @@ def _without_wrappers(name: str) -> str:
     return ".".join(segment for segment in name.split(".") if segment not in WRAPPERS)
 
 
-def _tied_to(model: nn.Module | None, names: list[str]) -> dict[str, str]:
-    """Return, for each other name of one of these parameters, its name here. A file may hold a tie as two copies."""
-    assert model is not None
+def _parameters_of(model: nn.Module, *, with_ties: bool) -> dict[str, nn.Parameter]:
     clean = name_cleaner(model)
-    parameters = {clean(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
-    name_of = {id(parameters[name]): name for name in names}
-    return {name: name_of[id(parameter)] for name, parameter in parameters.items() if id(parameter) in name_of}
+    return {clean(name): parameter for name, parameter in model.named_parameters(remove_duplicate=not with_ties)}
 
 
 def _no_names_error(label: str, path: str, tensors: list[Any], shapes: Mapping[str, Shape]) -> MismatchError:

@@ -197,16 +197,13 @@ def _options(tree: Any, label: str, part: str | None, fitting: Fitting | None = 
 
 
 def _listed_average(tree: Any, label: str, part: str, fitting: Fitting | None) -> Weights | None:
-    """Return the part as a model if it is, or holds, a list of tensors and has no named weights."""
-    node = finding.lookup(tree, part).node
-    if any(_has_matrices(weights) for weights in finding.candidates({"part": node})):
-        return None
+    """Return the part as a model if its weights are a list of tensors."""
     found = listed_averages.find_list(tree, part, label)
     if found is None:
         return None
-    entry = part.partition(".")[0]
-    others = [weights for weights in _candidates(tree) if weights.path and not has_prefix(weights.path, entry)]
-    others = [weights for weights in others if not weights.is_averaged]
+    others = [
+        weights for weights in _candidates(tree) if not has_prefix(part, weights.path) and not weights.is_averaged
+    ]
     beside, model = None, None
     if fitting is not None:
         model = fitting.model
@@ -215,11 +212,6 @@ def _listed_average(tree: Any, label: str, part: str, fitting: Fitting | None) -
     elif others:
         beside = _most_usual(others, label)
     return listed_averages.as_model(tree, label, *found, beside, model)
-
-
-def _has_matrices(weights: Weights) -> bool:
-    """An average may keep its decay or its count as a tensor, and that does not make it a state dict."""
-    return any(getattr(value, "shape", ()) not in ((), (1,)) for value in weights.values.values())
 
 
 def model_of(tree: Any, label: str, part: str | None = None) -> Weights:
