@@ -124,7 +124,9 @@ _HARMLESS_IN_PACKAGE = {
 }
 """The same for any class of a package. These are tables of positions, and what each forward pass sets anew."""
 
-_SET_BY_ZERO_3 = "_original_parameters applied_pre_backward_ref_cnt ds_grads_remaining ds_recompute_parameters"
+_SET_BY_ZERO_3 = """
+    _external_params _original_parameters applied_pre_backward_ref_cnt ds_grads_remaining ds_recompute_parameters
+"""
 _HARMLESS_ANYWHERE = frozenset({"gradient_checkpointing", "_gradient_checkpointing_func", *_SET_BY_ZERO_3.split()})
 
 

@@ -98,8 +98,6 @@ def _obstacles(trainer: Any) -> Iterator[str]:
         yield f"{subclass.__name__} has its own {method}(). Use a Checkpointer in that loop, or the stock saving."
     if is_torch_xla_available() or is_sagemaker_mp_enabled():
         yield "XLA and SageMaker's model parallelism keep state that it cannot read. Use the stock saving."
-    if trainer.is_deepspeed_enabled:
-        yield "DeepSpeed is not supported here. Use FSDP2, or the stock saving."
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version == 1:
         yield 'FSDP\'s first version flattens the parameters. Set "version": 2 in fsdp_config.'
     if args.auto_find_batch_size:

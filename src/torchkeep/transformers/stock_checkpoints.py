@@ -60,6 +60,6 @@ def place_in_the_data(trainer: Any, loader: Any) -> tuple[int, int]:
 
 def what_it_lacks(folder: Path) -> str:
     lacking = "the random state of the data and the running loss"
-    if not (folder / "scheduler.pt").exists():
+    if not (folder / "scheduler.pt").exists() and not (folder / "latest").exists():  # the second is DeepSpeed's
         return f"the optimizer, the learning-rate schedule, {lacking}"
     return lacking

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
@@ -15,7 +16,7 @@ from accelerate.utils import gather_object, recursively_apply
 
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, is_path, store_of
-from torchkeep.errors import UsageError, advice_reworded, warn, warn_inexact
+from torchkeep.errors import InexactWarning, UsageError, advice_reworded, warn, warn_inexact
 from torchkeep.loader.resumable import ResumableLoader, one_epoch, resumable, start_at_epoch
 from torchkeep.patching import replaced, wrapped
 from torchkeep.state.randomness import GlobalGenerators
@@ -235,6 +236,8 @@ class TrainCall:
         saved = stock_checkpoints.checked_state(folder)
         progress.take_state(saved)
         trainer.state.log_history = saved["log_history"]
+        if trainer.is_deepspeed_enabled:
+            self._restore_engine(["model", *OPTIMIZATION], folder)
         trainer_private.load_stock_checkpoint(trainer, folder)
         self._make_room(trainer.state.global_step + 1)
 
@@ -253,6 +256,12 @@ class TrainCall:
             f"Continuing from step {trainer.state.global_step} in {folder}, which the stock Trainer wrote. It lacks "
             f"{stock_checkpoints.what_it_lacks(folder)}, so this one resume may not be exact."
         )
+
+    def _restore_engine(self, names: list[str], stock_folder: Path) -> None:
+        """DeepSpeed's own reader would unpickle the files, and takes no other number of ranks."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Continuing from", InexactWarning)  # the caller says what is lacking
+            self._session.restore_only(names, stock_folder, self._strict)
 
     def _is_finished(self) -> bool:
         state = self._trainer.state
@@ -381,10 +390,14 @@ class TrainCall:
 
     def load_best(self) -> bool:
         state = self._trainer.state
-        if os.path.basename(state.best_model_checkpoint).startswith("checkpoint-"):
+        is_stock = os.path.basename(state.best_model_checkpoint).startswith("checkpoint-")
+        if is_stock and not self._trainer.is_deepspeed_enabled:
             return False
         with advice_reworded(ADVICE):
             self._state.update(self._optimization_entries())
+            if is_stock:
+                self._restore_engine(["model"], Path(state.best_model_checkpoint))
+                return True
             self._session.restore_only([*WEIGHTS, FILES], state.best_global_step, self._strict)
         folder = self._draft_of_loaded_files(state.best_global_step)
         if folder is not None:

@@ -194,6 +194,8 @@ def model_entry(trainer: Any) -> nn.Module | Subset:
 
 def other_parameters(trainer: Any) -> dict[str, Any]:
     """What the optimizer trains outside the model, such as a loss's parameters, by the way to it from the trainer."""
+    if trainer.is_deepspeed_enabled:  # its optimizer is made from the model, and holds flat copies of its own
+        return {}
     in_the_model = set(map(id, trainer.model.parameters()))
     others = {id(each): each for each in optimized_parameters(trainer.optimizer) if id(each) not in in_the_model}
     named: dict[str, Any] = {}

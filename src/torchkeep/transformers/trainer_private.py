@@ -240,7 +240,7 @@ def let_subclasses_load(trainer: Any, draft: Path, *, model_alone: bool = False)
 
 
 def load_stock_checkpoint(trainer: Any, folder: Path) -> None:
-    """Have the Trainer's own code load a folder that it wrote, all but the random state."""
+    """Have the Trainer's own code load a folder that it wrote, all but the random state and a DeepSpeed engine's."""
 
     def mend_misfit(own: Callable[[Any], None], result: Any) -> None:
         # Some models have other names on disk than in memory. The Trainer would only log that it had left those out.
@@ -252,7 +252,7 @@ def load_stock_checkpoint(trainer: Any, folder: Path) -> None:
     with wrapped(trainer, "_issue_warnings_after_load", mend_misfit):
         if trainer.is_fsdp_enabled:
             trainer._load_from_checkpoint(str(folder), trainer.model_wrapped)
-        else:
+        elif not trainer.is_deepspeed_enabled:
             trainer._load_from_checkpoint(str(folder))
     trainer._load_optimizer_and_scheduler(str(folder))
     trainer._load_scaler(str(folder))
