@@ -17,7 +17,13 @@ from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, ma
 from tests.storage.operations import watch
 
 PERIOD = 5
-KEEP = [tk.Last(2), tk.Best("loss", mode="min"), tk.Every(PERIOD, entries=["weights"])]
+PENDING = 3
+KEEP = [
+    tk.Last(2),
+    tk.Best("loss", mode="min"),
+    tk.Best("score", mode="max", pending=PENDING),
+    tk.Every(PERIOD, entries=["weights"]),
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,17 @@ class Save:
     loss: int
 
 
+def die_at(run, fatal):
+    """Have this process killed at that operation on a file."""
+    count = itertools.count()
+    watch(run, lambda *_: next(count) == fatal and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def call_and_die(fatal, function, run, *args):
+    die_at(run, fatal)
+    function(run, *args)
+
+
 def job(run, source, expected, saves, fatal=None):
     """Resume, check that it was from `expected`, and save. With `fatal`, die at that operation on a file."""
     state = marked()
@@ -34,17 +51,19 @@ def job(run, source, expected, saves, fatal=None):
         resumed = ckpt.resume(source)
         assert (mark_of(state) if resumed.path else None) == (expected and expected.mark)
         if fatal is not None:
-            count = itertools.count()
-            watch(run, lambda *_: next(count) == fatal and os.kill(os.getpid(), signal.SIGKILL))
+            die_at(run, fatal)
         for save in saves:
             mark(state, save.mark)
             ckpt.save(save.step, metrics={"loss": save.loss, "mark": save.mark})
 
 
-def wanted(line):
+def wanted(line, scores):
     """What `KEEP` leaves of a line. A line maps each sound save, oldest first, to whether it is whole."""
     saves = list(line)
-    whole = {*saves[-2:], min(saves, key=lambda save: save.loss)}
+    # Thinned saves can come to be among the last again, after a rewind, and cannot be resumed from.
+    whole = {*[save for save in saves if line[save]][-2:], min(saves, key=lambda save: save.loss)}
+    whole.update([save for save in saves if save not in scores][-PENDING:])
+    whole.update(sorted((save for save in saves if save in scores), key=lambda save: -scores[save])[:1])
     periods = [0] + [save.step // PERIOD for save in saves]
     firsts = {save for save, before in zip(saves, periods, strict=False) if save.step // PERIOD > before}
     return {save: line[save] and save in whole for save in saves if save in whole | firsts}
@@ -54,8 +73,12 @@ class Life:
     def __init__(self, run, seed):
         self.run, self.random = run, random.Random(seed)
         self.marks = itertools.count(1)
-        self.line, self.abandoned, self.damaged = {}, set(), {}
+        self.line, self.abandoned, self.damaged = {}, {}, {}
+        self.scores = {}
+        self.ancestors = {}
         self.tidy = True
+        self.has_rewound = False
+        """Since the last save."""
 
     def restart(self, back=False):
         source, start = self._choose(back)
@@ -63,8 +86,8 @@ class Life:
         job(self.run, source, start, saves)
         self._rewind(start)
         for save in saves:
-            self.line = wanted({**self.line, save: True})
-        self.tidy = True
+            self.line = wanted({**self.line, save: True}, self.scores)
+        self.tidy, self.has_rewound = True, False
 
     def roll_back(self):
         self.restart(back=True)
@@ -82,9 +105,43 @@ class Life:
             # Pruning may have stopped anywhere between what was there and what is wanted.
             self._rewind(start)
             most = {**self.line, save: True}
-            assert found.keys() >= wanted(most).keys()
-            assert all(wanted(most).get(kept, False) <= whole <= most[kept] for kept, whole in found.items())
+            least = wanted(most, self.scores)
+            assert found.keys() >= least.keys()
+            assert all(least.get(kept, False) <= whole <= most[kept] for kept, whole in found.items())
             self.line = found
+
+    def report(self):
+        for save in self.random.sample(list(self.line), min(len(self.line), 3)):
+            score = self.random.randrange(8)
+            is_told = self._call(tk.report, save.step, {"score": score})
+            if is_told or self._scores_on_disk().get(save) == score:
+                self.scores[save] = score
+
+    def rewind(self):
+        """Go back, or to an abandoned save, which undoes an earlier rewind."""
+        everything = self.line | self.abandoned
+        targets = [save for save, whole in everything.items() if whole]
+        if not targets or not self.tidy:
+            return
+        target = self.random.choice(targets)
+        which = target.step
+        if target in self.abandoned:
+            which = next(info for info in self._listed() if _save_of(info) == target)
+        is_told, self.has_rewound = self._call(tk.rewind, which), True
+        if is_told or list(self._line_on_disk())[-1] == target:
+            self._rewind(target)
+
+    def _call(self, function, *args):
+        """Now and then the process is killed, and the call may or may not have taken effect. Says if it returned."""
+        if self.random.random() < 0.7:
+            function(self.run, *args)
+            return True
+        try:
+            in_new_process(call_and_die, self.random.randrange(12), function, self.run, *args)
+        except Died:
+            self.tidy = self.tidy and function is tk.report
+            return False
+        return True
 
     def damage(self):
         if len(self._whole()) < 2 or not self.tidy:
@@ -104,12 +161,16 @@ class Life:
 
     def check(self):
         assert self._line_on_disk() == self.line
-        assert {_save_of(info) for info in self._listed() if info.abandoned} == self.abandoned
+        assert {_save_of(info) for info in self._listed() if info.abandoned} == self.abandoned.keys()
+        held = self.line | self.abandoned
+        assert self._scores_on_disk() == {save: score for save, score in self.scores.items() if save in held}
         assert {path: files_in(path) for path in self.damaged} == self.damaged
         for info in self._listed():
             assert tk.read(info.path)["weights"].eq(info.metrics["mark"]).all()
         if self.tidy and self.line:
-            assert {path for path in self.run.iterdir() if path.is_dir()} == {
+            records = {path for path in self.run.glob("step-*") if os.listdir(path) == ["manifest.json"]}
+            assert not records or self.has_rewound
+            assert set(self.run.glob("step-*")) - records == {
                 *self.damaged,
                 *(info.path for info in self._listed()),
             }
@@ -126,11 +187,18 @@ class Life:
     def _plan(self, start, count):
         steps = itertools.accumulate(self.random.randint(1, 4) for _ in range(count))
         done = start.step if start else 0
-        return [Save(next(self.marks), done + step, self.random.randrange(8)) for step in steps]
+        saves = [Save(next(self.marks), done + step, self.random.randrange(8)) for step in steps]
+        for parent, save in itertools.pairwise([start, *saves]):
+            self.ancestors[save] = {save, *self.ancestors.get(parent, ())}
+        return saves
 
     def _rewind(self, start):
-        self.abandoned |= {save for save in self.line if save.step > start.step}
-        self.line = {save: whole for save, whole in self.line.items() if save not in self.abandoned}
+        everything = sorted((self.line | self.abandoned).items(), key=lambda item: item[0].step)
+        self.line = {save: whole for save, whole in everything if save in self.ancestors[start]}
+        self.abandoned = {save: whole for save, whole in everything if save not in self.line}
+
+    def _scores_on_disk(self):
+        return {_save_of(info): info.metrics["score"] for info in self._listed() if "score" in info.metrics}
 
     def _listed(self):
         with collected_warnings():
@@ -145,9 +213,10 @@ def _save_of(info):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_what_must_remain_does_through_saves_kills_damage_restarts_and_rollbacks(run, seed):
+def test_what_must_remain_does_through_saves_kills_damage_restarts_reports_and_rewinds(run, seed):
     life = Life(run, seed)
-    for event in life.random.choices([life.restart, life.kill, life.damage, life.roll_back], [3, 3, 2, 1], k=16):
+    weights = {life.restart: 3, life.kill: 3, life.damage: 2, life.roll_back: 1, life.report: 3, life.rewind: 2}
+    for event in life.random.choices(list(weights), weights.values(), k=22):
         event()
         print(event.__name__, life.line)
         life.check()
@@ -180,6 +249,10 @@ def test_the_histories_meet_every_kind_of_trouble(histories):
         "jobs stopped by another",
         "kills",
         "rewinds",
+        "calls of rewind",
+        "resumes after a call of rewind",
+        "reports",
+        "reports to the mirror",
         "mirror outages",
         "failures of a directory or its spare",
         "resumes beside a writer",

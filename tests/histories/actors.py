@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import random
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import torchkeep as tk
 from tests.histories import simulation
+from tests.histories.promises import Save
 from torchkeep.cli.app import VERBS
 
 
@@ -122,7 +124,8 @@ class Job(Actor):
         given = [*self.machine.places, *filter(None, [self.history.mirror])]
         in_reach = [place for place in given if place not in self.out_of_reach]
         owed, owed_in_reach = self.promises.owed_by(given), self.promises.owed_by(in_reach)
-        held = self.promises.held_in(*in_reach) if self.rewinds else []
+        held_before = self.promises.held_in(*in_reach)
+        held = held_before if self.rewinds else []
         steps = sorted({save.step for save in held})
         step = self.random.choice(steps[:-1] or steps) if steps else None
         self.world.note(f"calls resume({step})")
@@ -135,6 +138,9 @@ class Job(Actor):
             raise simulation.Killed from None
 
         got = self._last = self.promises.loaded(self._model.state_dict()) if resumed.path else None
+        if step is None:
+            got = self._last = self.promises.as_reached(got, self.promises.held_in(*given) + held_before)
+            self.counts["resumes after a call of rewind"] += bool(got and got.is_rewind)
         self.world.note(f"has resumed {got}")
         self.counts["resumes"] += 1
         is_as_reported = got is None or (got.step, got.mark) == (resumed.step, resumed.metrics["mark"])
@@ -201,6 +207,61 @@ class Job(Actor):
         return self.has_company and any(all(save.makes_up_for(ours) for ours in durable[-1:]) for save in arrived)
 
 
+class Rewinder(Actor):
+    """Calls `rewind` on a machine while no job runs, and may be killed at it."""
+
+    def run(self):
+        places, mirror = self.machine.places, self.history.mirror
+        held = [save for save in self.promises.held_in(self.machine.directory) if not save.is_rewind]
+        if len(held) < 2 or self.history.has_several_runs():
+            return
+        target = self.random.choice(held)
+        listed = tk.checkpoints(self.machine.directory.path(), abandoned=True)
+        checkpoint = next(each for each in listed if each.metrics["mark"] == target.mark)
+        seen = self.promises.held_in(*places, *filter(None, [mirror]))
+        abandons = {save for save in seen if save.step > target.step}
+        rewind = self.promises.rewind_under_way = Save(target.mark, target.step, target, abandons, is_rewind=True)
+        if self.random.random() < 0.3:
+            self.process.operations_left = self.random.randrange(20, 80)
+        self.world.note(f"calls rewind to {target}")
+        self.counts["calls of rewind"] += 1
+        tk.rewind(self.machine.directory.path(), checkpoint)
+        self.process.operations_left = math.inf
+
+        for place in filter(None, [self.machine.directory, mirror]):
+            newest = tk.find(place.path())
+            if not self.process.warnings and newest and newest.metrics["mark"] != target.mark:
+                self.world.fail("not rewound", f"{place} is at step {newest.step}, and not at {target}")
+        if rewind in self.promises.held_in(*places):  # otherwise the run was there already
+            self.promises.acknowledge(rewind, places)
+
+
+class Evaluator(Actor):
+    """Watches a directory or the mirror, and reports each checkpoint's weight as its score."""
+
+    def run(self):
+        place = self.random.choice([self.machine.directory, self.history.mirror or self.machine.directory])
+        if self.random.random() < 0.25:
+            self.process.operations_left = self.random.randrange(150)
+        for checkpoint in tk.watch(place.path(), timeout=1):
+            model = _model()
+            try:
+                tk.load_weights(model, checkpoint)
+            except tk.NotFoundError:
+                continue
+            save = self.promises.loaded(model.state_dict())
+            self.pause()
+            self.world.note(f"reports on {save} to {place}")
+            tk.report(place.path(), checkpoint.step, {"score": save.mark})
+            self.promises.acknowledge_report(save, place)
+            self.counts["reports"] += 1
+            self.counts["reports to the mirror"] += place is self.history.mirror
+        owed = self.promises.reported_to(place)
+        self.promises.check_scores(tk.checkpoints(place.path(), abandoned=True), owed)
+        if self.process.warnings:
+            self.world.fail("false damage", f"an evaluator was warned {self.process.warnings}")
+
+
 class Reader(Actor):
     """Looks at a directory or at the mirror while jobs write there."""
 
@@ -211,7 +272,7 @@ class Reader(Actor):
             if not self.promises.held_in(place):
                 continue
             look = self.random.choice([self.read, self.load_weights, self.find, self.sync, self.verify, self.prune])
-            owed = self.promises.owed_by([place])
+            owed, held = self.promises.owed_by([place]), self.promises.held_in(place)
             self.world.note(f"calls {look.__name__} on {place}")
             self.counts[f"calls of {look.__name__}"] += 1
             try:
@@ -226,7 +287,7 @@ class Reader(Actor):
             if got == []:
                 self.world.fail("empty success", f"{look.__name__} came back with nothing")
             elif got and not self.history.has_several_runs():
-                self._check_has_newest(got, owed, look.__name__)
+                self._check_has_newest([self.promises.as_reached(save, held) for save in got], owed, look.__name__)
 
     def _check_has_newest(self, got, owed, call):
         for save in owed:

@@ -8,7 +8,7 @@ from functools import partial
 
 import torchkeep as tk
 from tests.histories import places, simulation
-from tests.histories.actors import Job, Reader
+from tests.histories.actors import Evaluator, Job, Reader, Rewinder
 from tests.histories.promises import Promises
 
 _RULES = [
@@ -17,6 +17,7 @@ _RULES = [
     [tk.Last(2)],
     [tk.Last(3)],
     [tk.Last(1), tk.Best("loss", mode="min")],
+    [tk.Last(1), tk.Best("score", mode="min", pending=3)],
     [tk.Last(1), tk.Every(4, entries=["model"])],
 ]
 _KINDS = ["disk", "disk without locks", "bucket", "file server"]
@@ -62,6 +63,8 @@ class History:
         for number in range(self.random.choice([2, 2, 3]) + (len(self.machines) > 1)):
             # The first round is mostly quiet, so that the others have a run to quarrel over.
             self._play_round(is_quiet=number == 0 and self._chance(0.8))
+            if self._chance(0.35):
+                self._run_together([Rewinder(self, "rewinder", self.random.choice(self.machines))])
             if self.world.failures:
                 return
         self._run_together([Job(self, self.random.choice(self.machines), saves=0)])
@@ -111,7 +114,8 @@ class History:
             self.counts["resumes beside a writer"] += 1
         for job in jobs:
             job.has_rival, job.has_company = are_rivals, len(jobs + readers) > 1
-        self._run_together(jobs + readers)
+        evaluators = [Evaluator(self, "scorer", machine) for _ in range(self.random.choices([0, 1, 2], [7, 2, 1])[0])]
+        self._run_together(jobs + readers + evaluators)
         if are_rivals and not any(job.out_of_reach.intersection(machine.places) for job in jobs):
             self.promises.check_one_goes_on(*jobs)
 

@@ -14,6 +14,8 @@ class Save:
     parent: "Save | None"
     abandons: "set[Save] | None" = None
     """For the first save after a deliberate rewind, the later saves of its run that its job could see."""
+    is_rewind: bool = False
+    """Whether it stands for a call to `rewind`. It then has the mark and the step of its parent."""
     line: "list[Save]" = field(init=False)
     """Its ancestors, oldest first, and itself."""
 
@@ -21,7 +23,7 @@ class Save:
         self.line = [*(self.parent.line if self.parent else []), self]
 
     def __repr__(self):
-        return f"step {self.step} (save {self.mark})"
+        return f"{'a rewind to ' * self.is_rewind}step {self.step} (save {self.mark})"
 
     def rewinds_unknown_to(self, other):
         return [save for save in self.line if save.abandons is not None and save not in other.line]
@@ -42,6 +44,10 @@ class Promises:
 
     def __init__(self):
         self.saves = {}
+        self.rewind_under_way = None
+        self._rewinds = {}
+        """By the writer in their record."""
+        self._reports = []
         self._ever_held = set()
         self._acknowledged = {}
         """By the places that together must keep them: a directory with its spare, or the mirror."""
@@ -52,13 +58,35 @@ class Promises:
         return self.saves[mark]
 
     def held_in(self, *places):
-        """Return the saves that could be resumed from these places now."""
-        return [
-            self.saves[manifest["metrics"]["mark"]]
-            for place in places
-            for _, manifest, has_its_files in place.checkpoints()
-            if has_its_files and manifest["complete"]
+        """Return the saves that could be resumed from these places now, and the rewinds to them."""
+        manifests = [
+            manifest for place in places for _, manifest, has_its_files in place.checkpoints() if has_its_files
         ]
+        saves = [self.saves[manifest["metrics"]["mark"]] for manifest in manifests if manifest["complete"]]
+        records = sorted(
+            (each for each in manifests if "rewind" in each["requires"]), key=lambda each: each["sequence"]
+        )
+        rewinds = [self._rewinds.setdefault(record["writer"], self.rewind_under_way) for record in records]
+        return saves + [rewind for rewind in rewinds if rewind.parent in saves]
+
+    def as_reached(self, save, held):
+        """Return the last rewind to this save among `held` or, if there is none, the save."""
+        return next((other for other in reversed(held) if other.is_rewind and other.parent is save), save)
+
+    def acknowledge_report(self, save, place):
+        self._reports.append((save, place))
+
+    def reported_to(self, place):
+        return {save for save, where in self._reports if where is place}
+
+    def check_scores(self, checkpoints, owed):
+        """A save's score is its mark. `owed` are the saves whose reports were acknowledged before the listing."""
+        for checkpoint in checkpoints:
+            save, score = self.saves[checkpoint.metrics["mark"]], checkpoint.metrics.get("score")
+            if score not in (None, save.mark):
+                simulation.current.fail("wrong score", f"{save} has the score of save {score}")
+            elif score is None and save in owed:
+                simulation.current.fail("score lost", f"{save} has none")
 
     def acknowledge(self, save, places):
         self._acknowledged.setdefault(places, []).append(save)

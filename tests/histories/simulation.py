@@ -5,7 +5,9 @@ puts torchkeep's own threads, locks and clocks under the same control. It cannot
 does nothing else.
 """
 
+import contextlib
 import datetime
+import functools
 import importlib
 import math
 import pkgutil
@@ -266,6 +268,13 @@ def _show_warning(message, category, *_):
         current.process.warnings.append(str(message))
 
 
+def _unlock_cached_properties(kind):
+    """Before Python 3.12 each has one real lock for all instances, which two imitated processes would share."""
+    for attribute in vars(kind).values():
+        if isinstance(attribute, functools.cached_property):
+            attribute.lock = contextlib.nullcontext()
+
+
 def install():
     for package in _PACKAGES:
         for module in pkgutil.iter_modules(importlib.import_module(f"torchkeep.{package}").__path__):
@@ -287,6 +296,8 @@ def install():
                     setattr(module, name, Lock())
                 elif id(value) in stand_ins:
                     setattr(module, name, stand_ins[id(value)])
+                elif isinstance(value, type):
+                    _unlock_cached_properties(value)
     # Sets of checkpoints would otherwise be in the order of their addresses in memory.
     StoredCheckpoint.__hash__ = lambda checkpoint: zlib.crc32(checkpoint.folder.encode())
     warnings.simplefilter("always", torchkeep.TorchkeepWarning)
