@@ -19,5 +19,7 @@ def test_the_oldest_supported_transformers():
     assert list(FOLDER.glob(f"transformers-{OLDEST_TRANSFORMERS}.0.dist-info"))
     path = os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent, "-k", CHOSEN]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-5000:]
+    # The newest huggingface_hub has a plugin for pytest, which the older one in the folder lacks.
+    environment = os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-2000:]
