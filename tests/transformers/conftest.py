@@ -11,7 +11,7 @@ def _own_environment():
     from accelerate.state import AcceleratorState, GradientState
 
     gc.freeze()  # each train() collects garbage, which takes longer than the training if it has to walk all imports
-    with mock.patch.dict(os.environ, HF_HUB_DISABLE_TELEMETRY="1"):
+    with mock.patch.dict(os.environ):
         yield
     gc.unfreeze()
     AcceleratorState._reset_state(reset_partial_state=True)  # noqa: SLF001
