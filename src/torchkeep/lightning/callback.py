@@ -19,8 +19,9 @@ from torchkeep.checkpoint.opening import newest_at, open_checkpoint
 from torchkeep.errors import DamagedError, UnsupportedError, UsageError
 from torchkeep.lightning import ckpt_dict, stock_callbacks
 from torchkeep.lightning.fit_call import FitCall, ResumeSource
-from torchkeep.lightning.lightning_private import intercept_last, replaced
+from torchkeep.lightning.lightning_private import intercept_last
 from torchkeep.lightning.packages import INSTALLED, Checkpoint, is_lightnings
+from torchkeep.patching import replaced
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.training.policy import FrameworkLoop
@@ -232,10 +233,10 @@ for _package in INSTALLED:
 def _check_trainer(trainer: Any) -> None:
     classes = {base.__name__ for base in type(trainer.strategy).__mro__}
     is_known = bool(classes & {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"})
-    if not is_known or any("DeepSpeed" in name or "XLA" in name for name in classes):
+    if not is_known or any("XLA" in name for name in classes):
         raise UnsupportedError(
             f"KeepCheckpoint cannot save what {type(trainer.strategy).__name__} holds. Use DDP or, to shard the model, "
-            "ModelParallelStrategy with fully_shard; or stay with ModelCheckpoint."
+            "DeepSpeed or ModelParallelStrategy with fully_shard; or stay with ModelCheckpoint."
         )
     if len([callback for callback in trainer.callbacks if isinstance(callback, KeepCheckpoint)]) > 1:
         raise UsageError("A Trainer takes one KeepCheckpoint. Give that one all the rules, as in keep=[Last(1), ...].")
@@ -249,12 +250,12 @@ def _with_hparams(rule: Rule) -> Rule:
 
 
 def _furthest_ckpt_file(directory: Store) -> str | None:
-    """Of the files that `ModelCheckpoint` left in a directory, the one to resume from."""
+    """Of the files that `ModelCheckpoint` left in a directory, the one to resume from. DeepSpeed's are folders."""
     positions = {}
     for name in directory.names():
-        if name.endswith(".ckpt") and directory.is_file(name):
+        if name.endswith(".ckpt") and (directory.is_file(name) or directory.is_file(f"{name}/latest")):
             tree = open_checkpoint(directory.at(name)).tree
-            if isinstance(tree, dict) and "optimizer_states" in tree:
+            if isinstance(tree, dict) and ("optimizer_states" in tree or {"optimizer", "global_step"} <= tree.keys()):
                 positions[str(directory.location(name))] = tree["global_step"], tree["epoch"]
     return max(positions, key=positions.__getitem__, default=None)
 

@@ -10,11 +10,11 @@ import torch
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, store_of
 from torchkeep.checkpoint.opening import newest_at
 from torchkeep.checkpoint.reading import load_weights, read_entries
-from torchkeep.errors import TorchkeepError, UnsupportedError, UsageError
+from torchkeep.errors import UnsupportedError, UsageError, advice_reworded
 from torchkeep.lightning import lightning_private
-from torchkeep.lightning.lightning_private import replaced
 from torchkeep.lightning.packages import package_of
 from torchkeep.lightning.stock_callbacks import Adapter
+from torchkeep.patching import replaced
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.storage.atomic import written_whole
@@ -52,22 +52,23 @@ _ADVICE = {
     "or give it state_dict and load_state_dict, or list its data with torchkeep.attributes().": (
         "or have the state_dict or on_save_checkpoint that gave it store tensors and plain values instead."
     ),
+    'set it after resume(), or pass without=["scheduler"].': "start a new run from torchkeep.load_weights().",
+    "call resume() with no source": 'pass ckpt_path="last"',
+    "call resume(initial=": "call fit(..., ckpt_path=",
+    "with resume(initial=": "with fit(..., ckpt_path=",
+    "call resume(": "call fit(..., ckpt_path=",
+    "Save after a batch at which the engine takes its step.": (
+        "Make the number of batches in an epoch a multiple of accumulate_grad_batches, as limit_train_batches can."
+    ),
     "Give its Checkpointer one": "Give its KeepCheckpoint one",
 }
 
 
 @contextmanager
 def advice_for_lightning() -> Iterator[None]:
-    """Reword the advice in any error from the block, since `KeepCheckpoint` has no `resume` to pass arguments to."""
-    try:
+    """Reword the advice in errors and warnings, since `KeepCheckpoint` has no `resume` to pass arguments to."""
+    with advice_reworded(_ADVICE):
         yield
-    except TorchkeepError as error:
-        if error.args and isinstance(error.args[0], str):
-            message = error.args[0]
-            for general, for_lightning_user in _ADVICE.items():
-                message = message.replace(general, for_lightning_user)
-            error.args = (message, *error.args[1:])
-        raise
 
 
 def numbered(name: str, index: int) -> str:

@@ -7,7 +7,7 @@ loop is entered as if it had never stopped.
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import wraps
 from importlib import import_module
 from types import ModuleType
@@ -20,21 +20,9 @@ from torchmetrics import Metric
 from torchkeep.errors import warn_inexact
 from torchkeep.lightning.packages import package_of
 from torchkeep.loader.resumable import one_epoch, resumable
+from torchkeep.patching import replaced
+from torchkeep.state import deepspeed_private
 from torchkeep.state.randomness import GlobalGenerators
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute or method, for the length of the block."""
-    own = vars(owner)
-    had_its_own, earlier = name in own, own.get(name)
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        if had_its_own:
-            own[name] = earlier
 
 
 def replace_signal_setup(trainer: Any, instead: Callable[[], None], patches: ExitStack) -> Callable[[], None]:
@@ -210,8 +198,7 @@ class Loops:
             end_batch(fetcher)
             has_validated |= self._epoch.val_loop._has_run
             self._mid_epoch = not self._epoch._num_ready_batches_reached()
-            # Lightning clears gradients when it starts, so a save has to wait for the optimizer's step.
-            if self._mid_epoch and not self._epoch._should_accumulate():
+            if self._mid_epoch and not self._is_accumulating():
                 validated, has_validated = has_validated, False
                 after_batch(validated)
 
@@ -227,6 +214,14 @@ class Loops:
 
         self._patch(self._epoch, "on_advance_end", on_batch_end)
         self._patch(self._fit, "on_advance_end", on_epoch_end)
+
+    def _is_accumulating(self) -> bool:
+        """Lightning clears gradients when it starts, so a save has to wait for the optimizer's step."""
+        model = self._trainer.strategy.model
+        # DeepSpeed counts batches on across the ends of epochs, where Lightning begins again.
+        if deepspeed_private.is_engine(model) and deepspeed_private.is_wrapper(model.optimizer):
+            return deepspeed_private.is_accumulating(model) and not is_finished(self._trainer)
+        return self._epoch._should_accumulate()
 
     @property
     def resumes_mid_epoch(self) -> bool:

@@ -15,8 +15,8 @@ from torch.nn.utils import prune
 
 from torchkeep.errors import warn_inexact
 from torchkeep.lightning import lightning_private as private
-from torchkeep.lightning.lightning_private import replaced
 from torchkeep.lightning.packages import is_lightnings, package_of
+from torchkeep.patching import replaced
 from torchkeep.state.selections import attributes
 
 log = logging.getLogger("torchkeep")
