@@ -6,6 +6,7 @@ loss scale go into the details, under "deepspeed". The masters themselves are th
 
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from torchkeep.state.handlers.optimizer import (
     OptimizerPlanner,
     lost_gradients,
     state_and_details,
+    with_steps_of_groups,
 )
 from torchkeep.state.handlers.protocol import CaptureContext, PlanContext, StateNames
 from torchkeep.state.positional import NamedParameter
@@ -184,10 +186,10 @@ class _OneEngine(OptimizerHandler):
         frozen = {name for each in parameters if not each.requires_grad for name in context.names.of(each)}
         if not self._is_wrapped:
             return OptimizerPlanner(saved, live, groups, path, context, left_out=frozen)
-        saved = Saved(saved.kind, saved.class_name, saved.state, {**saved.details, "gradients": {}, "zeroed": []})
+        saved = replace(saved, details={**saved.details, "gradients": {}, "zeroed": []})
         if not self._masters:
             return OptimizerPlanner(saved, live, groups, path, context, left_out=frozen)
-        return _FlatPlanner(saved, self._engine, groups, path, context, frozen)
+        return _FlatPlanner(with_steps_of_groups(saved), self._engine, groups, path, context, frozen)
 
 
 class _FlatPlanner(OptimizerPlanner):

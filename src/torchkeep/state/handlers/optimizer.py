@@ -6,6 +6,7 @@ A `ZeroRedundancyOptimizer` is stored as the plain optimizer that it spreads ove
 import re
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -94,6 +95,8 @@ class OptimizerHandler(Handler):
         if saved.kind == ObjectHandler.kind:
             ObjectHandler().plan(saved, live, path, context)
         elif _is_same_algorithm(saved, live, path, context):
+            if not saved.class_name.endswith(f":{type(local_optimizer(live)).__qualname__}"):
+                saved = with_steps_of_groups(saved)
             self.planner(saved, live, path, context).run()
         else:
             no_sources = GroupSources(len(saved.state["param_groups"]), [None] * len(live.param_groups))
@@ -227,6 +230,18 @@ def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: P
         return True
     context.plan.report.mismatched[path] = f"saved from {saved_class}, now {live_class}"
     return False
+
+
+def with_steps_of_groups(saved: Saved) -> Saved:
+    """DeepSpeed's `FusedAdam` counts steps only for the last parameter of each group. Give that count to the others."""
+    if "equivalent" not in saved.details or not saved.class_name.endswith(":FusedAdam"):
+        return saved
+    states = dict(saved.state["state"])
+    for group in saved.state["param_groups"]:
+        names = [name for name in group["params"] if states.get(name)]
+        steps = max((states[name]["step"] for name in names), default=0)
+        states |= {name: {**states[name], "step": steps} for name in names}
+    return replace(saved, state={**saved.state, "state": states})
 
 
 def _is_same_adam(saved: Saved, optimizer: Optimizer) -> bool:
