@@ -54,6 +54,7 @@ class LazyTensor:
         """Read and verify the whole tensor, into new memory on the CPU."""
         with raw.untracked():
             tensor = self.empty()
+        raw.prefer_huge_pages(tensor)
         run_reads(self.reads(Box.whole(self.shape), tensor))
         return tensor
 
