@@ -120,6 +120,8 @@ class OptimizerHandler(Handler):
         except positional.DoesNotFit as problem:
             context.plan.report.mismatched[path] = str(problem)
             return
+        if PROGRESS in saved.state:  # as read from one of DeepSpeed's own folders
+            saved.details[PROGRESS] = saved.state.pop(PROGRESS)
         context.plan.matched_by[path] = matched_by
         self.plan(saved, live, path, context)
 
