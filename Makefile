@@ -63,7 +63,8 @@ deepspeed: $(VENV)/.dev
 
 # One test runs others again with this folder first on the path.
 oldest-transformers: $(VENV)/.dev
-	@[ -d $(VENV)/$@ ] || $(PIP) --no-deps --target $(VENV)/$@ transformers==5.3.0 "huggingface_hub<2" "tokenizers<=0.23.0"
+	@[ -d $(VENV)/$@ ] || $(PIP) --no-deps --target $(VENV)/$@ \
+		transformers==5.3.0 "huggingface_hub<2" "kernels<0.11" "tokenizers<=0.23.0" httpcore httpx
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
