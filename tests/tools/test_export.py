@@ -1,6 +1,7 @@
 """A Hugging Face folder that torchkeep writes is the one that transformers would have, and can be served."""
 
 import json
+import sys
 
 import pytest
 import torch
@@ -194,3 +195,12 @@ def test_smollm2_chats_from_its_export_alone(tmp_path, run):
     answer = chat(question, max_new_tokens=10, do_sample=False)[0]["generated_text"][-1]
     assert answer["role"] == "assistant"
     assert "Paris" in answer["content"]
+
+
+def test_without_transformers_the_folder_still_loads(tmp_path, base, monkeypatch):
+    tk.save(tmp_path / "in", build("llama"))
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "transformers", None)
+        with pytest.warns(tk.TorchkeepWarning, match="transformers is not installed"):
+            out = tk.convert(tmp_path / "in", tmp_path / "out", like=base)
+    assert_same_tensors(out, base)

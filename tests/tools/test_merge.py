@@ -1,6 +1,7 @@
 """`--merge` gives the very tensors that PEFT's `merge_and_unload` and `save_pretrained` do."""
 
 import json
+import sys
 import warnings
 from collections import OrderedDict
 
@@ -10,8 +11,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torchkeep as tk
+from benchmarks.groups.memory import watch_peak
 from tests.cli.commands import torchkeep
-from tests.tools.families import assert_same_tensors, build, logits, tensors_in
+from tests.tools.families import TEXT, assert_same_tensors, build, logits, tensors_in
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -182,3 +184,55 @@ def test_what_cannot_be_merged_is_refused(tmp_path):
             outcome = torchkeep("convert", tmp_path / source, tmp_path / "out", "--merge", *words)
         assert (outcome.status, said in outcome.err) == (2, True), outcome
     assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_that_was_trained_on_a_quantised_base_leaves_that_behind(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    build("llama", hidden_size=64, intermediate_size=64).save_pretrained(tmp_path / "base")
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = adapted(load_base(tmp_path / "base", quantization_config=four_bits), **ATTENTION)
+    model.save_pretrained(tmp_path / "adapter")
+    with tk.Checkpointer(tmp_path / "whole", {"model": model}, config=model.peft_config["default"]) as ckpt:
+        ckpt.save(1)
+    assert_same_tensors(tk.convert(tmp_path / "whole", tmp_path / "ours", to="hf"), tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(load_base(tmp_path / "base"), tmp_path / "adapter")
+    loaded.merge_and_unload().save_pretrained(tmp_path / "theirs")
+    assert_merges_as_peft(tmp_path, ["whole"])
+
+
+def test_an_adapter_with_a_name_for_each_expert_is_merged(tmp_path):
+    """That is how PEFT wrote them before transformers 5."""
+    build("mixtral", num_local_experts=3).save_pretrained(tmp_path / "base")
+    peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"]).save_pretrained(tmp_path / "adapter")
+    adapter = {}
+    for name, weight in tensors_in(tmp_path / "base").items():
+        if ".experts." in name:
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            adapter[f"{module}.lora_A.weight"] = torch.randn(2, weight.shape[1])
+            adapter[f"{module}.lora_B.weight"] = torch.randn(weight.shape[0], 2)
+    save_file(adapter, tmp_path / "adapter/adapter_model.safetensors")
+    theirs = peft.PeftModel.from_pretrained(load_base(tmp_path / "base"), tmp_path / "adapter").merge_and_unload()
+    ours = tk.convert(tmp_path / "adapter", tmp_path / "ours", like=tmp_path / "base", merge=True)
+    torch.testing.assert_close(load_base(ours).state_dict(), theirs.state_dict())
+
+
+def test_resized_embeddings_come_back_at_a_resume(tmp_path):
+    model = train_and_merge_with_peft(tmp_path, "llama", ATTENTION, tokens=44)
+    restarted = adapted(load_base(tmp_path / "base", tokens=44), **ATTENTION)
+    with tk.Checkpointer(tmp_path / "subset", {"model": tk.subset(restarted)}) as ckpt:
+        ckpt.resume()
+    assert torch.equal(logits(restarted), logits(model))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from Linux's /proc")
+def test_a_merge_holds_one_layer_at_a_time(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 16}
+    with torch.device("meta"):
+        base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT | sizes)).bfloat16()
+    for parameter in base.to_empty(device="cpu").parameters():
+        nn.init.ones_(parameter)
+    base.save_pretrained(tmp_path / "base")  # 224 MiB, in tensors of up to 4 MiB
+    adapted(base, target_modules="all-linear").save_pretrained(tmp_path / "adapter")
+    rise = watch_peak()
+    tk.convert(tmp_path / "adapter", tmp_path / "out", like=tmp_path / "base", merge=True)
+    assert rise() < 80 << 20

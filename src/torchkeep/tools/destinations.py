@@ -19,7 +19,7 @@ from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed, exporting, pretrained_files, weight_files
-from torchkeep.tools.exporting import Export, ExportOptions
+from torchkeep.tools.export_contents import Export, ExportOptions
 from torchkeep.tools.pretrained_files import Pretrained, is_adapter_config
 from torchkeep.tools.replacing import check_other_files, checked_path, replacing
 from torchkeep.tools.rewriting import rewrite

@@ -1,4 +1,4 @@
-"""All that torchkeep takes from the private parts of transformers. It is tested with transformers 5.27.
+"""All that torchkeep takes from the private parts of transformers. Tested with 4.57, 5.0 and 5.27.
 
 Since version 5, a model's weights may have other names in memory than in the files of `save_pretrained`, and several
 tensors of a file may be one in memory, as the experts of a mixture are. transformers has a list of *transforms* for
@@ -46,9 +46,12 @@ def from_file(model: Any, state: Mapping[str, Any], weights: Mapping[str, Any]) 
     """Translate a file's names as `from_pretrained` does. One for which the model's `state` has no place stays."""
     unchanged = Translation({name: name for name in weights})
     fitting_as_they_are = _count_fitting(state, weights)
-    if not _has_transforms() or fitting_as_they_are == len(weights):
+    if fitting_as_they_are == len(weights):
         return unchanged
-    translation = _apply_transforms(model, state, weights)
+    if _has_transforms():
+        translation = _apply_transforms(model, state, weights)
+    else:
+        translation = _rename_by_patterns(weights, _patterns_of_version_4(model))
     # Weights that have the model's names already must not be transformed, and a few misfits do not show otherwise.
     if _count_fitting(state, translation.apply(weights)) > fitting_as_they_are:
         return translation
@@ -86,7 +89,8 @@ def _apply_transforms(model: Any, state: Mapping[str, Any], weights: Mapping[str
 def to_file(model: Any, weights: Mapping[str, Any]) -> Translation:
     """Translate the model's names as `save_pretrained` does."""
     if not _has_transforms():
-        return Translation({name: name for name in weights})
+        patterns = _patterns_of_version_4(model).items()
+        return _rename_by_patterns(weights, {new: re.sub(r"^\^|\(.*\)", "", old) for old, new in patterns})
     loading = importlib.import_module("transformers.core_model_loading")
     revert = partial(loading.revert_weight_conversion, model)
     transforms = _transforms_of(model, add_legacy=False)[::-1]
@@ -164,6 +168,21 @@ def _has_transforms() -> bool:
     return importlib.util.find_spec("transformers.core_model_loading") is not None
 
 
+def _patterns_of_version_4(model: Any) -> Mapping[str, str]:
+    """Before version 5, only multimodal models had other names in their files, as a replacement for each pattern."""
+    return getattr(model, "_checkpoint_conversion_mapping", None) or {}
+
+
+def _rename_by_patterns(names: Collection[str], patterns: Mapping[str, str]) -> Translation:
+    renamed = {}
+    for name in names:
+        matching = [pattern for pattern in patterns if re.search(pattern, name)]
+        renamed[name] = re.sub(matching[0], patterns[matching[0]], name) if matching else name
+    translation = Translation(renamed)
+    _undo_collisions(translation)
+    return translation
+
+
 def _transforms_of(model: Any, *, add_legacy: bool) -> list[Any]:
     mappings = importlib.import_module("transformers.conversion_mapping")
     return mappings.get_model_conversion_mapping(model, add_legacy=add_legacy)
@@ -180,6 +199,8 @@ def _convert(model: Any, converter: Any, target: str, patterns: Mapping[str, str
     for name, pattern in patterns.items():
         converter.add_tensor(target, name, pattern, tensors.pop(name))
     converted = converter.convert(target, model=model, config=model.config)
+    if isinstance(converted, tuple):  # version 5.0 returns its errors too
+        converted = converted[0]
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
