@@ -22,6 +22,7 @@ EXIT_PROBLEM_FOUND = 1
 EXIT_COULD_NOT_RUN = 2
 
 _PIPE_WIDTH = 10_000
+_GAP = "  "
 _MAX_NAMES_SUGGESTED = 20
 _SECONDS_IN = {"d": 86400, "h": 3600, "min": 60}
 
@@ -101,20 +102,36 @@ def print_error(message: str) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table with no borders. A heading that ends in ">" aligns its column to the right."""
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        if heading.endswith(">"):
-            table.add_column(text(heading.removesuffix(">")), justify="right", overflow="fold")
-        else:
-            table.add_column(text(heading), justify="left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(text, row))
-    # It is printed line by line, to strip the spaces with which rich pads the last column.
+    to_right = [heading.endswith(">") for heading in headings]
+    titles = [text(heading.removesuffix(">"), "bold") for heading in headings]
+    cells = [list(map(text, row)) for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(titles, *cells, strict=True)]
     console = _console()
+    if sum(widths) + len(_GAP) * (len(widths) - 1) <= console.width:
+        # rich takes a millisecond or two for each row, so it is asked only for a table that has to be folded.
+        lines = [_padded(row, widths, to_right) for row in (titles, *cells)]
+        console.print(Text("\n").join(lines), soft_wrap=True)
+        return
+    table = Table(box=None, pad_edge=False)
+    for title, is_right in zip(titles, to_right, strict=True):
+        table.add_column(title, justify="right" if is_right else "left", overflow="fold")
+    for row in cells:
+        table.add_row(*row)
+    # It is printed line by line, to strip the spaces with which rich pads the last column.
     for segments in console.render_lines(table, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         console.print(line, soft_wrap=True)
+
+
+def _padded(row: Sequence[Text], widths: Sequence[int], to_right: Sequence[bool]) -> Text:
+    line = Text()
+    for cell, cell_width, is_right in zip(row, widths, to_right, strict=True):
+        padding = " " * (cell_width - cell.cell_len)
+        for part in (padding, cell, _GAP) if is_right else (cell, padding, _GAP):
+            line.append(part)
+    line.rstrip()
+    return line
 
 
 def print_json(value: Any) -> None:
