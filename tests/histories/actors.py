@@ -287,6 +287,7 @@ class Reader(Actor):
             if got == []:
                 self.world.fail("empty success", f"{look.__name__} came back with nothing")
             elif got and not self.history.has_several_runs():
+                held += self.promises.held_in(place)
                 self._check_has_newest([self.promises.as_reached(save, held) for save in got], owed, look.__name__)
 
     def _check_has_newest(self, got, owed, call):
