@@ -218,7 +218,7 @@ def test_a_checkpoint_with_a_damaged_report_stays_and_the_file_is_named(run, tmp
         tk.sync(run, tmp_path / "copy")
 
 
-def test_reports_that_cannot_be_listed_stop_pruning_and_not_training(run, monkeypatch):
+def test_reports_that_cannot_be_listed_stop_pruning_and_not_training(run, monkeypatch, caplog):
     save_steps(run, [1, 2])
     report_all(run, {1: 0.9, 2: 0.1})
     sizes = LocalStore.sizes
@@ -232,6 +232,7 @@ def test_reports_that_cannot_be_listed_stop_pruning_and_not_training(run, monkey
         patch.setattr(LocalStore, "sizes", refusing)
         save_steps(run, [3], keep=[tk.Best("acc", mode="max", pending=1)])
     assert steps_in(run) == [1, 2, 3]
+    assert "Cannot list the reports. A checkpoint is not pruned" in caplog.text
 
 
 def test_other_peoples_files_among_the_reports_are_passed_over(run, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import uuid
 
 import pytest
 import torch
@@ -122,11 +123,12 @@ def test_it_wins_over_a_machine_that_went_on_from_an_abandoned_step(cluster):
     assert cluster.job("b")[0] == 21
 
 
-def test_rewinding_a_copy_leaves_the_originals_mirror_alone(cluster):
+def test_rewinding_a_copy_leaves_the_originals_mirror_alone(cluster, caplog):
     cluster.job("a", [10, 20])
     shutil.copytree(cluster.root / "a", cluster.root / "copy")
     tk.rewind(cluster.root / "copy", 10)
     assert (steps_in(cluster.root / "copy"), steps_in(cluster.mirror)) == ([10], [10, 20])
+    assert "is left alone" in caplog.text
 
 
 def test_steps_in_the_spare_count(run, tmp_path):
@@ -233,3 +235,11 @@ def test_a_job_that_has_only_resumed_is_stopped_at_its_first_save(run):
         assert ckpt.resume().step == 10
         ckpt.save(11)
     assert steps_in(run, abandoned=True) == [11, 20]
+
+
+@pytest.mark.slow
+def test_a_mirror_on_s3_is_rewound_with_the_same_options(run, tmp_path, s3):
+    options = {"mirror": s3.url(uuid.uuid4().hex), "storage_options": s3.options}
+    save_steps(run, [10, 20], **options)
+    tk.rewind(run, 10, storage_options=s3.options)
+    assert save_steps(tmp_path / "new machine", [], **options) == 10

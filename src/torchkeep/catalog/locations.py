@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 
-from torchkeep.catalog import commit, lineage, metrics_log, pruning, retention, rewind_records
+from torchkeep.catalog import commit, lineage, metrics_log, pruning, report_upkeep, retention, rewind_records
 from torchkeep.catalog.copying import copy_into_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
-from torchkeep.catalog.reports import Reports, add_report, copy_reports, list_reports
+from torchkeep.catalog.reports import Reports, copy_reports, list_reports
 from torchkeep.catalog.retention import Rule
 from torchkeep.catalog.writer_lock import WriterLock
 from torchkeep.errors import (
@@ -23,7 +23,6 @@ from torchkeep.errors import (
 )
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.names import listed
 from torchkeep.storage.locate import place_of
 from torchkeep.storage.store import Store
 
@@ -61,7 +60,7 @@ class RunLocations:
         self.locks = {store: WriterLock(store) for store in self.writable}
         self._listings = {store: Listing() for store in self.all}
         self._latest_reports = Reports()
-        self._has_pruned_unscored = False
+        self._score_notices = report_upkeep.ScoreNotices(rules)
         self._has_seen_another_job = False
         self._old_leftovers: dict[Store, set[str]] = {}
         self._sweepers = {store: commit.LeftoverSweeper(store) for store in self.writable}
@@ -232,12 +231,8 @@ class RunLocations:
         except TorchkeepError as error:  # nothing depends on the log, and another process may be copying it too
             log.info("The mirror's log of metrics is not copied: %s", error)
 
-    def best_checkpoints(self, end: Manifest | None) -> list[StoredCheckpoint]:
-        """Of the sound checkpoints that `end` descends from, those that a new best has to beat."""
-        return self._best_in(self.listing, end)
-
     def scores_to_beat(self, end: Manifest | None) -> list[Manifest]:
-        """The manifests of `best_checkpoints`, with their reports."""
+        """Of the sound checkpoints that `end` descends from, those that a new best has to beat, with their reports."""
         listing = self.listing
         return [listing.reports.added_to(checkpoint.manifest) for checkpoint in self._best_in(listing, end)]
 
@@ -265,7 +260,7 @@ class RunLocations:
     def commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         """Commit a folder from `adding`, unless another job has committed meanwhile."""
         self.refuse_other_jobs(manifest, must_list=store)
-        self._carry_reports_over(store, manifest)
+        report_upkeep.carry_over(store, manifest, self.listing)
         commit.commit(store, folder, manifest)
         checkpoint = self._listings[store].committed[folder] = StoredCheckpoint(store, folder, manifest)
         self._listings[store].leftovers.discard(folder)
@@ -316,7 +311,7 @@ class RunLocations:
         decisions = pruning.plan(line, self.rules, listing.reports, protected=[*resumable[-1:], *protected])
         if resumable:
             rewind_records.delete_spent(self.directory, self._listings[self.directory], resumable[-1])
-        self._log_first_unscored(decisions, listing.reports)
+        self._score_notices.note_pruning(decisions, listing)
 
         warnings = []
         for decision, error in pruning.carry_out(decisions, self._listings, self._durable):
@@ -331,42 +326,11 @@ class RunLocations:
                 warnings.append(message)
         return warnings
 
-    def _carry_reports_over(self, store: Store, manifest: Manifest) -> None:
-        """A save that replaces a checkpoint with the same tensors keeps its reports, as it keeps its other metrics."""
-        listing = self.listing
-        if not listing.reports.files:
-            return
-        replaced = [each.manifest for each in listing.line_to(manifest) if each.manifest.step == manifest.step]
-        if not replaced or _tensor_hashes(replaced[-1]) != _tensor_hashes(manifest):
-            return
-        given_anew = {name for name, value in manifest.metrics.items() if replaced[-1].metrics.get(name) != value}
-        reported = listing.reports.metrics_for(replaced[-1])
-        kept = {name: value for name, value in reported.items() if name not in given_anew}
-        if kept:
-            add_report(store, manifest, kept, listing.reports)
-
-    def _log_first_unscored(self, decisions: Sequence[pruning.Decision], reports: Reports) -> None:
-        """Say once that `pending` was not enough. The rule allows that, so it is logged and never raised."""
-        awaited = [rule.metric for rule in retention.best_rules(self.rules) if rule.pending]
-        if self._has_pruned_unscored or not awaited:
-            return
-        steps_kept = {decision.checkpoint.manifest.step for decision in decisions if decision.action != "delete"}
-        for checkpoint in (decision.checkpoint for decision in decisions):
-            step, metrics = checkpoint.manifest.step, reports.added_to(checkpoint.manifest).metrics
-            lacking = [metric for metric in awaited if metric not in metrics]
-            if lacking and step not in steps_kept:
-                self._has_pruned_unscored = True
-                log.warning(
-                    "%s is pruned before it has a score for %s (it has %s). If that is not meant, check the spelling, "
-                    "raise pending= or evaluate faster.",
-                    *(checkpoint.path, listed(map(repr, lacking)), listed(map(repr, metrics)) or "no metrics"),
-                )
-                return
-
     def _verify_inherited_best(self, newest: Manifest) -> None:
         """A best checkpoint from before this process may have rotted, and must not push out a good one."""
         while True:
-            inherited = [each for each in self.best_checkpoints(newest) if each.manifest.writer != newest.writer]
+            best = self._best_in(self.listing, newest)
+            inherited = [each for each in best if each.manifest.writer != newest.writer]
             checkpoint = next((each for each in inherited if each not in self._verified), None)
             if checkpoint is None:
                 return
@@ -397,11 +361,6 @@ class RunLocations:
         if not self.damaged:  # spelling out the paths of a long run is slow
             return checkpoints
         return [checkpoint for checkpoint in checkpoints if str(checkpoint.path) not in self.damaged]
-
-
-def _tensor_hashes(manifest: Manifest) -> dict[str, str]:
-    """For each entry that has tensors, the hash that covers them. The generators play no part in a score."""
-    return {name: entry.hash for name, entry in manifest.entries.items() if len(entry.files) > 1 and name != "rng"}
 
 
 def _are_different_runs(one: Listing, other: Listing) -> bool:

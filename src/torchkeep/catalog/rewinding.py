@@ -1,5 +1,6 @@
 """`rewind`: making an earlier or an abandoned checkpoint the one that a run goes on from."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,8 @@ from torchkeep.manifest.manifest import REWIND, Manifest
 from torchkeep.names import listed
 from torchkeep.storage.locate import PathLike, place_of, store_at
 from torchkeep.storage.store import Store
+
+log = logging.getLogger("torchkeep")
 
 
 def rewind(
@@ -86,9 +89,19 @@ def _other_places(run: Store, listing: Listing, options: Mapping[str, Any] | Non
     They count only for the very directory that was saved to. Rewinding a copy must not touch the original's mirror.
     """
     by_time = sorted(listing.manifests, key=lambda manifest: (manifest.sequence, manifest.created))
-    if not by_time or by_time[-1].places.get("directory") != place_of(run):
+    if not by_time:
         return {}
     last = by_time[-1]
+    if last.places.get("directory") != place_of(run):
+        mirror = last.places.get("mirror")
+        if mirror not in (None, str(run.location())):
+            log.warning(
+                "The run was last saved in another directory than %s, so its mirror, %r, is left alone. A job that "
+                "resumes here with that mirror passes the rewind on.",
+                run.location(),
+                mirror,
+            )
+        return {}
     others: dict[str, tuple[Store, Listing]] = {}
     for role in ("spare", "mirror"):
         if role in last.places:

@@ -201,7 +201,10 @@ class BackgroundWriter:
 
     def _flush_metrics(self) -> bool:
         """A job that another has kept out leaves that one's log alone."""
-        if self._locations.locks[self._locations.directory].is_refused:
+        lock = self._locations.locks[self._locations.directory]
+        if lock.is_refused:
+            lock.take_if_free()  # that may have been the job before this one, on its way out
+        if lock.is_refused:
             self.metrics_log.discard()
         return self.metrics_log.flush()
 
