@@ -43,6 +43,8 @@ class _Preference(NamedTuple):
     """An average beside weights with a usual name is a second copy, however well its names fit."""
     names_in_common: int
     is_usual: bool
+    is_usual_throughout: bool
+    """A file's own "model" comes before one that lies in another entry, as Lightning's "trainer.state_dict" does."""
     shapes_in_common: int
     is_not_averaged: bool
     compactness: int
@@ -272,6 +274,7 @@ def _preference(weights: Weights, fitting: Fitting, file_has_usual: bool) -> _Pr
         is_no_second_copy=not (file_has_usual and weights.is_averaged),
         names_in_common=overlap.names,
         is_usual=weights.is_usual,
+        is_usual_throughout=all(map(finding.is_usual_name, weights.path.split("."))),
         shapes_in_common=overlap.shapes,
         is_not_averaged=not weights.is_averaged,
         compactness=compactness,
