@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import UsageError, warn
 from torchkeep.names import listed
+from torchkeep.state.deepspeed_private import whole_shape
 from torchkeep.tensors import shards
 
 
@@ -29,7 +31,7 @@ class ParameterCount(NamedTuple):
 def count_parameters(model: nn.Module) -> ParameterCount:
     """Count the numbers in a model's parameters: the `total`, and those that are `trainable`.
 
-    A tied parameter counts once, and a DTensor whole. Buffers do not count.
+    A tied parameter counts once, and a sharded one whole. Buffers do not count.
 
     Example:
         >>> print(tk.count_parameters(nn.Linear(3, 2)))
@@ -39,8 +41,8 @@ def count_parameters(model: nn.Module) -> ParameterCount:
     lazy = [name for name, parameter in model.named_parameters() if is_lazy(parameter)]
     if lazy:
         warn(f"The count leaves out {listed(lazy)}, which have no shape yet. Run a batch through the model first.")
-    sized = [parameter for parameter in model.parameters() if not is_lazy(parameter)]
-    return ParameterCount(sum(p.numel() for p in sized), sum(p.numel() for p in sized if p.requires_grad))
+    sizes = {parameter: prod(whole_shape(parameter)) for parameter in model.parameters() if not is_lazy(parameter)}
+    return ParameterCount(sum(sizes.values()), sum(size for p, size in sizes.items() if p.requires_grad))
 
 
 def prepare_model(
