@@ -5,7 +5,6 @@ Imports are not timed. `convert` syncs what it writes, so DeepSpeed's script is 
 
 import contextlib
 import io
-import os
 import sys
 import warnings
 from functools import partial
@@ -55,8 +54,7 @@ def measure_conversion(size, label, source, directory):
     if label == OURS:
         write = partial(convert, source, path)
     else:
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        sys.path.append(str(starting.FOLDER))
+        starting.import_deepspeed()
         from deepspeed.utils.zero_to_fp32 import convert_zero_checkpoint_to_state_dict
 
         write = partial(convert_zero_checkpoint_to_state_dict, source, directory)

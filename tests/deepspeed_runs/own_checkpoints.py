@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import torchkeep as tk
 from tests.deepspeed_runs.starting import engine_config
 
 STEPS = 2
@@ -86,6 +87,8 @@ def write_all(root):
     os.environ["HF_HUB_OFFLINE"] = "1"
     for case in CASES:
         _write_with_engine(root, case)
+    for stage in (2, 3):
+        _continue_with_torchkeep(root, stage)
     _write_with_lightning(root)
     _write_with_accelerate(root)
     for case in ("trainer-2", "trainer-3", "trainer-lora"):
@@ -127,9 +130,29 @@ def _write_with_engine(root, case):
     if stage and dist.get_rank() == 0 and case != "1-fp32-gradients":  # That optimizer's files are refused by it.
         zero_to_fp32.convert_zero_checkpoint_to_state_dict(root / case, root / f"{case}.zero_to_fp32")
     if case == "2-fp32":
-        engine.backward(engine(_tokens()))
-        engine.step()
+        _take_the_next_step(engine)
         engine.save_checkpoint(root, tag="2-fp32-later", save_latest=False)
+    engine.destroy()
+
+
+def _take_the_next_step(engine):
+    torch.manual_seed(10 + dist.get_rank())
+    engine.backward(engine(_tokens()))
+    engine.step()
+
+
+def _continue_with_torchkeep(root, stage):
+    import deepspeed
+
+    model = Network()
+    config = engine_config(stage) | {"gradient_clipping": 0}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adam_for(model), lr_scheduler=schedule_for, config=config)
+    state = {"model": engine, "optimizer": engine.optimizer, "scheduler": engine.lr_scheduler}
+    with tk.Checkpointer(root / f"continued-{stage}", state) as checkpointer:
+        checkpointer.resume(initial=root / "2-fp32")
+        _take_the_next_step(engine)
+    _note(root, f"continued-{stage}", engine)
+    assert engine.global_steps == STEPS + 1
     engine.destroy()
 
 

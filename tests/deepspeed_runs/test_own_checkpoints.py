@@ -16,8 +16,6 @@ from tests.deepspeed_runs.starting import needs_deepspeed, with_deepspeed
 from tests.foreign.damage import refusals
 from tests.ranks import on_ranks
 from tests.sameness import assert_same, by_key
-from torchkeep.checkpoint.opening import open_checkpoint
-from torchkeep.state.restore import plain_values
 
 pytestmark = [needs_deepspeed, pytest.mark.slow]
 SPECIAL = ("0-lookalikes", "3-without-frozen", "3-unoptimized")
@@ -109,6 +107,22 @@ def test_a_plain_run_continues_from_it(saved, case, run):
     assert [group["weight_decay"] for group in optimizer.param_groups] == [0.1, 0.0]
     assert optimizer.param_groups[1]["lr"] == scheduler.get_last_lr()[1] == pytest.approx(1e-4 * 0.9**STEPS)
     assert_continues(model, optimizer, held(saved, case))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_live_engine_takes_the_step_that_deepspeeds_own_run_took_next(saved, stage):
+    assert_weights(held(saved, f"continued-{stage}")["weights"], tk.read(saved / "2-fp32-later")["module"])
+
+
+def test_a_resume_follows_latest_and_falls_back_if_that_tag_is_damaged(saved, tmp_path):
+    folder = copy_of(saved, "2-fp32", tmp_path)
+    later = shutil.copytree(saved / "2-fp32-later", folder / f"global_step{STEPS + 1}")
+    assert resumed(tmp_path / "first", {"model": Network()}, folder) == STEPS
+    (folder / "latest").write_text(later.name)
+    assert resumed(tmp_path / "second", {"model": Network()}, folder) == STEPS + 1
+    (later / "zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
+    with pytest.warns(tk.TorchkeepWarning, match="is missing.*instead"):
+        assert resumed(tmp_path / "third", {"model": Network()}, folder) == STEPS
 
 
 def load_into_shards(sources):
@@ -217,6 +231,7 @@ def test_a_flipped_bit_in_a_master_is_noticed_before_the_model_changes(saved, tm
     ],
 )
 def test_one_ranks_file_can_be_looked_at_and_gives_no_weights(saved, file, tmp_path, run):
+    assert "ds_version" in tk.read(saved / file)
     assert torchkeep("inspect", saved / file).status == torchkeep("verify", saved / file).status == 0
     renamed = shutil.copy(saved / file, tmp_path / "model.pt")
     refused = pytest.raises(tk.UnsupportedError, match=r"one rank's .* Give the folder")
@@ -242,7 +257,7 @@ def test_a_part_of_a_model_parallel_model_gives_no_weights(saved, change, tmp_pa
 
 
 @pytest.mark.parametrize("case", ["trainer-2", "trainer-3"])
-def test_a_trainers_folder(saved, case, run):
+def test_a_trainers_folder(saved, case, tmp_path):
     folder, model = saved / case / f"checkpoint-{STEPS}", own_checkpoints.language_model()
     read, expected = tk.read(folder), held(saved, case)
     assert {"model", "optimizer", "scheduler", "trainer_state"} <= read.keys()
@@ -252,8 +267,15 @@ def test_a_trainers_folder(saved, case, run):
     ]
     others = [value for value in model.parameters() if all(value is not matrix for matrix in matrices)]
     optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others}])
-    assert resumed(run, {"model": model, "optimizer": optimizer}, saved / case) == STEPS
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    for number, source in enumerate([saved / case, folder]):
+        scheduler.last_epoch = 0
+        assert resumed(tmp_path / str(number), state, source) == scheduler.last_epoch == STEPS
     assert_continues(model, optimizer, expected)
+
+    exported = type(model).from_pretrained(tk.convert(folder, tmp_path / "export", to="hf"))
+    assert_weights(exported.state_dict(), expected["weights"])
 
 
 def test_a_trainers_adapter_keeps_pefts_names(saved):
@@ -276,6 +298,11 @@ def test_accelerates_folder_has_each_model(saved, run):
     tk.load_weights(model, saved / "accelerate")
     assert_same(model.inner.weight.data, read["module"]["inner.weight"])
 
+    model = Network()
+    state = {"model": model, "optimizer": adam_for(model)}
+    assert resumed(run, state, saved / "accelerate") == STEPS
+    assert_continues(model, state["optimizer"], held(saved, "accelerate-first"))
+
 
 def test_lightnings_folder(saved, run):
     model = torch.nn.ModuleDict({"network": Network()})
@@ -292,7 +319,7 @@ def test_corruption_raises_only_our_errors(saved, case, tmp_path):
     folder = copy_of(saved, case, tmp_path)
     for file in (folder / TAG).glob("*rank_0*"):
         # The older container has no CRC, so the changes reach the code that joins the ranks.
-        sound = plain_values(open_checkpoint(file).tree_as_stored, "")
+        sound = tk.read(file)
         torch.save(sound, file, _use_new_zipfile_serialization=False)
         data = file.read_bytes()
         assert refusals(file, folder, rounds=20) > 2

@@ -13,6 +13,7 @@ from safetensors.torch import save
 import torchkeep as tk
 from tests.cli.commands import torchkeep
 from tests.foreign.damage import refusals
+from tests.foreign.test_downloads import site  # noqa: F401
 from tests.foreign.test_folders import OTHER, WEIGHTS, put, same, sharded
 from tests.runs import save_once, train, training
 from torchkeep.foreign import archive_store
@@ -97,6 +98,15 @@ def test_stable_baselines(tmp_path):
     same(policy.optimizer.state_dict()["state"], agent.policy.optimizer.state_dict()["state"])
 
 
+def test_an_archive_is_downloaded_and_one_that_is_cut_short_is_not_kept(site, tmp_path):  # noqa: F811
+    whole = packed(put(tmp_path / "model", {"model.pt": WEIGHTS})).read_bytes()
+    site.body = whole[:-30]
+    with pytest.raises(tk.DamagedError, match="cut short"):
+        tk.read(site.url)
+    site.body = whole
+    same(tk.read(site.url), WEIGHTS)
+
+
 def test_nemo(tmp_path):
     same(tk.read(as_nemo(put(tmp_path / "one", {"model_weights.ckpt": WEIGHTS, "0a1b_means.pt": OTHER}))), WEIGHTS)
     dcp.save(WEIGHTS, checkpoint_id=tmp_path / "distributed/model_weights")
@@ -107,6 +117,16 @@ def test_nemo(tmp_path):
 def test_a_model_parallel_nemo_model_is_refused(tmp_path, folder):
     with pytest.raises(tk.UnsupportedError, match="split over ranks"):
         tk.read(as_nemo(put(tmp_path / "model", {f"{folder}/model_weights.ckpt": WEIGHTS})))
+
+
+def test_damage_is_noticed_by_a_small_view_of_a_large_storage(tmp_path):
+    """ZeRO's parameters are such views, and one CRC covers them all."""
+    storage = torch.zeros(5 << 20, dtype=torch.uint8)
+    storage[-64:] = 7
+    path = put(tmp_path, {"model.pt": {f"w{n}": storage[n : n + 4] for n in range(3)}}) / "model.pt"
+    same(tk.read(path)["w2"], storage[2:6])
+    path.write_bytes(path.read_bytes().replace(b"\7" * 64, bytes(64)))
+    assert len(torchkeep("verify", path, "--json").json["checkpoints"][0]["damage"]) == 3
 
 
 def test_a_zips_crc_is_checked_for_a_format_that_has_none(tmp_path):

@@ -142,7 +142,7 @@ class _TagFolder:
                 f"The optimizer's state in {self._location} is missing, or is not one value for each element of the "
                 "weights, so it is left out."
             )
-        module = _with_masters(states["module"], named.masters, states.get("shared_params") or {})
+        module = _with_masters(states["module"], named.masters, _ties_in(states))
         tree = _without_fragments(states) | {"module": module, "optimizer": named.optimizer}
         loss_scaler = wrapper.get("loss_scaler")
         if isinstance(loss_scaler, Record):
@@ -156,7 +156,7 @@ class _TagFolder:
         for name in placeholders:
             del module[name]
         # The second name of a tied weight stays behind when its first is excluded.
-        lost = [name for name in placeholders if name not in (states.get("shared_params") or {})]
+        lost = [name for name in placeholders if name not in _ties_in(states)]
         if lost:
             warn(
                 f"{self._location} has only placeholders for {listed(lost)}, so they are left out. "
@@ -211,6 +211,11 @@ class _TagFolder:
 
 def _without_fragments(states: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in states.items() if key != "frozen_param_fragments"}
+
+
+def _ties_in(states: Mapping[str, Any]) -> dict[str, str]:
+    """Return the first name for each later name of a tied weight. Some releases saved pairs in place of a dict."""
+    return dict(states.get("shared_params") or ())
 
 
 def _with_masters(
