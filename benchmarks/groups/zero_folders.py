@@ -85,7 +85,9 @@ def run(setup):
         digests[stage].add(digest)
         if len(digests[stage]) > 1:
             raise RuntimeError(f"{OURS} and {THEIRS} wrote different weights at stage {stage}.")
-        return {((stage, "time"), name): time for name, time in times.items()} | {((stage, "extra"), label): extra / MIB}
+        return {((stage, "time"), name): time for name, time in times.items()} | {
+            ((stage, "extra"), label): extra / MIB
+        }
 
     samples = interleave(setup, [partial(contender, stage, label) for stage in STAGES for label in (OURS, THEIRS)])
     largest_mib = setup.size.vocabulary * setup.size.width * 4 / MIB

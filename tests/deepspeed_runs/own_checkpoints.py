@@ -87,8 +87,9 @@ def write_all(root):
     os.environ["HF_HUB_OFFLINE"] = "1"
     for case in CASES:
         _write_with_engine(root, case)
-    for stage in (2, 3):
-        _continue_with_torchkeep(root, stage)
+        if case == "2-fp16":  # Before any engine of stage 3, after which this process rounds differently.
+            for stage in (1, 2):
+                _continue_with_torchkeep(root, stage)
     _write_with_lightning(root)
     _write_with_accelerate(root)
     for case in ("trainer-2", "trainer-3", "trainer-lora"):
@@ -129,9 +130,9 @@ def _write_with_engine(root, case):
         _note(root, case, engine, named_groups)
     if stage and dist.get_rank() == 0 and case != "1-fp32-gradients":  # That optimizer's files are refused by it.
         zero_to_fp32.convert_zero_checkpoint_to_state_dict(root / case, root / f"{case}.zero_to_fp32")
-    if case == "2-fp32":
+    if case == "2-fp16":
         _take_the_next_step(engine)
-        engine.save_checkpoint(root, tag="2-fp32-later", save_latest=False)
+        engine.save_checkpoint(root, tag="later", save_latest=False)
     engine.destroy()
 
 
@@ -145,14 +146,14 @@ def _continue_with_torchkeep(root, stage):
     import deepspeed
 
     model = Network()
-    config = engine_config(stage) | {"gradient_clipping": 0}
+    config = engine_config(stage, "fp16") | {"gradient_clipping": 0}
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam_for(model), lr_scheduler=schedule_for, config=config)
     state = {"model": engine, "optimizer": engine.optimizer, "scheduler": engine.lr_scheduler}
     with tk.Checkpointer(root / f"continued-{stage}", state) as checkpointer:
-        checkpointer.resume(initial=root / "2-fp32")
+        checkpointer.resume(initial=root / "2-fp16")
         _take_the_next_step(engine)
     _note(root, f"continued-{stage}", engine)
-    assert engine.global_steps == STEPS + 1
+    assert (engine.global_steps, engine.optimizer.loss_scale) == (STEPS + 1, 16)
     engine.destroy()
 
 

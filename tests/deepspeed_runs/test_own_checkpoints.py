@@ -109,20 +109,28 @@ def test_a_plain_run_continues_from_it(saved, case, run):
     assert_continues(model, optimizer, held(saved, case))
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [1, 2])
 def test_a_live_engine_takes_the_step_that_deepspeeds_own_run_took_next(saved, stage):
-    assert_weights(held(saved, f"continued-{stage}")["weights"], tk.read(saved / "2-fp32-later")["module"])
+    assert_weights(held(saved, f"continued-{stage}")["weights"], tk.read(saved / "later")["module"])
 
 
 def test_a_resume_follows_latest_and_falls_back_if_that_tag_is_damaged(saved, tmp_path):
-    folder = copy_of(saved, "2-fp32", tmp_path)
-    later = shutil.copytree(saved / "2-fp32-later", folder / f"global_step{STEPS + 1}")
+    folder = copy_of(saved, "2-fp16", tmp_path)
+    later = shutil.copytree(saved / "later", folder / f"global_step{STEPS + 1}")
     assert resumed(tmp_path / "first", {"model": Network()}, folder) == STEPS
     (folder / "latest").write_text(later.name)
     assert resumed(tmp_path / "second", {"model": Network()}, folder) == STEPS + 1
     (later / "zero_pp_rank_1_mp_rank_00_optim_states.pt").unlink()
     with pytest.warns(tk.TorchkeepWarning, match="is missing.*instead"):
         assert resumed(tmp_path / "third", {"model": Network()}, folder) == STEPS
+
+
+def test_a_plain_optimizer_may_hold_the_frozen_parameters_that_deepspeed_left_out(saved, run):
+    model = Network()
+    optimizer = adam_for(model)
+    optimizer.param_groups[0]["params"] += model.frozen.parameters()
+    resumed(run, {"model": model, "optimizer": optimizer}, saved / "3-bf16")
+    assert_continues(model, optimizer, held(saved, "3-bf16"))
 
 
 def load_into_shards(sources):
@@ -199,13 +207,13 @@ def test_without_any_optimizer_file_only_the_earlier_stages_have_weights(saved, 
 
 
 def test_a_file_of_another_save_is_an_error(saved, tmp_path):
-    folder = copy_of(saved, "2-fp32", tmp_path) / TAG
+    folder = copy_of(saved, "2-fp16", tmp_path) / TAG
     name = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
     shutil.copy(folder / name, folder / name.replace("rank_1", "rank_2"))
     with pytest.raises(tk.DamagedError, match=r"also has zero_pp_rank_2"):
         tk.read(folder)
     (folder / name.replace("rank_1", "rank_2")).unlink()
-    shutil.copy(saved / "2-fp32-later" / name, folder)
+    shutil.copy(saved / "later" / name, folder)
     with pytest.raises(tk.DamagedError, match="saved at different steps"):
         tk.read(folder)
 

@@ -2,7 +2,7 @@
 
 It has a file of model states, or at stage 3 one for each rank, and with ZeRO a file of optimizer states for each rank.
 The tree is that of the first file of model states, made whole: "module" has all the weights in fp32, and "optimizer" is
-a `state_dict` with the parameters' names in place of positions.
+a `state_dict` with the parameters' names in place of positions, and the engine's counters under "deepspeed".
 """
 
 import copy
@@ -31,6 +31,9 @@ _OPTIMIZER_STATES = "optim_states.pt"
 _RANK_FILE = re.compile(
     r"(?P<prefix>(bf16_)?zero_pp_rank_)(?P<rank>\d{1,9})(?P<suffix>_?mp_rank_\d+_(model|optim)_states\.pt)"
 )
+_PROGRESS = "deepspeed"
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _NVME_FOLDER = "offloaded_tensors"
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 """Activation checkpointing adds this to a parameter's name, but leaves it out of the `state_dict`."""
@@ -89,7 +92,7 @@ class _TagFolder:
     def _read_stage_0(self, states: dict[str, Any]) -> dict[str, Any]:
         optimizer: Any = states.get("optimizer")
         if not zero_stage_0.has_masters(optimizer):
-            return states
+            return states | {"optimizer": _with_progress(optimizer, states, {})}
         named = zero_stage_0.named_state(optimizer, _distinct_parameters(states))
         if named is not None:
             return self._whole(states, named, optimizer)
@@ -98,7 +101,7 @@ class _TagFolder:
             "The weights are taken in 16 bits, and the optimizer's state has no names."
         )
         if "fp32_groups" in optimizer:  # The optimizer inside has one position for each parameter, as usual.
-            return states | {"optimizer": optimizer["optimizer_state_dict"]}
+            return states | {"optimizer": _with_progress(optimizer["optimizer_state_dict"], states, optimizer)}
         return states | {"optimizer": None}
 
     def _read_stage_1_or_2(self, states: dict[str, Any]) -> dict[str, Any]:
@@ -143,11 +146,8 @@ class _TagFolder:
                 "weights, so it is left out."
             )
         module = _with_masters(states["module"], named.masters, _ties_in(states))
-        tree = _without_fragments(states) | {"module": module, "optimizer": named.optimizer}
-        loss_scaler = wrapper.get("loss_scaler")
-        if isinstance(loss_scaler, Record):
-            tree.setdefault("loss_scaler", loss_scaler.fields)
-        return tree
+        optimizer = _with_progress(named.optimizer, states, wrapper)
+        return _without_fragments(states) | {"module": module, "optimizer": optimizer}
 
     def _drop_placeholders(self, module: dict[str, Any], states: dict[str, Any]) -> None:
         """Take out the parameters that no rank has saved. Those that `exclude_frozen_parameters` removed are gone."""
@@ -211,6 +211,20 @@ class _TagFolder:
 
 def _without_fragments(states: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in states.items() if key != "frozen_param_fragments"}
+
+
+def _with_progress(optimizer: Any, states: Mapping[str, Any], wrapper: Mapping[str, Any]) -> Any:
+    """Add the engine's counters and its loss scale to a `state_dict`, so that a live engine can go on from them."""
+    if optimizer is None:
+        return None
+    progress: dict[str, Any] = _numbers_in(states, _COUNTERS)
+    scaler = wrapper.get("loss_scaler")  # Without ZeRO, its fields are the wrapper's own.
+    progress["loss_scale"] = _numbers_in(scaler.fields if isinstance(scaler, Record) else wrapper, _LOSS_SCALE)
+    return optimizer | {_PROGRESS: progress}
+
+
+def _numbers_in(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: values[key] for key in keys if type(values.get(key)) in (int, float)}
 
 
 def _ties_in(states: Mapping[str, Any]) -> dict[str, str]:

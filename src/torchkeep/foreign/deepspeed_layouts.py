@@ -16,7 +16,7 @@ from torchkeep.storage.store import Store, read_bytes
 _LATEST = "latest"
 _MAX_TAG_BYTES = 255
 _ACCELERATE_TAG = re.compile(r"pytorch_model(_[1-9]\d*)?")
-_TRAINER_KEYS = {"module": "model", "optimizer": "optimizer", "lr_scheduler": "scheduler", "loss_scaler": "loss_scaler"}
+_TRAINER_KEYS = {"module": "model", "optimizer": "optimizer", "lr_scheduler": "scheduler"}
 """The key in a Trainer's folder for each of DeepSpeed's."""
 _PEFT_ADAPTER_SEGMENT = re.compile(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default(?=\.|$)")
 
