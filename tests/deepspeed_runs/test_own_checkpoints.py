@@ -184,6 +184,27 @@ def test_masters_that_could_belong_to_two_weights_are_not_guessed(saved):
     assert 0 in read["optimizer"]["state"]
 
 
+def test_state_that_is_not_one_value_for_each_element_is_left_out_whole(saved, tmp_path):
+    folder = copy_of(saved, "2-fp32", tmp_path)
+    for file in folder.glob("*/*optim_states.pt"):
+        states = tk.read(file)
+        states["optimizer_state_dict"]["base_optimizer_state"]["state"][1]["absmax"] = torch.ones(1)
+        torch.save(states, file)
+    with pytest.warns(tk.TorchkeepWarning, match="not one value for each element"):
+        read = tk.read(folder)
+    assert read["optimizer"] is None
+    assert_weights(read["module"], held(saved, "2-fp32")["weights"])
+
+
+def test_an_optimizer_without_its_settings_is_not_resumed(saved, run):
+    model = Network()
+    with tk.Checkpointer(run, {"model": model, "optimizer": adam_for(model)}) as checkpointer:
+        with pytest.raises(tk.MismatchError, match="betas"):
+            checkpointer.resume(initial=saved / "1-elastic")
+        with pytest.warns(tk.InexactWarning):
+            assert checkpointer.resume(initial=saved / "1-elastic", without=["optimizer"]).step == STEPS
+
+
 @pytest.mark.parametrize("case", ["1-fp32", "2-bf16", "3-bf16"])
 def test_any_missing_file_is_an_error(saved, case, tmp_path):
     folder = copy_of(saved, case, tmp_path)

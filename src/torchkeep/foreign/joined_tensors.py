@@ -48,6 +48,17 @@ class JoinedRanges(LazyTensor):
         self._ranges = ranges
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
+        if into is not None and into.is_contiguous() and box.shape == self.shape:
+            return self._reads_of_all(into.detach().view(-1))
+        return self._reads_of_box(box, into)
+
+    def _reads_of_all(self, elements: torch.Tensor) -> Iterator[Read]:
+        start = 0
+        for flat in self._ranges():
+            yield from flat.reads(Box.whole(flat.shape), elements[start : start + flat.shape[0]])
+            start += flat.shape[0]
+
+    def _reads_of_box(self, box: Box, into: torch.Tensor | None) -> Iterator[Read]:
         start = 0
         for flat in self._ranges():
             offset = 0
