@@ -181,15 +181,9 @@ def model_entry(trainer: Any) -> nn.Module | Subset:
     model: Any = unwrap(trainer.model)
     if not getattr(model, "peft_config", None):
         return trainer.model_wrapped
-    from peft import get_peft_model_state_dict
-
-    names = set(subset(model).names)
-    state = named_state(model)
-    for adapter in model.peft_config:
-        names.update(name for name in state if adapter in name.split("."))  # those that are frozen too
-        # PEFT adds the embeddings if they were resized, and they keep their names.
-        names.update(get_peft_model_state_dict(model, state, adapter).keys() & state.keys())
-    return Subset(trainer.model_wrapped, frozenset(names))
+    # An adapter that is frozen is no part of the base either.
+    in_adapters = [name for name in named_state(model) if not model.peft_config.keys().isdisjoint(name.split("."))]
+    return Subset(trainer.model_wrapped, subset(model).names.union(in_adapters))
 
 
 def other_parameters(trainer: Any) -> dict[str, Any]:
