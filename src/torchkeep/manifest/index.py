@@ -1,14 +1,20 @@
-"""Reads and writes an entry's index, which holds its values and says where each of its tensors lies."""
+"""Reads and writes an entry's index, which holds its values and says where each of its tensors lies.
+
+Each rank describes its own shards, and its own value of a per-rank entry, in an index of its own. The entry's index
+then says only which rank has which box, and holds the hash of each rank's index.
+"""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchkeep.errors import DamagedError, UnsupportedError
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UnsupportedError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.manifest import Entry, JsonLimits, expect
-from torchkeep.storage.store import Store, join, read_bytes
+from torchkeep.storage.store import Location, Store, join, read_bytes
 
 BLOCK = 4 << 20
 """How many bytes of a tensor each hash covers."""
@@ -45,6 +51,32 @@ class TensorRecord(NamedTuple):
     chunks: list[Chunk]
 
 
+class IndexFile(NamedTuple):
+    name: str
+    hash: str
+
+
+class Shard(NamedTuple):
+    """A box of a tensor, and the rank whose index has its chunk."""
+
+    rank: int
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class Split(NamedTuple):
+    """One way in which the ranks have divided a shape. A model has many tensors, but only a few splits."""
+
+    shape: tuple[int, ...]
+    shards: list[Shard]
+
+
+class ShardedRecord(NamedTuple):
+    dtype: str
+    split: int
+    """A position in the index's splits."""
+
+
 @dataclass(frozen=True)
 class Index:
     value: Any
@@ -52,9 +84,18 @@ class Index:
     headers: list[Header]
     tensors: dict[str, TensorRecord]
     block: int = BLOCK
+    ranks: list[IndexFile | None] = field(default_factory=list)
+    """For each rank, its own index if it has one. The fields below are stored only if this is not empty."""
+    per_rank: bool = False
+    """Whether each rank's index holds all of that rank's entry, and this one nothing."""
+    splits: list[Split] = field(default_factory=list)
+    sharded: dict[str, ShardedRecord] = field(default_factory=dict)
+    """The tensors whose chunks are in the ranks' indexes."""
 
     def to_bytes(self, name: str) -> bytes:
         fields = {"block": self.block, "headers": self.headers, "value": self.value, "tensors": self.tensors}
+        if self.ranks:
+            fields |= {"ranks": self.ranks, "per_rank": self.per_rank, "splits": self.splits, "sharded": self.sharded}
         text = json.dumps(fields, separators=(",", ":"), allow_nan=False, check_circular=False)
         data = filenames.signature(name) + text.removeprefix("{").encode()  # the signature opens the object
         if excess := _LIMITS.excess(data):
@@ -62,20 +103,32 @@ class Index:
         return data
 
 
-def read_index(store: Store, folder: str, entry: Entry) -> Index:
-    """Read an entry's index, and check it against the hash in the manifest."""
-    reader = store.open(join(folder, entry.index))
-    if reader.size > _LIMITS.size:
-        raise DamagedError(f"{reader.location} is damaged: it is far too large.")
-    data = read_bytes(reader)
-    if digest(data) != entry.hash:
-        raise DamagedError(f"{reader.location} is damaged: it does not match its hash.")
-    if excess := _LIMITS.excess(data):
-        raise DamagedError(f"{reader.location} is damaged: it has {excess}, which is the limit.")
-    try:
+def read_index(store: Store, folder: str, entry: Entry, of_rank: IndexFile | None = None) -> Index:
+    """Read an entry's index, or one of those that it lists in `ranks`, and check it against its hash."""
+    name, expected_hash = of_rank or (entry.index, entry.hash)
+    with reporting_damage(store.location(join(folder, name))):
+        reader = store.open(join(folder, name))
+        if reader.size > _LIMITS.size:
+            raise DamagedError(f"{reader.location} is damaged: it is far too large.")
+        data = read_bytes(reader)
+        if digest(data) != expected_hash:
+            raise DamagedError(f"{reader.location} is damaged: it does not match its hash.")
+        if excess := _LIMITS.excess(data):
+            raise DamagedError(f"{reader.location} is damaged: it has {excess}, which is the limit.")
         return _parse_index(json.loads(data), entry)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise DamagedError(f"{reader.location} is damaged: it is not a valid index ({error!r:.100}).") from error
+
+
+@contextmanager
+def reporting_damage(index: Location) -> Iterator[None]:
+    """An index that torchkeep did not write fails with one of Python's own errors, which names no file."""
+    try:
+        yield
+    except NotFoundError:
+        raise DamagedError(f"{index} is damaged: it is missing.") from None
+    except TorchkeepError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise DamagedError(f"{index} is damaged: it is not a valid index ({error!r:.100}).") from error
 
 
 def _parse_index(fields: dict[str, Any], entry: Entry) -> Index:
@@ -89,4 +142,20 @@ def _parse_index(fields: dict[str, Any], entry: Entry) -> Index:
     for name, (dtype, shape, rows) in fields["tensors"].items():
         chunks = [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in rows]
         tensors[name] = TensorRecord(dtype, tuple(shape), chunks)
-    return Index(fields["value"], headers, tensors, block)
+    if "ranks" not in fields:
+        return Index(fields["value"], headers, tensors, block)
+
+    ranks = [None if file is None else IndexFile(*file) for file in fields["ranks"]]
+    names = [file.name for file in ranks if file is not None]
+    if not names or len(set(names)) < len(names) or not all(name in entry.files for name in names):
+        raise ValueError("its ranks' indexes are not those in the manifest")
+    splits = [_parse_split(shape, shards, ranks) for shape, shards in fields["splits"]]
+    sharded = {name: ShardedRecord(dtype, expect(split, int)) for name, (dtype, split) in fields["sharded"].items()}
+    return Index(fields["value"], headers, tensors, block, ranks, expect(fields["per_rank"], bool), splits, sharded)
+
+
+def _parse_split(shape: list[int], rows: list[Any], ranks: list[IndexFile | None]) -> Split:
+    shards = [Shard(rank, tuple(offset), tuple(size)) for rank, offset, size in rows]
+    if any(ranks[shard.rank] is None for shard in shards):
+        raise ValueError("a shard belongs to a rank that has no index")
+    return Split(tuple(shape), shards)

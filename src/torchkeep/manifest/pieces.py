@@ -1,11 +1,12 @@
 """Reads a checkpoint's files from end to end and checks every byte, without torch."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchkeep.errors import DamagedError, NotFoundError
 from torchkeep.manifest.hashing import DIGITS, digest
-from torchkeep.manifest.index import Index, read_index
+from torchkeep.manifest.index import Header, Index, read_index, reporting_damage
 from torchkeep.manifest.manifest import Entry
 from torchkeep.storage import pages
 from torchkeep.storage.store import Reader, Store, join
@@ -31,13 +32,17 @@ class _StoredChunk(NamedTuple):
 def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]:
     """Return, for each of an entry's files, the pieces that it is made of, in order."""
     path = store.location(join(folder, entry.index))
-    try:
-        index = read_index(store, folder, entry)
-        files = {entry.index: [Piece(entry.files[entry.index], entry.hash, "it")], **_data_pieces(index, entry)}
-    except NotFoundError:
-        raise DamagedError(f"{path} is damaged: it is missing.") from None
-    except (TypeError, IndexError) as error:
-        raise DamagedError(f"{path} is damaged: it is not a valid index ({error!r:.100}).") from error
+    index = read_index(store, folder, entry)
+    files = {entry.index: [Piece(entry.files[entry.index], entry.hash, "it")]}
+    headers: dict[str, Header] = {}
+    chunks_by_file: dict[str, list[_StoredChunk]] = defaultdict(list)
+    with reporting_damage(path):
+        _add_chunks(index, headers, chunks_by_file)
+        for of_rank in filter(None, index.ranks):
+            files[of_rank.name] = [Piece(entry.files[of_rank.name], of_rank.hash, "it")]
+            _add_chunks(read_index(store, folder, entry, of_rank), headers, chunks_by_file)
+        for name, header in headers.items():
+            files[name] = _data_pieces(header, chunks_by_file.pop(name, []), entry.files[name], index.block)
     sizes = {name: sum(piece.size for piece in pieces) for name, pieces in files.items()}
     if sizes != entry.files or any(piece.size <= 0 for pieces in files.values() for piece in pieces):
         raise DamagedError(f"{path} is damaged: its chunks do not cover its files.")
@@ -71,24 +76,25 @@ def verified(store: Store, path: str, pieces: list[Piece], opened: Reader | None
         start += position
 
 
-def _data_pieces(index: Index, entry: Entry) -> dict[str, list[Piece]]:
-    chunks_by_file: list[list[_StoredChunk]] = [[] for _ in index.headers]
+def _add_chunks(index: Index, headers: dict[str, Header], chunks_by_file: dict[str, list[_StoredChunk]]) -> None:
+    """Add what one index says of the data files. A rank's file may be described by its own and by the entry's."""
+    headers.update((header.file, header) for header in index.headers)
     for name, record in index.tensors.items():
         for chunk in record.chunks:
             if chunk.hashes:
-                chunks_by_file[chunk.file].append(_StoredChunk(chunk.start, chunk.hashes, name))
-    files = {}
-    for header, chunks in zip(index.headers, chunks_by_file, strict=True):
-        chunks.sort()
-        # A data file has no holes, so a chunk ends where the next begins.
-        ends = [chunk.start for chunk in chunks[1:]] + [entry.files[header.file]]
-        pieces = [Piece(header.size, header.hash, "its header")]
-        for (start, hashes, name), end in zip(chunks, ends, strict=False):
-            for first_digit in range(0, len(hashes), DIGITS):
-                pieces.append(Piece(min(index.block, end - start), hashes[first_digit : first_digit + DIGITS], name))
-                start += index.block
-        files[header.file] = pieces
-    return files
+                chunks_by_file[index.headers[chunk.file].file].append(_StoredChunk(chunk.start, chunk.hashes, name))
+
+
+def _data_pieces(header: Header, chunks: list[_StoredChunk], file_size: int, block: int) -> list[Piece]:
+    chunks = sorted(chunks)
+    # A data file has no holes, so a chunk ends where the next begins.
+    ends = [chunk.start for chunk in chunks[1:]] + [file_size]
+    pieces = [Piece(header.size, header.hash, "its header")]
+    for (start, hashes, name), end in zip(chunks, ends, strict=False):
+        for first_digit in range(0, len(hashes), DIGITS):
+            pieces.append(Piece(min(block, end - start), hashes[first_digit : first_digit + DIGITS], name))
+            start += block
+    return pieces
 
 
 def _windows(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:

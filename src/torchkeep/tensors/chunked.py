@@ -10,7 +10,7 @@ import torch
 
 from torchkeep.errors import DamagedError, NotFoundError, UnsupportedError
 from torchkeep.manifest.hashing import DIGITS, digest
-from torchkeep.manifest.index import Chunk, Header, TensorRecord
+from torchkeep.manifest.index import Chunk, Header, Shard, TensorRecord
 from torchkeep.storage.store import Reader, Store, join, read_bytes
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range, split
@@ -46,52 +46,50 @@ class ChunkFile:
         return self._reader
 
 
-class ChunkedTensor(LazyTensor):
+class StoredTensor(LazyTensor):
     """A tensor in one of torchkeep's own checkpoints. Its chunks may lie in several files."""
 
-    def __init__(self, name: str, record: TensorRecord, files: Sequence[ChunkFile], block: int) -> None:
-        """Raise `ValueError` if the record is not consistent with itself or with its files."""
-        dtype = dtypes.BY_NAME.get(record.dtype)
+    def __init__(self, name: str, dtype_name: str, shape: Shape, block: int) -> None:
+        dtype = dtypes.BY_NAME.get(dtype_name)
         if dtype is None or dtype in dtypes.QUANTISED:
-            raise UnsupportedError(f"{name} has the dtype {record.dtype}, which this torch lacks. Upgrade torch.")
-        self.dtype, self.shape = dtype, record.shape
-        self._name, self._chunks, self._files, self._block = name, record.chunks, files, block
-        self._check_record()
+            raise UnsupportedError(f"{name} has the dtype {dtype_name}, which this torch lacks. Upgrade torch.")
+        self.dtype, self.shape = dtype, shape
+        self._name, self._block = name, block
 
-    def stored_hashes(self) -> Hashable:
-        chunks = frozenset((tuple(chunk.offset), tuple(chunk.shape), chunk.hashes) for chunk in self._chunks)
-        return self.dtype, tuple(self.shape), self._block, chunks
+    def chunks_in(self, box: Box) -> list[tuple[ChunkFile, Chunk]]:
+        """Return the chunks that overlap the box, each with its file."""
+        raise NotImplementedError
 
     def empty(self, device: torch.device = raw.CPU) -> torch.Tensor:
         # Opening the files checks their sizes, so that no memory is given to a size that the manifest only claims.
-        for file in {chunk.file for chunk in self._chunks}:
-            self._files[file].open()
+        for file, _ in self.chunks_in(Box.whole(self.shape)):
+            file.open()
         return super().empty(device)
 
     def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
         memory = None
         if into is not None and into.dtype == self.dtype and raw.is_plain_memory(into):
             memory = raw.bytes_of(into)
-        size = self.nbytes
-        is_one_block = len(self._chunks) == 1 and 0 < size <= self._block
+        size, chunks = self.nbytes, self.chunks_in(box)
+        is_one_block = len(chunks) == 1 and 0 < size <= self._block
         if not is_one_block or box.shape != self.shape:
-            return self._reads_of_blocks(box, into, memory)
+            return self._reads_of_blocks(chunks, box, into, memory)
         # Most tensors are small and wanted whole. Working out which blocks they need would take longer than the read.
-        chunk = self._chunks[0]
-        reader = self._files[chunk.file].open()
+        file, chunk = chunks[0]
+        reader = file.open()
         if memory is not None:
             return [(size, partial(self._read, reader, chunk, 0, memory))]
         return [(size, partial(self._read_and_copy, reader, chunk, 0, size, box, into))]
 
-    def _reads_of_blocks(self, box: Box, into: torch.Tensor | None, memory: memoryview | None) -> Iterator[Read]:
+    def _reads_of_blocks(
+        self, chunks: list[tuple[ChunkFile, Chunk]], box: Box, into: torch.Tensor | None, memory: memoryview | None
+    ) -> Iterator[Read]:
         """`memory` is that of `into`, if blocks can be read straight into it."""
         itemsize = self.dtype.itemsize
-        for chunk in self._chunks:
+        for file, chunk in chunks:
             stored = Box(chunk.offset, chunk.shape)
             shared = stored.overlap(box)
-            if shared is None and self.nbytes:
-                continue
-            reader = self._files[chunk.file].open()
+            reader = file.open()
             # A chunk of whole rows lies in the file as it does in memory, and so can be read straight into place.
             has_whole_rows = chunk.shape[1:] == box.shape[1:] and chunk.offset[1:] == box.offset[1:]
             chunk_in_memory = 0  # negative if the chunk begins before the box
@@ -127,25 +125,50 @@ class ChunkedTensor(LazyTensor):
             if shared is not None:
                 shared.of(into, box.offset).copy_(shared.of(values, part.offset))
 
-    def _check_record(self) -> None:
-        if len(self.shape) > _MAX_DIMENSIONS:
-            raise ValueError(f"{self._name} has over {_MAX_DIMENSIONS} dimensions")
-        covered = 0
-        for file, start, offset, shape, hashes in self._chunks:
-            for first, size, limit in zip(offset, shape, self.shape, strict=True):
-                are_integers = type(first) is type(size) is type(limit) is int
-                if not (are_integers and 0 <= first <= first + size <= limit):
-                    raise ValueError(f"a chunk lies outside {self._name}")
-            nbytes = prod(shape) * self.dtype.itemsize
-            is_in_file = type(start) is int and 0 <= start <= self._files[file].size - nbytes
-            if not is_in_file or type(hashes) is not str:
-                raise ValueError(f"{self._name} lies outside its file")
-            covered += nbytes
-        if not self._chunks or covered != self.nbytes or not _are_disjoint(self._chunks, self.shape):
-            raise ValueError(f"the chunks of {self._name} do not cover it")
-        # An empty tensor takes no memory, but its strides are still products of its sizes.
-        if not covered and prod(size or 1 for size in self.shape) >= 1 << 59:
-            raise ValueError(f"{self._name} has an impossible shape")
+    def _check_is_in_file(self, chunk: Chunk, file: ChunkFile) -> None:
+        nbytes = prod(chunk.shape) * self.dtype.itemsize
+        is_in_file = type(chunk.start) is int and 0 <= chunk.start <= file.size - nbytes
+        if not is_in_file or type(chunk.hashes) is not str:
+            raise ValueError(f"{self._name} lies outside its file")
+
+
+class ChunkedTensor(StoredTensor):
+    """A tensor whose chunks are all listed in one index."""
+
+    def __init__(self, name: str, record: TensorRecord, files: Sequence[ChunkFile], block: int) -> None:
+        """Raise `ValueError` if the record is not consistent with itself or with its files."""
+        super().__init__(name, record.dtype, record.shape, block)
+        check_cover(name, record.shape, record.chunks)
+        self._chunks = [(files[chunk.file], chunk) for chunk in record.chunks]
+        for file, chunk in self._chunks:
+            self._check_is_in_file(chunk, file)
+
+    def stored_hashes(self) -> Hashable:
+        chunks = frozenset((tuple(chunk.offset), tuple(chunk.shape), chunk.hashes) for _, chunk in self._chunks)
+        return self.dtype, tuple(self.shape), self._block, chunks
+
+    def chunks_in(self, box: Box) -> list[tuple[ChunkFile, Chunk]]:
+        if box.shape == self.shape:
+            return self._chunks
+        return [(file, chunk) for file, chunk in self._chunks if Box(chunk.offset, chunk.shape).overlap(box)]
+
+
+def check_cover(name: str, shape: Shape, parts: Sequence[Chunk | Shard]) -> None:
+    """Raise `ValueError` unless the parts cover a tensor of this shape exactly once."""
+    if len(shape) > _MAX_DIMENSIONS:
+        raise ValueError(f"{name} has over {_MAX_DIMENSIONS} dimensions")
+    covered = 0
+    for part in parts:
+        for first, size, limit in zip(part.offset, part.shape, shape, strict=True):
+            are_integers = type(first) is type(size) is type(limit) is int
+            if not (are_integers and 0 <= first <= first + size <= limit):
+                raise ValueError(f"a chunk lies outside {name}")
+        covered += prod(part.shape)
+    if not parts or covered != prod(shape) or not _are_disjoint(parts, shape):
+        raise ValueError(f"the chunks of {name} do not cover it")
+    # An empty tensor takes no memory, but its strides are still products of its sizes.
+    if not covered and prod(size or 1 for size in shape) >= 1 << 59:
+        raise ValueError(f"{name} has an impossible shape")
 
 
 def _elements_overlap(chunk: Chunk, start: int, stop: int, box: Box) -> bool:
@@ -153,7 +176,7 @@ def _elements_overlap(chunk: Chunk, start: int, stop: int, box: Box) -> bool:
     return any(part.moved(chunk.offset).overlap(box) for part in boxes_of_range(chunk.shape, start, stop))
 
 
-def _are_disjoint(chunks: Sequence[Chunk], shape: Shape) -> bool:
+def _are_disjoint(chunks: Sequence[Chunk | Shard], shape: Shape) -> bool:
     """Given chunks whose volumes add up to the tensor's, return whether none overlap, which would leave a hole."""
     if len(chunks) == 1 or not shape or _are_consecutive_rows(chunks, shape):
         return True
@@ -171,7 +194,7 @@ def _are_disjoint(chunks: Sequence[Chunk], shape: Shape) -> bool:
     return sum(random_volume(chunk.offset, chunk.shape) for chunk in chunks) == random_volume(whole.offset, shape)
 
 
-def _are_consecutive_rows(chunks: Sequence[Chunk], shape: Shape) -> bool:
+def _are_consecutive_rows(chunks: Sequence[Chunk | Shard], shape: Shape) -> bool:
     """Return whether the chunks follow one another along the first dimension, as FSDP's shards do."""
     next_row, row_shape = 0, shape[1:]
     for chunk in chunks:
