@@ -1,6 +1,5 @@
 """Opening any checkpoint, ours or another tool's, as a saved tree whose tensors are not read yet."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,17 +8,15 @@ from typing import Any, TypeVar
 
 from torchkeep.catalog.identify import identify
 from torchkeep.catalog.listing import CheckpointInfo, StoredCheckpoint, looking_again, pruned_error, search_at, store_of
+from torchkeep.checkpoint.stored_entry import EntryReader
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UnsupportedError
+from torchkeep.errors import DamagedError, NotFoundError, StorageError, UnsupportedError
 from torchkeep.foreign import downloads, formats
 from torchkeep.foreign.documents import parse_json
 from torchkeep.manifest import filenames
-from torchkeep.manifest.index import read_index
 from torchkeep.state import pickled_subclasses
-from torchkeep.state.decode import decode
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
-from torchkeep.tensors.chunked import ChunkedTensor, ChunkFile
 
 Result = TypeVar("Result")
 
@@ -152,46 +149,7 @@ def nothing_at(store: Store) -> NotFoundError:
 
 def saved_entry(checkpoint: StoredCheckpoint, name: str, rank: int | None = None) -> Any:
     """Return one entry as a saved tree, as `rank` saved it. By default, that is the first rank that had a value."""
-    return _EntryReader(checkpoint, name).tree(rank)
-
-
-class _EntryReader:
-    """Reads one entry of a torchkeep checkpoint. Its index is verified at once, and its tensors as they are read."""
-
-    def __init__(self, checkpoint: StoredCheckpoint, name: str) -> None:
-        store, folder = checkpoint.store, checkpoint.folder
-        entry = checkpoint.manifest.entries[name]
-        self._path = store.location(join(folder, entry.index))
-        self._world_size = checkpoint.manifest.world_size
-        with self._reporting_damage():
-            index = read_index(store, folder, entry)
-            files = [ChunkFile(store, folder, header, entry.files[header.file]) for header in index.headers]
-            tensors = {key: ChunkedTensor(key, record, files, index.block) for key, record in index.tensors.items()}
-            if sum(tensor.nbytes for tensor in tensors.values()) > sum(entry.files.values()):
-                raise ValueError("its tensors are larger than its files")
-        self._value = index.value
-        self._tensors = tensors
-
-    def tree(self, rank: int | None = None) -> Any:
-        """The trees of all ranks share their tensors, so that what the ranks have in common is read once."""
-        with self._reporting_damage():
-            return decode(self._value, self._tensors, rank)
-
-    def differs_by_rank(self) -> bool:
-        with self._reporting_damage():
-            return self._world_size > 1 and '"$": "per_rank"' in json.dumps(self._value)
-
-    @contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        """An index that torchkeep did not write fails with one of Python's own errors, which names no file."""
-        try:
-            yield
-        except NotFoundError:
-            raise DamagedError(f"{self._path} is damaged: it is missing.") from None
-        except TorchkeepError:
-            raise
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
-            raise DamagedError(f"{self._path} is damaged: it is not a valid index ({error!r:.100}).") from error
+    return EntryReader(checkpoint, name).tree(rank)
 
 
 class _OurCheckpoint(OpenedCheckpoint):
@@ -211,7 +169,7 @@ class _OurCheckpoint(OpenedCheckpoint):
     @cached_property
     def trees_by_rank(self) -> list[Any]:
         manifest = self.stored.manifest
-        readers = {name: _EntryReader(self.stored, name) for name in manifest.entries}
+        readers = {name: EntryReader(self.stored, name) for name in manifest.entries}
         common = {name: reader.tree() for name, reader in readers.items()}
         differing = [name for name, reader in readers.items() if reader.differs_by_rank()]
         if not differing:
