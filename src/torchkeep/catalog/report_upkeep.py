@@ -30,7 +30,7 @@ def carry_over(store: Store, manifest: Manifest, listing: Listing) -> None:
 
 def _tensor_hashes(manifest: Manifest) -> dict[str, str]:
     """For each entry that has tensors, the hash that covers them. The generators play no part in a score."""
-    return {name: entry.hash for name, entry in manifest.entries.items() if len(entry.files) > 1 and name != "rng"}
+    return {name: entry.hash for name, entry in manifest.entries.items() if entry.has_tensors and name != "rng"}
 
 
 class ScoreNotices:

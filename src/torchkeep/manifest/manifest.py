@@ -13,7 +13,9 @@ from torchkeep.storage.store import Location, Store, join, read_bytes
 VERSION = 1
 REWIND = "rewind"
 """What a manifest requires if it is the record of a rewind, and no checkpoint."""
-FEATURES: frozenset[str] = frozenset({"plain-objects", "tensor-subclasses", REWIND})
+RANK_INDEXES = "rank-indexes"
+"""What a manifest requires if ranks have written indexes of their own."""
+FEATURES: frozenset[str] = frozenset({"plain-objects", "tensor-subclasses", RANK_INDEXES, REWIND})
 """The names in a manifest's `requires` that this release understands."""
 
 # The fields that are stored as they are, with the types that each may have.
@@ -75,6 +77,10 @@ class Entry:
     """The size of each file, the index included."""
     unknown: dict[str, Any] = field(default_factory=dict)
     """Fields that a later release wrote. A copy of the checkpoint keeps them."""
+
+    @property
+    def has_tensors(self) -> bool:
+        return any(name.endswith(filenames.DATA) for name in self.files)
 
 
 @dataclass(frozen=True, kw_only=True)
