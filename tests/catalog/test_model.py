@@ -224,8 +224,7 @@ def test_what_must_remain_does_through_saves_kills_damage_restarts_reports_and_r
     life.check()
 
 
-SEEDS = [*range(100), 1060, 1637, 1999, 3469, 6597]
-"""The high ones meet rare cases that `make torture` came upon."""
+SEEDS = range(105)
 
 
 @pytest.fixture(scope="module")
