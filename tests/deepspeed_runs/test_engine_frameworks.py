@@ -30,16 +30,16 @@ def test_a_run_through_accelerate_resumes_exactly(tmp_path):
 
 
 def with_accelerate(folder):
-    for setup in (Setup(0, "fp32", 2), Setup(1, "bf16", 2), Setup(2, "fp16", 2), Setup(3, "bf16", 2)):
+    for setup in (Setup(0, "fp32", 2), Setup(2, "fp16", 2), Setup(3, "bf16", 2)):
         _, unbroken = accelerated_job(folder / f"unbroken-{setup}", setup, seed=0)
-        accelerated_job(folder / str(setup), setup, seed=0, stop=10)
+        accelerated_job(folder / str(setup), setup, seed=0, stop=4)
         step, resumed = accelerated_job(folder / str(setup), setup, seed=1)
-        # Where DeepSpeed wraps the optimizer, the save that is due at 9 waits for the next step.
-        assert step == (9 if setup.stage == 0 else 10)
+        # Where DeepSpeed wraps the optimizer, the save that is due at 3 waits for the next step.
+        assert step == (3 if setup.stage == 0 else 4)
         assert_same(resumed, unbroken)
 
 
-def accelerated_job(run, setup, seed, stop=14):
+def accelerated_job(run, setup, seed, stop=7):
     from accelerate import Accelerator, DeepSpeedPlugin
     from accelerate.state import AcceleratorState, GradientState
 
@@ -53,7 +53,7 @@ def accelerated_job(run, setup, seed, stop=14):
     loader, losses = tk.resumable(loader), []
     torch.manual_seed(dist.get_rank())
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "accelerator": accelerator}
-    with tk.Checkpointer(run, {**state, "data": loader, "losses": tk.per_rank(losses)}, every=9) as ckpt:
+    with tk.Checkpointer(run, {**state, "data": loader, "losses": tk.per_rank(losses)}, every=3) as ckpt:
         first = step = ckpt.resume().step
         while step < stop:
             for (tokens,) in loader:

@@ -218,7 +218,8 @@ def test_save_writes_whole_weights_and_convert_exports_them(tmp_path):
     from safetensors.torch import load_file
 
     masters, in_use = with_deepspeed(2, saving_weights, tmp_path)[0]
-    tk.convert(tmp_path / "stage3", tmp_path / "exported.safetensors")
+    with pytest.warns(tk.TorchkeepWarning, match="different values for seen"):  # each rank counts its own tokens
+        tk.convert(tmp_path / "stage3", tmp_path / "exported.safetensors")
     assert_same(
         load_file(tmp_path / "exported.safetensors")["convolution.weight"], masters["convolution.weight"]["weight"]
     )

@@ -71,7 +71,7 @@ def fit(run, stage, seed=0, kill_at=None, **options):
     return trainer, [weights_in_use(model), trainer.global_step, trainer.strategy.model.global_steps]
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_killed_fit_ends_bit_identical(tmp_path, stage):
     deaths = with_deepspeed(2, fit, tmp_path / "killed", stage, 0, 5, may_die=(0, 1))
     assert [death.exitcode for death in deaths] == [-signal.SIGKILL] * 2

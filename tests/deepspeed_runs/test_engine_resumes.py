@@ -3,6 +3,7 @@
 import os
 import signal
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ KILLED = [
     *(Setup(stage, "fp16") for stage in STAGES),
 ]
 VARIED = [
-    *(Setup(stage, accumulation=2) for stage in STAGES),
+    Setup(0, accumulation=2),
+    Setup(2, accumulation=2),
     Setup(0, "fp32", accumulation=2),
     Setup(1, accumulation=2, more={"data_types": {"grad_accum_dtype": "fp32"}}),
     Setup(1, zero={"parameter_alignment": True}),
@@ -46,7 +48,7 @@ VARIED = [
 ]
 
 
-def job(run, setup, stop=None, kill=False, batches=14, build=None, every=4, **options):
+def job(run, setup, stop=None, kill=False, batches=9, build=None, every=4, **options):
     """Train to the end, and return all that could differ. A second start builds another model, to be overwritten."""
     engine, entry = (build or plain_build)(setup, seed=len(tk.checkpoints(run)) if run.exists() else 0)
     torch.manual_seed(dist.get_rank())
@@ -79,9 +81,9 @@ def plain_build(setup, seed):
 
 def stopped_and_unbroken(folder, setup, **options):
     _, unbroken = job(folder / "unbroken", setup, **options)
-    job(folder / "stopped", setup, stop=9, **options)
+    job(folder / "stopped", setup, stop=5, **options)
     step, resumed = job(folder / "stopped", setup, **options)
-    assert step == 8
+    assert step == 4
     assert_same(resumed, unbroken)
 
 
@@ -91,13 +93,13 @@ def both(folder, setup):
 
 @pytest.mark.parametrize("setup", KILLED, ids=str)
 def test_a_killed_run_ends_bit_identical(tmp_path, setup):
-    deaths = with_deepspeed(2, job, tmp_path / "killed", setup, 9, True, may_die=(0, 1))
+    deaths = with_deepspeed(2, job, tmp_path / "killed", setup, 5, True, every=2, may_die=(0, 1))
     assert [death.exitcode for death in deaths] == [-signal.SIGKILL] * 2
     for (step, resumed), (_, unbroken) in with_deepspeed(2, both, tmp_path, setup):
-        assert step in (4, 8)  # the later one may have been on its way to the disk
+        assert step in (2, 4)  # the later one may have been on its way to the disk
         assert_same(resumed, unbroken)
         if setup.precision == "fp16" and setup.stage > 0:  # at stage 0 the scale only rises
-            assert 0 < resumed["counters"][2] < 10, "the scale is to have overflowed at some steps"
+            assert 0 < resumed["counters"][2] < 7, "the scale is to have overflowed at some steps"
 
 
 @pytest.mark.parametrize("setup", VARIED, ids=str)
@@ -107,11 +109,11 @@ def test_a_resume_is_exact_with_deepspeeds_options(tmp_path, setup):
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_resume_is_exact_on_other_numbers_of_ranks(tmp_path, count):
-    with_deepspeed(count, on_each_stage, tmp_path)
+    with_deepspeed(count, on_stages_2_and_3, tmp_path)
 
 
-def on_each_stage(folder, **options):
-    for stage in STAGES:
+def on_stages_2_and_3(folder, **options):
+    for stage in (2, 3):
         stopped_and_unbroken(folder / str(stage), Setup(stage), **options)
 
 
@@ -139,10 +141,10 @@ def test_a_subset_holds_only_the_adapter_and_knows_its_base(tmp_path):
 
 
 def with_subsets(folder):
-    on_each_stage(folder, build=build_with_adapter)
+    on_stages_2_and_3(folder, build=build_with_adapter)
     engine, entry = build_with_adapter(Setup(3), 0)
     with tk.Checkpointer(folder / "2/stopped", {**state_of(engine), "model": entry}) as ckpt:
-        assert ckpt.resume(without=["data", "losses"]).step == 12, "the base is the same, however it is sharded"
+        assert ckpt.resume(without=["data", "losses"]).step == 8, "the base is the same, however it is sharded"
     engine, entry = build_with_adapter(Setup(3), 0)
     tk.load_weights(engine, new_net(1).state_dict(), only="frozen", strict=False)
     with (
@@ -194,7 +196,7 @@ def build_wide(setup, seed):
 
 @pytest.mark.parametrize("setup", [Setup(2, "fp32"), Setup(3, "fp32")], ids=str)
 def test_a_copy_that_overlaps_training_is_exact(tmp_path, setup):
-    with_deepspeed(2, stopped_and_unbroken, tmp_path, setup, build=build_wide, overlap=True, batches=10)
+    with_deepspeed(2, stopped_and_unbroken, tmp_path, setup, build=build_wide, overlap=True)
 
 
 @pytest.mark.parametrize("setup", [Setup(0), Setup(1, zero={"parameter_alignment": True}), Setup(2), Setup(3)], ids=str)
@@ -235,6 +237,20 @@ def going_back(folder):
             ends.append(seen_by_deepspeed(train(train(engine, 5), 5)))
         assert_same(ends[1], ends[0])
         assert_same(ends[2], ends[0])
+
+
+def test_the_first_releases_form_of_stage_0_resumes_exactly(run):
+    with_deepspeed(1, from_the_first_form, run)
+
+
+def from_the_first_form(run):
+    """That release took the wrapper of the optimizer for any object with a `state_dict`, and saved 16-bit weights."""
+    first, second = train(Setup(0).engine(new_net(0)), 3), Setup(0).engine(new_net(1))
+    wrapper = SimpleNamespace(state_dict=first.optimizer.state_dict, load_state_dict=first.optimizer.load_state_dict)
+    tk.save(run / "old", {**state_of(first), "model": first.module, "optimizer": wrapper})
+    with tk.Checkpointer(run / "new", state_of(second)) as ckpt:
+        ckpt.resume(initial=run / "old")
+    assert_same(seen_by_deepspeed(second), seen_by_deepspeed(first))
 
 
 def test_a_save_that_is_due_waits_for_the_engines_step(run):

@@ -1,6 +1,6 @@
 """The changes that a restore is going to make, collected so that all can be checked before any is made."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -123,6 +123,11 @@ class RestorePlan:
             return
         if source.dtype != live.dtype:
             self._casts.setdefault((source.dtype, live.dtype), []).append(path)
+
+    def excuse_casts(self, paths: Collection[str]) -> None:
+        """Forget the casts of tensors that another action restores exactly."""
+        kept = {pair: [path for path in cast if path not in paths] for pair, cast in self._casts.items()}
+        self._casts = {pair: cast for pair, cast in kept.items() if cast}
 
     def casts(self) -> list[str]:
         """Describe the tensors that change their dtype on the way in, with one line for each pair of dtypes."""

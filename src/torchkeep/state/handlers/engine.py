@@ -168,6 +168,8 @@ class _OneEngine(OptimizerHandler):
         if self._is_wrapped and saved.kind != self.kind:
             # An earlier release stored the wrapper's own `state_dict`, which has the masters too.
             ObjectHandler().plan(saved, self._engine.optimizer, path, context)
+            mastered = engine_weights.masters_by_parameter(self._engine)
+            plan.excuse_casts({name for parameter in mastered for name in context.names.of(parameter)})
             return
         super().plan(saved, live, path, context)
         if deepspeed_private.is_accumulating(self._engine):
