@@ -11,12 +11,14 @@ from torch import nn
 from benchmarks import disk, workload
 from benchmarks.groups.sharded import RANKS, new_ranks, slowest, start_together
 from benchmarks.measure import interleave
+from benchmarks.peers import OURS, OVERLAP, Floor
 from benchmarks.report import Table, Target, ratio
 from tests.deepspeed_runs.starting import IS_INSTALLED, engine_config, start_deepspeed
 from torchkeep import Checkpointer
 
 STAGES = (2, 3)
-OURS, VERIFIED, SAVE, LOAD = "torchkeep", "torchkeep, verified", "engine.save_checkpoint", "engine.load_checkpoint"
+VERIFIED, COPY = "torchkeep, verified", "floor: one copy of the rank's state"
+SAVE, LOAD = "engine.save_checkpoint (no sync)", "engine.load_checkpoint"
 
 
 class Weights(nn.Module):
@@ -69,7 +71,7 @@ def own_state(engine):
 def digest(engine):
     hasher = xxhash.xxh3_64()
     for tensor in own_state(engine):
-        hasher.update(tensor.numpy())
+        hasher.update(tensor.clone().numpy())  # a tensor that NumPy has seen cannot be copied late
     return hasher.hexdigest()
 
 
@@ -81,30 +83,29 @@ def write_sources(size, stage, ours, theirs):
     engine.save_checkpoint(theirs)
 
 
-def save_with_torchkeep(setup, stage, directory):
-    engine = trained(setup.size, stage)
-    elapsed = start_together()
-    with Checkpointer(directory, state_of(engine)) as ckpt:
-        ckpt.save(1)
-        first = elapsed()
-        ckpt.wait()
-        setup.settle()
+def save_with_torchkeep(label, setup, stage, directory):
+    """With overlap the copy is made after the call, and on a CPU it competes with the next step, which is not timed."""
+    with Checkpointer(directory, state_of(trained(setup.size, stage)), overlap=label == OVERLAP) as ckpt:
+        for step in (1, 2):  # the first also takes the memory that the later ones reuse
+            setup.settle()
+            elapsed = start_together()
+            ckpt.save(step)
+            blocked = elapsed()
+            ckpt.wait()
+        return {("blocked", label): blocked, ("durable", label): elapsed()}
 
-        elapsed = start_together()
-        ckpt.save(2)
-        blocked = elapsed()
-        ckpt.wait()
-        return {
-            ("blocked", OURS): blocked,
-            ("blocked", f"{OURS}, opening and first save"): first,
-            ("blocked", f"{OURS}, until durable"): elapsed(),
-        }
+
+def copy_alone(setup, stage, directory):
+    floor = Floor(own_state(trained(setup.size, stage)))
+    elapsed = start_together()
+    floor.copy()
+    return {("blocked", COPY): elapsed()}
 
 
 def save_with_deepspeed(setup, stage, directory):
     engine = trained(setup.size, stage)
     elapsed = start_together()
-    engine.save_checkpoint(directory)  # It does not sync its files.
+    engine.save_checkpoint(directory)
     return {("blocked", SAVE): elapsed()}
 
 
@@ -140,7 +141,9 @@ def measure(setup, stage):
             return slowest(on_ranks(contender, setup, stage, directory))
 
         contenders = [
-            save_with_torchkeep,
+            partial(save_with_torchkeep, OURS),
+            partial(save_with_torchkeep, OVERLAP),
+            copy_alone,
             save_with_deepspeed,
             partial(time_load, VERIFIED, load_with_torchkeep, ours),
             partial(time_load, LOAD, load_with_deepspeed, theirs),
@@ -148,9 +151,13 @@ def measure(setup, stage):
         samples = interleave(setup, [partial(timing, contender) for contender in contenders])
     disk.evict(setup.directory)
     blocked, title = samples["blocked"], f"ZeRO-{stage} on {RANKS} ranks"
-    target = Target(f"ZeRO-{stage}, blocked: {SAVE} / torchkeep", ratio(blocked, SAVE, OURS), at_least=5)
+    targets = [
+        Target(f"ZeRO-{stage}, blocked: {SAVE} / {label}", ratio(blocked, SAVE, label), at_least=5)
+        for label in (OURS, OVERLAP)
+    ]
     return [
-        Table(f"{title}: time blocked", "ms", blocked, [target]),
+        Table(f"{title}: time blocked", "ms", blocked, targets),
+        Table(f"{title}: time until durable", "ms", samples["durable"], []),
         Table(f"{title}: load into a running engine, warm cache", "ms", samples["load"], []),
     ]
 
