@@ -92,3 +92,45 @@ def test_import_keeps_both_of_two_parts_that_would_get_one_name(tmp_path):
     imported = tk.read(tmp_path / "run")
     for name in ("state_dict", "model"):
         assert torch.equal(imported[name]["fc.weight"], saved[name]["fc.weight"])
+
+
+def adam_after(steps):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(steps):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+@pytest.mark.parametrize(
+    ("name", "beside", "position"),
+    [
+        ("0000020.pt", {}, (20, 0)),
+        ("G_20.pth", {"iteration": 2}, (20, 0)),
+        ("checkpoint-1.pth", {"epoch": 1}, (0, 2)),
+        ("checkpoint-20.pth", {"epoch": 1}, (20, 2)),
+        ("run_7.pth", {}, (0, 0)),
+    ],
+)
+def test_the_optimizers_count_shows_what_the_number_in_a_name_is(run, tmp_path, name, beside, position):
+    torch.save({key: value.state_dict() for key, value in adam_after(20).items()} | beside, tmp_path / name)
+    resumed, _ = switch(run, adam_after(0), tmp_path / name)
+    assert (resumed.step, resumed.epoch) == position
+
+
+def test_the_hint_gives_unnamed_weights_to_the_model_that_is_trained(run, tmp_path):
+    torch.save({"state_dict": nn.Linear(2, 2).state_dict()}, tmp_path / "a.pt")
+    student, optimizer = adam_after(0).values()
+    with pytest.raises(tk.MismatchError, match=r"parts=\{'student': 'state_dict'\}"):
+        switch(run, {"teacher": nn.Linear(2, 2), "student": student, "optimizer": optimizer}, tmp_path / "a.pt")
+
+
+def test_a_save_with_a_damaged_sibling_lacks_only_that_entry(run, tmp_path):
+    (tmp_path / "old").mkdir()
+    for name in ("step_1.pt", "step_1_ema.pt", "step_2.pt"):
+        torch.save({"state_dict": nn.Linear(2, 2).state_dict()}, tmp_path / "old" / name)
+    (tmp_path / "old/step_2_ema.pt").write_bytes(b"PK")
+    resumed, said = switch(run, {"model": nn.Linear(2, 2), "ema": nn.Linear(2, 2)}, tmp_path / "old")
+    assert resumed.step == 1
+    assert "has nothing for ema." in said

@@ -232,7 +232,8 @@ def _weights_in(file: SourceFile, names: list[str], entries: LiveEntries) -> dic
         part = entries.request.parts.get(name) or recognising.path_called(file.tree, name)
         if part and accounting.holds_tensors(finding.lookup(file.tree, part).node):
             chosen[name] = selecting.choose_for_model(file.tree, file.label, part, entries.fittings[name]).weights
-    others = {name: entries.fittings[name] for name in names if name not in chosen}
+    # Where weights fit a teacher and a student alike, the error proposes the first, which should be the student.
+    others = {name: entries.fittings[name] for name in sorted(names, key=entries.stands_still) if name not in chosen}
     chosen |= selecting.choose_for_modules(file.tree, file.label, entries.request.parts, others)
     for name, weights in chosen.items():
         fitting = entries.fittings[name]

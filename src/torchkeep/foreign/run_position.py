@@ -35,6 +35,8 @@ _COUNTER_KEYS = ("meta", "progress", "counters", "timestamp", "Timestamp")
 _SCHEDULER_KEYS = frozenset({"base_lrs", "_last_lr", "_step_count", "num_bad_epochs", "_schedulers"})
 """A dict that has one of these beside "last_epoch" is a scheduler's state, and not the script's own counters."""
 _STATES_READ = 16
+_SHARE_SKIPPED = 0.01
+"""How many of the steps a scaler may have made the optimizer skip."""
 _COUNT_LIMIT = 1 << 62
 
 
@@ -87,8 +89,9 @@ def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_ep
     written = (step.value if step else None, epoch.number if epoch else None)
 
     step_in_name, epoch_in_name = series_names.step_in(name), series_names.epoch_in(name)
-    if step is None and step_in_name is not None:
+    if step is None and step_in_name is not None and not _is_the_epoch(step_in_name, epoch, evidence):
         step = Count(step_in_name, "the name")
+    step = _step_by_name_and_optimizer(name, step, evidence) or step
     if epoch is None and epoch_in_name is not None:
         epoch = _Epoch(epoch_in_name, "the name", counts_completed=False)
 
@@ -123,6 +126,29 @@ def _times_stepped(scheduler: Mapping[Any, Any]) -> float | None:
     if _as_counter(scheduler.get("_step_count")) == count + 2:  # it was told the epoch, as in `step(epoch)`
         return count + 1
     return count
+
+
+def _is_the_epoch(number: int, epoch: _Epoch | None, evidence: _Evidence) -> bool:
+    """Tell whether a name such as "checkpoint-20.pth" has the epoch, as MAE's and timm's do, and not the step."""
+    if epoch is None or evidence.updates is None:
+        return False
+    return number in (epoch.number, epoch.number + 1) and evidence.updates > number + 1
+
+
+def _step_by_name_and_optimizer(name: str, step: Count | None, evidence: _Evidence) -> Count | None:
+    """Take the bare number of a name such as "G_8000.pth" for the step, if the optimizer has counted as far.
+
+    That also corrects a far lower number in the file, as when an "iteration" is an epoch.
+    """
+    numbers = series_names.mark_of(name).numbers
+    if not numbers or not evidence.updates or series_names.epoch_in(name) is not None:
+        return None
+    number = numbers[-1]
+    if step is not None and 2 * step.value >= number:
+        return None
+    if not number * (1 - _SHARE_SKIPPED) <= evidence.updates <= number:
+        return None
+    return Count(number, "the name, which the optimizer's count agrees with")
 
 
 def _corrected_step(step: Count, evidence: _Evidence) -> Count:

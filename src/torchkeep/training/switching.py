@@ -232,10 +232,10 @@ class _Supplied:
         self._names: dict[SeriesFile, set[str]] = {}
         by_outline: dict[object, set[str]] = {}
         for main in of.mains:
-            files = [main, *series.siblings_of(main, of.files)]
+            files = [main, *(file for file in series.siblings_of(main, of.files) if file.error is None)]
             outline = tuple((file.subject, tuple(file.roles), file.keys) for file in files)
             if outline not in by_outline:
-                by_outline[outline] = _entries_in(_save_at(of.given, of.address(main)), entries)
+                by_outline[outline] = _entries_in(_save_at(of.given, _Address([file.path for file in files])), entries)
             self._names[main] = by_outline[outline]
         self._known = [names for main, names in self._names.items() if main.counts]
 
