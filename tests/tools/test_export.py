@@ -204,3 +204,44 @@ def test_without_transformers_the_folder_still_loads(tmp_path, base, monkeypatch
         with pytest.warns(tk.TorchkeepWarning, match="transformers is not installed"):
             out = tk.convert(tmp_path / "in", tmp_path / "out", like=base)
     assert_same_tensors(out, base)
+
+
+def test_a_setting_that_training_changed_is_named_and_can_be_kept(tmp_path, run, base):
+    model = build("llama", rms_norm_eps=0.5, use_cache=False)
+    with tk.Checkpointer(run, {"model": model}, config=model.config.to_dict()) as ckpt:
+        ckpt.save(1)
+    said = torchkeep("convert", run, tmp_path / "lost", "--like", base).err
+    assert "differs: rms_norm_eps was 0.5 and is 1e-06." in " ".join(said.split())
+    out = tk.convert(run, tmp_path / "out", like=base, config=tk.find(run).path)
+    assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(out)), logits(model))
+    assert other_files(out) == other_files(base)
+
+
+def test_a_classifier_keeps_the_names_of_its_labels(tmp_path, run, base):
+    model = build("llama", class_name="LlamaForSequenceClassification", id2label={0: "no", 1: "maybe", 2: "yes"})
+    with tk.Checkpointer(run, {"model": model}, config=model.config.to_dict()) as ckpt:
+        ckpt.save(1)
+    assert config_in(tk.convert(run, tmp_path / "out", like=base))["id2label"] == {"0": "no", "1": "maybe", "2": "yes"}
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "said"),
+    [
+        ("tokenizer_config.json", {"chat_template": "mine"}, "chat template"),
+        ("tokenizer.json", {"added_tokens": [{"content": "<tool>"}]}, "added tokens"),
+        ("generation_config.json", {"eos_token_id": 9}, "generation config"),
+    ],
+)
+def test_a_file_that_training_changed_is_named_when_like_replaces_it(tmp_path, run, base, name, contents, said):
+    save_once(run, {"model": build("llama"), "pretrained": {name: json.dumps(contents).encode()}})
+    with pytest.warns(tk.TorchkeepWarning, match=f"own {said}\\."):
+        tk.convert(run, tmp_path / "out", like=base)
+
+
+def test_misnamed_weights_are_refused_with_the_rename_that_fits(tmp_path, base):
+    tk.save(tmp_path / "in", torch.nn.ModuleDict({"lm": build("llama")}))
+    with pytest.raises(tk.MismatchError, match=r"LlamaForCausalLM.*try --rename lm=\.$"):
+        tk.convert(tmp_path / "in", tmp_path / "out", like=base)
+    with pytest.raises(tk.MismatchError):
+        tk.convert(tmp_path / "in", tmp_path / "out", like=base, rename={"lm": "other"})
+    assert_same_tensors(tk.convert(tmp_path / "in", tmp_path / "out", like=base, rename={"lm": ""}), base)

@@ -236,3 +236,14 @@ def test_a_merge_holds_one_layer_at_a_time(tmp_path):
     rise = watch_peak()
     tk.convert(tmp_path / "adapter", tmp_path / "out", like=tmp_path / "base", merge=True)
     assert rise() < 80 << 20
+
+
+@pytest.mark.parametrize(
+    ("task", "class_name"), [("SEQ_CLS", "BertForSequenceClassification"), ("TOKEN_CLS", "BertForTokenClassification")]
+)
+def test_the_adapters_task_says_which_of_two_like_heads_it_has(tmp_path, task, class_name):
+    build("bert", class_name="BertForPreTraining").save_pretrained(tmp_path / "base")
+    adapted(load_base(tmp_path / "base", class_name, num_labels=3), task_type=task).save_pretrained(tmp_path / "lora")
+    with pytest.warns(tk.TorchkeepWarning, match=f"^{class_name} has no place for"):
+        out = tk.convert(tmp_path / "lora", tmp_path / "out", like=tmp_path / "base", merge=True)
+    assert settings_in(out)["architectures"] == [class_name]

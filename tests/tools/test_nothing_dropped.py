@@ -1,6 +1,7 @@
 """`convert`, `average` and `diff` take every value of a model, or say which they cannot."""
 
 import argparse
+import shlex
 
 import pytest
 import torch
@@ -158,3 +159,28 @@ def test_torchaos_weights_are_named_or_kept_whole(tmp_path):
     other = nn.Sequential(nn.Linear(32, 32))
     other.load_state_dict(torch.load(tk.convert(source, tmp_path / "out.pt"), weights_only=False), assign=True)
     assert torch.equal(other(inputs), model(inputs))
+
+
+@pytest.mark.parametrize("ending", ["_extra_state", "_extra_state/shard_0_2", "mask"])
+def test_a_refusal_gives_the_options_that_leave_out_just_what_is_refused(tmp_path, ending):
+    weights = {f"{layer}.weight": torch.ones(2) for layer in range(12)}
+    source = saved(tmp_path, weights | {f"{layer}.{ending}": [torch.ones(1)] for layer in range(12)})
+    for verb, *words in [("convert", source), ("average", source, source, "-o")]:
+        out = tmp_path / f"{verb}.safetensors"
+        options = shlex.split(refusal(verb, *words, out).strip().removesuffix(".").rpartition("add ")[2])
+        assert torchkeep(verb, *words, out, *options).status == 0
+        assert load_file(out).keys() == weights.keys()
+
+
+def test_a_value_that_the_dtype_cannot_hold_is_named(tmp_path):
+    source = saved(tmp_path, {"mask": torch.tensor([-torch.inf, 1.0]), "scale": torch.tensor([torch.nan, -1e6])})
+    tk.convert(source, tmp_path / "wide.pt", dtype="bfloat16")
+    with pytest.warns(tk.TorchkeepWarning, match="^scale has values beyond 65504"):
+        tk.convert(source, tmp_path / "narrow.pt", dtype="float16")
+    with pytest.warns(tk.TorchkeepWarning, match="^scale has values beyond 65504"):
+        tk.average([source, source], tmp_path / "mean.pt", dtype="float16")
+
+
+def test_a_module_whose_name_begins_as_an_optimizers_is_not_passed_over(tmp_path):
+    source = saved(tmp_path, {name: nn.Linear(2, 2).state_dict() for name in ("encoder", "optimal_transport")})
+    assert "optimal_transport" in refusal("convert", source, tmp_path / "out.pt")

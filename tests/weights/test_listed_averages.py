@@ -123,3 +123,26 @@ def test_a_model_that_declares_its_layers_in_another_order_is_refused():
     saved, model = (nn.ModuleDict({name: nn.Linear(2, 2) for name in order}) for order in ("ab", "ba"))
     with pytest.raises(tk.MismatchError, match="another order"):
         tk.load_weights(model, {"model": saved.state_dict(), "ema": average_of(saved)[0]}, part="ema")
+
+
+@pytest.mark.parametrize("copy", ["model", "backup", "online_model", None])
+def test_an_average_under_names_wins_over_the_copy_beside_it(tmp_path, copy):
+    model = network(frozen=2)
+    shadow, expected = average_of(model)
+    names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    ema = {copy: model.state_dict()} if copy else {}
+    ema |= {"decay": 0.9, "step": torch.tensor(3), "shadow": dict(zip(names, shadow, strict=True))}
+    torch.save({"model": model.state_dict(), "ema": ema}, tmp_path / "in.pt")
+    assert_gives(tmp_path / "in.pt", expected, tmp_path)
+
+
+def test_a_layer_that_is_called_average_is_only_a_layer(tmp_path):
+    weights = nn.ModuleDict({"average": nn.Linear(2, 2), "head": nn.Linear(2, 2)}).state_dict()
+    torch.save({"model": weights, "ema": weights}, tmp_path / "in.pt")
+    assert load_file(tk.convert(tmp_path / "in.pt", tmp_path / "out.safetensors", part="ema")).keys() == weights.keys()
+
+
+def test_the_hint_for_a_file_of_ema_pytorchs_wrapper_alone_leads_to_the_average():
+    wrapper = pytest.importorskip("ema_pytorch").EMA(network())
+    with pytest.raises(tk.MismatchError, match=r"rename=\{'ema_model': ''\}"):
+        tk.load_weights(network(), wrapper.state_dict())

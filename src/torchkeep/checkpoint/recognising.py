@@ -61,7 +61,7 @@ def _model_part(weights: Weights) -> FilePart:
     # What is under a plain key may hold tensors too, as a pickled config or a list of losses does.
     beside = accounting.bystanders(weights) | {name for name in weights.extras if not weights.path and "." not in name}
     beside |= accounting.counter_of_average(weights)
-    left_out = [name for name in weights.values if name in beside and not name.endswith("_extra_state")]
+    left_out = [name for name in weights.values if name in beside and not finding.is_extra_state(name)]
     state = records.without_records(replace(weights, extras=beside).state_dict(), "", left_out)
     return FilePart(weights.path, "model", Saved("module", "", state), left_out)
 

@@ -17,9 +17,16 @@ from torchkeep.tools.export_contents import Export, ExportOptions, weights_at
 from torchkeep.tools.model_export import as_save_pretrained, is_quantised_config, with_a_place, with_dtype
 from torchkeep.tools.pretrained_files import ADAPTER_CONFIG, MODEL_CONFIG, Pretrained
 from torchkeep.weights import accounting, adapter_names
-from torchkeep.weights.architecture import Config, find_architecture
+from torchkeep.weights.architecture import Config, classes_ending_in, find_architecture
 from torchkeep.weights.selecting import Selection
 from torchkeep.weights.ties import ties_in
+
+_HEAD_OF_TASK = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+"""PEFT's tasks that give the base a new head. Such heads can have the same names and shapes."""
 
 
 def no_adapter_config_error() -> UsageError:
@@ -109,6 +116,8 @@ def export_merged(
     base = options.base_weights()
     modules = {adapter_names.adapted_module(name) for name in low_rank}
     saved_from = [*selection.class_names, str((adapter_config.get("auto_mapping") or {}).get("base_model_class"))]
+    if head := _HEAD_OF_TASK.get(str(adapter_config.get("task_type"))):
+        saved_from += classes_ending_in(head, config)
     architecture = find_architecture(config, replacements | copies, base=base, modules=modules, saved_from=saved_from)
 
     model = None

@@ -23,6 +23,7 @@ from torchkeep.tools import computed, pretrained_files
 from torchkeep.tools.destinations import ConfigSource, plan_destination
 from torchkeep.tools.taking import take_weights
 from torchkeep.weights import accounting
+from torchkeep.weights.finding import is_extra_state
 from torchkeep.weights.lining_up import line_up
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns
@@ -186,23 +187,28 @@ def _mean_weights(
             dtype = float_dtype
         tensors = tuple(weight_set[name] for weight_set in weight_sets)
         if tensors not in mean_of:
-            mean_of[tensors] = ComputedTensor(dtype, value.shape, partial(_compute_mean, tensors, dtype))
+            mean_of[tensors] = ComputedTensor(dtype, value.shape, partial(_compute_mean, name, tensors, dtype))
         weights[name] = mean_of[tensors]
     return weights
 
 
 def _check_what_is_copied(weight_sets: list[dict[str, Any]], names: list[str], packed: set[str], label: str) -> None:
     """Refuse to take these from the last source alone if they are weights, and warn if they may be."""
-    differing = []
+    differing, unfit = [], []
     for name in names:
         *others, value = [weights[name] for weights in weight_sets]
         if not isinstance(value, LazyTensor):  # every dense tensor is lazy here
-            if accounting.holds_tensors(value) and not name.endswith("_extra_state"):
-                raise UsageError(f"Cannot average {name} of {label}, which is sparse, quantised or no tensor. Skip it.")
+            if accounting.holds_tensors(value) and not is_extra_state(name):
+                unfit.append(name)
             continue
         is_a_count = name not in packed and math.prod(value.shape) <= 1
         if not is_a_count and not all(have_equal_values(other, value) for other in others):
             differing.append(name)
+    if unfit:
+        raise UsageError(
+            f"Cannot average {listed(unfit, 3)} of {label}, which is sparse, quantised or no tensor. "
+            f"To leave that out, add {accounting.skip_options(unfit, weight_sets[-1])}."
+        )
     if quantised := [name for name in differing if name in packed]:
         raise UsageError(
             f"Cannot average {listed(quantised, 3)} of {label}, which is quantised and differs between the sources. "
@@ -216,11 +222,11 @@ def _is_averaged(value: Any) -> bool:
     return isinstance(value, LazyTensor) and (value.dtype.is_floating_point or value.dtype.is_complex)
 
 
-def _compute_mean(tensors: tuple[LazyTensor, ...], dtype: torch.dtype) -> torch.Tensor:
+def _compute_mean(name: str, tensors: tuple[LazyTensor, ...], dtype: torch.dtype) -> torch.Tensor:
     total = torch.zeros(tensors[0].shape, dtype=computed.double_dtype(dtype))
     for tensor in tensors:
         _add_widened(total.view(-1), computed.load_next(tensor).reshape(-1))
-    return total.div_(len(tensors)).to(dtype)
+    return computed.narrowed(name, total.div_(len(tensors)), dtype)
 
 
 def _add_widened(total: torch.Tensor, values: torch.Tensor) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from torchkeep.errors import UsageError
+from torchkeep.errors import UsageError, warn
 from torchkeep.state.restore import plain_values
 from torchkeep.tensors import dtypes, raw
-from torchkeep.tensors.computed_tensors import as_lazy, cast
+from torchkeep.tensors.computed_tensors import ComputedTensor, as_lazy
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.weights import accounting
 
@@ -72,9 +72,29 @@ def cast_floats(weights: dict[str, Any], dtype: torch.dtype | None) -> dict[str,
     if dtype is None:
         return weights
     packed = set(accounting.packed_names(weights))
-    floats = [value for name, value in weights.items() if is_float_tensor(value) and name not in packed]
-    cast_by_id = {id(value): cast(value, dtype) for value in floats}
+    floats = {name: value for name, value in weights.items() if is_float_tensor(value) and name not in packed}
+    cast_by_id = {id(value): _cast(name, value, dtype) for name, value in floats.items() if value.dtype != dtype}
     return {name: cast_by_id.get(id(value), value) for name, value in weights.items()}
+
+
+def _cast(name: str, tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    return ComputedTensor(dtype, tensor.shape, lambda: narrowed(name, tensor.load(), dtype), [tensor])
+
+
+def narrowed(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Cast a tensor, and warn if it has finite values that are too large for the dtype."""
+    if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel():
+        limit = torch.finfo(dtype).max
+        if limit < torch.finfo(tensor.dtype).max and not _is_within(tensor, limit):
+            warn(f"{name} has values beyond {limit:.5g}, which {dtype_name(dtype)} cannot hold. Take a wider --dtype.")
+    return tensor.to(dtype)
+
+
+def _is_within(tensor: torch.Tensor, limit: float) -> bool:
+    lowest, highest = torch.aminmax(tensor)
+    if -limit <= lowest.item() and highest.item() <= limit:
+        return True
+    return all(part.nan_to_num(0, 0, 0).abs().max().item() <= limit for part in flat_slices(tensor))
 
 
 def flat_slices(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -49,8 +49,8 @@ def convert(
         dtype: What to cast floats to.
         to: "safetensors", "pt", "hf" or "torchkeep". By default the suffix decides; without one it is "hf" if `config`,
             `like` or `shard_size` is given, and otherwise "torchkeep".
-        config: For "hf", a config.json, its folder or a mapping. By default, the source's. With a LoRA adapter's
-            config, the folder is one that PEFT loads.
+        config: For "hf", a config.json, its folder, a checkpoint that has one, or a mapping. By default, that of
+            `like` or else the source's. With a LoRA adapter's config, the folder is one that PEFT loads.
         like: A Hugging Face folder or hf:// name, whose config, tokenizer and other files the export takes.
         merge: Fold the source, a LoRA adapter, into the weights of `like`.
         shard_size: For "hf", the most that a file holds, in bytes or as in "5GB", the default.

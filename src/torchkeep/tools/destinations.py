@@ -11,8 +11,9 @@ import torch
 
 from torchkeep import progress
 from torchkeep.catalog import commit
+from torchkeep.catalog.identify import identify
 from torchkeep.catalog.lineage import Lineage
-from torchkeep.checkpoint.opening import OpenedCheckpoint
+from torchkeep.checkpoint.opening import OpenedCheckpoint, open_checkpoint
 from torchkeep.errors import NotFoundError, UsageError, warn
 from torchkeep.foreign.documents import parse_json
 from torchkeep.storage.locate import PathLike, store_at
@@ -166,6 +167,11 @@ def _read_given_config(given: ConfigSource, storage_options: Mapping[str, Any] |
     if store.is_file():
         return parse_json(store.open(""))
     config = pretrained_files.configs_in(store).config
+    if config is None and identify(store).is_ours:
+        checkpoint = open_checkpoint(store)
+        config = pretrained_files.read_beside(checkpoint, None).config
+        if config is not None:
+            pretrained_files.warn_if_masked(config, checkpoint)
     if config is None:
         raise NotFoundError(f"There is no config.json at {store.location()}. Check the path.")
     return config

@@ -8,7 +8,7 @@ import torch
 from torchkeep.checkpoint.opening import OpenedCheckpoint
 from torchkeep.errors import warn
 from torchkeep.names import listed
-from torchkeep.tools import pretrained_files
+from torchkeep.tools import overridden, pretrained_files
 from torchkeep.tools.adapter_export import adapter_weights, export_merged, no_adapter_config_error
 from torchkeep.tools.computed import cast_floats
 from torchkeep.tools.export_contents import Export, ExportOptions
@@ -27,6 +27,7 @@ def assemble(
     if options.config is not None:
         given.add_config(options.config)
     model_config = _first(given.model_config, options.like.model_config, own.model_config)
+    has_likes_config = model_config is not None and model_config is options.like.model_config
     adapter_config = _first(given.adapter_config, own.adapter_config, options.like.adapter_config)
     for config in (model_config, adapter_config):
         if config is not None:
@@ -34,21 +35,31 @@ def assemble(
     if own.passed_over:
         warn(f"The export does not get {listed(own.passed_over)} from {own.label}. Copy what the model needs of that.")
 
+    if model_config is not None and has_likes_config:
+        model_config = overridden.with_labels_of(own.model_config, model_config)
+
     has_low_rank = any(map(adapter_names.is_low_rank, selection.values))
-    if options.merge:
-        return export_merged(selection, dtype, model_config, adapter_config, own, options)
     files = pretrained_files.files_of(options.like, own)
     is_adapter = given.adapter_config is not None or (
         given.model_config is None and adapter_config is not None and (has_low_rank or own.model_config is None)
     )
-    if is_adapter:
+    if options.merge:
+        export = export_merged(selection, dtype, model_config, adapter_config, own, options)
+    elif is_adapter:
         assert adapter_config is not None
-        return Export(cast_floats(adapter_weights(selection, adapter_config, options), dtype), adapter_config, files)
-    if adapter_names.is_of_a_peft_model(selection.values):
+        export = Export(cast_floats(adapter_weights(selection, adapter_config, options), dtype), adapter_config, files)
+    elif adapter_names.is_of_a_peft_model(selection.values):
         raise no_adapter_config_error()
-    if _is_as_transformers_wrote_it(selection, source, model_config, own):
-        return Export(cast_floats(selection.values, dtype), with_dtype(model_config, dtype), files)
-    return export_model(selection, dtype, model_config, files, options)
+    elif _is_as_transformers_wrote_it(selection, source, model_config, own):
+        export = Export(cast_floats(selection.values, dtype), with_dtype(model_config, dtype), files)
+    else:
+        export = export_model(selection, dtype, model_config, files, options)
+
+    if has_likes_config and export.config is not None and export.config is not adapter_config:
+        overridden.warn_of_settings(own, export.config, options.like)
+    if options.like.files:
+        overridden.warn_of_files(own, export.files, options.like)
+    return export
 
 
 def _first(*configs: Config | None) -> Config | None:

@@ -28,7 +28,7 @@ from torchkeep.tools.rewriting import rewrite
 from torchkeep.training.metrics import extremes_with
 from torchkeep.tree import Assembled, dotted, key_text
 from torchkeep.weights import accounting
-from torchkeep.weights.finding import is_averaged_name, members
+from torchkeep.weights.finding import is_averaged_name, is_extra_state, members
 
 _METRIC = re.compile(r"loss|acc|score|metric|err|prec|recall|ppl|perplexity|bleu|psnr|iou|auc|f1|wer|fid|reward", re.I)
 _COUNTERS = (*run_position.STEP_KEYS, *run_position.EPOCH_KEYS)
@@ -93,9 +93,7 @@ def import_run(directory: PathLike, run: PathLike, *, force: bool = False) -> li
 
 def is_bare(tree: Any) -> bool:
     """Tell whether the tree is a state dict and nothing else."""
-    return all(
-        isinstance(value, LazyTensor) or str(key).endswith("_extra_state") for key, value in members(tree).items()
-    )
+    return all(isinstance(value, LazyTensor) or is_extra_state(str(key)) for key, value in members(tree).items())
 
 
 def position_of(tree: Any, name: str) -> FileProgress:

@@ -4,6 +4,7 @@ transformers goes on with fresh weights where it finds no name that it knows, so
 """
 
 import importlib.util
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchkeep.tools import computed
 from torchkeep.tools.computed import cast_floats
 from torchkeep.tools.export_contents import Export, ExportOptions
 from torchkeep.tools.pretrained_files import Files, Pretrained
-from torchkeep.weights import accounting
+from torchkeep.weights import accounting, matching
 from torchkeep.weights.architecture import Architecture, Config, find_architecture
 from torchkeep.weights.selecting import Selection
 
@@ -29,7 +30,8 @@ def export_model(
     if selection.is_subset and options.like_source is not None:
         base = options.base_weights()
     is_quantised = is_quantised_config(config) or bool(accounting.packed_names(weights))
-    if is_quantised_config(config) and config is options.like.model_config and not accounting.packed_names(weights):
+    has_likes_config = options.config is None and options.like.model_config is not None
+    if is_quantised_config(config) and has_likes_config and not accounting.packed_names(weights):
         raise UsageError(f"{options.like.label} is quantised. Give --like the unquantised model, or give --config.")
 
     architecture = None
@@ -39,7 +41,9 @@ def export_model(
         _warn_without_transformers(config)
         return Export(cast_floats(base | weights, dtype), with_dtype(config, dtype), files)
     weights = with_a_place(architecture, base, options.like.label) | architecture.from_file(weights)
-    is_strict = options.like_source is not None and not selection.is_changed
+    # Weights may be left out on purpose. But if others then have no place, they have only been given wrong names.
+    has_misfits = bool(architecture.unexpected(weights) or architecture.misshapen(weights))
+    is_strict = options.like_source is not None and (has_misfits or not selection.is_changed)
     return as_save_pretrained(architecture, weights, dtype, config, files, options, is_strict)
 
 
@@ -99,13 +103,19 @@ def _check_fit(architecture: Architecture, weights: Mapping[str, Any], is_strict
         problems.append(f"it has no place for {listed(unexpected, 3)}")
     if not problems:
         return
-    message = (
-        f"The weights do not fit the {architecture.name} of the config: {'; '.join(problems)}. Check --like and "
-        "--config, or change the names with --rename."
-    )
+    advice = "Check --like and --config, or change the names with --rename."
+    rename = matching.suggest(_shapes(weights, unexpected), _shapes(architecture.state, missing))
+    if rename:
+        options = " ".join(f"--rename {shlex.quote(f'{old}={new}')}" for old, new in rename.items())
+        advice = f"Going by names and shapes, try {options}."
+    message = f"The weights do not fit the {architecture.name} of the config: {'; '.join(problems)}. {advice}"
     if is_strict and not can_be_served:
         raise MismatchError(message)
     warn(message)
+
+
+def _shapes(weights: Mapping[str, Any], names: list[str]) -> matching.Shapes:
+    return {name: tuple(weights[name].shape) for name in names if hasattr(weights[name], "shape")}
 
 
 def _warn_of_new_tokens(config: Config, files: Files, like: Pretrained) -> None:

@@ -8,13 +8,9 @@ from torchkeep.names import has_prefix
 from torchkeep.tools import leaves, pretrained_files
 from torchkeep.tools.leaves import FlatCheckpoint, Leaves
 from torchkeep.weights import accounting, selecting
+from torchkeep.weights.architecture import common_settings
 from torchkeep.weights.finding import Weights
 from torchkeep.weights.lining_up import line_up
-
-_SET_BY_AN_EXPORT = {
-    *("architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"),
-    *("auto_mapping", "inference_mode", "target_modules"),  # PEFT's; the last is a set, written in any order
-}
 
 
 class Pair(NamedTuple):
@@ -49,7 +45,7 @@ def pair(a: FlatCheckpoint, b: FlatCheckpoint) -> Pair:
     elif _identities(weights_a, weights_b) == _identities(*given):
         return Pair(a, b, [])
 
-    config_a, config_b = _common_settings(*configs) if is_cut_down else (a.config, b.config)
+    config_a, config_b = common_settings(*configs) if is_cut_down else (a.config, b.config)
     not_compared = [*_entries_outside(a, model_a.path), *_entries_outside(b, model_b.path)]
     return Pair(_with_only(a, weights_a, config_a), _with_only(b, weights_b, config_b), not_compared)
 
@@ -82,15 +78,3 @@ def _entries_outside(checkpoint: FlatCheckpoint, path: str) -> list[str]:
 def _with_only(checkpoint: FlatCheckpoint, weights: dict[str, Any], config: Any) -> FlatCheckpoint:
     flat: Leaves = leaves.flatten(weights)
     return replace(checkpoint, ranks=[flat], config=config)
-
-
-def _common_settings(a: Any, b: Any) -> tuple[Any, Any]:
-    """Return what two Hugging Face configs both spell out. A saved one leaves defaults out, and adds a few notes."""
-    if not isinstance(a, dict) or not isinstance(b, dict):
-        return None, None
-    common_a, common_b = {}, {}
-    for key in [key for key in a if key in b and key not in _SET_BY_AN_EXPORT]:
-        common_a[key], common_b[key] = a[key], b[key]
-        if isinstance(a[key], dict) and isinstance(b[key], dict) and str(key).endswith("_config"):
-            common_a[key], common_b[key] = _common_settings(a[key], b[key])
-    return common_a, common_b

@@ -22,6 +22,7 @@ from torchkeep.tensors.data_file import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed
 from torchkeep.tree import nodes
+from torchkeep.weights import accounting
 
 # `torch.save` names these dtypes by a class of storage, and writes the others with an untyped storage.
 _TYPED_STORAGES = {
@@ -86,10 +87,11 @@ def _cannot_hold(format_name: str, names: list[str], weights: Mapping[str, Any])
         kind = "a quantised tensor" if value.is_quantized else "a sparse tensor"
     else:
         kind = f"a {type(value).__name__}"
-    others = f", nor {listed(names[1:])}" if len(names) > 1 else ""
+    others = f", nor {listed(names[1:], 2)}" if len(names) > 1 else ""
     formats = ".pt or a torchkeep checkpoint" if all(map(_fits_pt, weights.values())) else "a torchkeep checkpoint"
     return UnsupportedError(
-        f"{format_name} cannot hold {names[0]}, which is {kind}{others}. Skip it with --skip, or write {formats}."
+        f"{format_name} cannot hold {names[0]}, which is {kind}{others}. To keep everything, write {formats}. "
+        f"To leave that out, add {accounting.skip_options(names, weights)}."
     )
 
 

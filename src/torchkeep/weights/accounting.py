@@ -1,22 +1,25 @@
 """Makes sure that a tool which takes a model's weights with no live model leaves none out, and takes no stand-in."""
 
+import glob
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from torchkeep.errors import UnsupportedError
-from torchkeep.names import listed
+from torchkeep.names import listed, matches
 from torchkeep.record import Record
 from torchkeep.state.unread_tensors import is_unread_tensor, why_no_tensor
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Array, Assembled, Flattened, Live, Trainable, children
-from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
+from torchkeep.weights.finding import AVERAGE_COUNTER, Weights, is_extra_state
 from torchkeep.weights.matching import last_segment, parent
 
 BATCH_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
+_MOST_PATTERNS = 8
 _TENSORS = (LazyTensor, torch.Tensor, Flattened, Trainable, Array, Assembled)
 _BITSANDBYTES_STATISTIC = re.compile(r"(?P<module>(.*\.)?)(weight\.quant_state\.\w+|SCB)")
 _PACKED_NAMES = ("weight", "qweight", "weight_packed")
@@ -46,13 +49,30 @@ def bystanders(weights: Weights) -> set[str]:
     """
     with_tensors = {name for name, value in weights.values.items() if holds_tensors(value)}
     modules = {parent(name) for name in with_tensors} - {""}
-    plain = [name for name in weights.extras - with_tensors if not name.endswith("_extra_state")]
+    plain = [name for name in weights.extras - with_tensors if not is_extra_state(name)]
     return {name for name in plain if parent(name) not in modules and last_segment(name) not in ("weight", "bias")}
 
 
 def counter_of_average(weights: Weights) -> set[str]:
     """Return the name of an `AveragedModel`'s counter, which belongs to the wrapper and not to the model in it."""
     return weights.extras & {AVERAGE_COUNTER}
+
+
+def skip_options(names: list[str], everything: Collection[str]) -> str:
+    """Return the command's options that leave out all of these names, as few as can be found."""
+    patterns = list(dict.fromkeys(map(_pattern_like, names)))
+    others = [name for name in set(everything).difference(names) if not is_extra_state(name)]
+    if len(names) == 1 or any(matches(name, patterns) for name in others):
+        patterns = names
+    if len(patterns) > _MOST_PATTERNS:
+        return "--skip, which takes prefixes and globs"
+    return " ".join(f"--skip {shlex.quote(pattern)}" for pattern in patterns)
+
+
+def _pattern_like(name: str) -> str:
+    if is_extra_state(name):
+        return "*_extra_state*"
+    return f"*.{glob.escape(last_segment(name))}" if parent(name) else name
 
 
 def refuse_empty_placeholders(values: Mapping[str, Any], label: str) -> None:

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import json
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from torchkeep.weights.ties import ties_in, with_ties_filled
 Config = Mapping[str, Any]
 
 _MOST_LAYERS = 10_000
+_SET_BY_AN_EXPORT = {
+    *("architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path"),
+    *("auto_mapping", "inference_mode", "target_modules"),  # PEFT's; the last is a set, written in any order
+}
 
 
 class Architecture:
@@ -126,6 +131,33 @@ def find_architecture(
         return None
 
 
+def classes_ending_in(ending: str, config: Config | None) -> list[str]:
+    """Return the classes with one kind of head, such as "ForSequenceClassification", for this config."""
+    if config is None or not _is_for_transformers(config):
+        return []
+    return [name for name in transformers_private.class_names_for(config["model_type"]) if name.endswith(ending)]
+
+
+def in_current_spelling(config: Config) -> Config:
+    """Return a config as the installed transformers spells it, defaults included. Releases differ in that."""
+    if _is_for_transformers(config):
+        with suppress(ValueError, TypeError):
+            return json.loads(_parse_config(config).to_json_string(use_diff=False))
+    return config
+
+
+def common_settings(a: Any, b: Any) -> tuple[Any, Any]:
+    """Return what two Hugging Face configs both spell out. A saved one leaves defaults out, and adds a few notes."""
+    if not isinstance(a, dict) or not isinstance(b, dict):
+        return None, None
+    common_a, common_b = {}, {}
+    for key in [key for key in a if key in b and key not in _SET_BY_AN_EXPORT]:
+        common_a[key], common_b[key] = a[key], b[key]
+        if isinstance(a[key], dict) and isinstance(b[key], dict) and str(key).endswith("_config"):
+            common_a[key], common_b[key] = common_settings(a[key], b[key])
+    return common_a, common_b
+
+
 def _is_for_transformers(config: Config) -> bool:
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or config.get("auto_map") or importlib.util.find_spec("transformers") is None:
@@ -190,6 +222,11 @@ def _best_class(
             return architecture
     if not misfits:
         return None
+    # If no class suits them better, the weights are misnamed, and the error should speak of the class that was named.
+    fewest_homeless = min(misfit.homeless for misfit in misfits.values())
+    for architecture, misfit in misfits.items():
+        if architecture.name in named and misfit.homeless == fewest_homeless:
+            return architecture
     best, *equals = [architecture for architecture in misfits if misfits[architecture] == min(misfits.values())]
     if equals and not misfits[best].homeless:
         warn(

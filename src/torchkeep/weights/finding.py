@@ -39,7 +39,7 @@ AVERAGE_COUNTER = "n_averaged"
 _USUAL = re.compile(r"(model|net|network|module|weights|params|state)?_?(state_dict|state|weights)?", re.IGNORECASE)
 _AVERAGED = re.compile(r"(^|[._\W])(ema|swa|shadow|averaged?)(\d|[._\W]|$)", re.IGNORECASE)
 # Top-level keys whose values hold tensors, but no weights.
-_NO_WEIGHTS = re.compile(r"optim.*|.*rng.*|random_states.*|.*schedulers?(_state_dict)?|loops|hyper_parameters")
+_NO_WEIGHTS = re.compile(r"optim(?!al|um).*|.*rng.*|random_states.*|.*schedulers?(_state_dict)?|loops|hyper_parameters")
 _LIGHTNINGS_WEIGHTS = "trainer.state_dict"
 _DEEPEST_CANDIDATE = 4
 _DEEPEST_NAME = 64
@@ -74,11 +74,7 @@ class Weights:
 
         The names stay as they are if two of them would become the same.
         """
-        values = {
-            name: value
-            for name, value in self.values.items()
-            if name not in self.extras or name.endswith("_extra_state")
-        }
+        values = {name: value for name, value in self.values.items() if name not in self.extras or is_extra_state(name)}
         plain_names = [_without_wrappers(name) for name in values]
         # A real child may be called "module" too, so that goes only if every name starts with it.
         while plain_names and all(name.startswith("module.") for name in plain_names):
@@ -105,6 +101,11 @@ def is_usual_name(name: str) -> bool:
 def is_averaged_name(name: str) -> bool:
     """Tell whether the name is that of an average of weights, such as "ema" or "swa_model"."""
     return _AVERAGED.search(name) is not None
+
+
+def is_extra_state(name: str) -> bool:
+    """Tell whether it is what a module's `get_extra_state` gave. Megatron adds to the name, as in "/shard_0_2"."""
+    return name.endswith("_extra_state") or "_extra_state/" in name
 
 
 def is_called(path: str, name: str) -> bool:
@@ -262,7 +263,7 @@ def _add(weights: Weights, name: str, value: Any, depth: int) -> None:
         return
     inside = _state_of(value)
     is_nested_state = isinstance(value, Mapping | Saved) or _is_module(value)
-    if inside and is_nested_state and depth < _DEEPEST_NAME and not name.endswith("_extra_state"):
+    if inside and is_nested_state and depth < _DEEPEST_NAME and not is_extra_state(name):
         for key, item in inside.items():
             _add(weights, dotted(name, key_text(key)), item, depth + 1)
     else:

@@ -221,7 +221,8 @@ class Fitting:
 def _without_unaveraged_copy(values: dict[str, Any], is_averaged: bool) -> dict[str, Any]:
     """An entry for an average may hold the model that it follows too, and a suggestion must not lead to that."""
     averaged = {name: value for name, value in values.items() if is_averaged_name(name)}
-    return averaged if is_averaged and averaged else values
+    is_ema_pytorchs = any("online_model" in name.split(".") for name in values)
+    return averaged if averaged and (is_averaged or is_ema_pytorchs) else values
 
 
 def _dropped_wrappers(targets: Mapping[str, str]) -> list[str]:

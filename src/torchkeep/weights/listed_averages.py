@@ -76,9 +76,15 @@ def as_model(
     averaged = dict(zip(names, tensors, strict=True))
     if beside is None:
         return Weights(path, averaged)
+    return completed(path, averaged, beside, model if live else None)
+
+
+def completed(path: str, averaged: Mapping[str, Any], beside: Weights, model: nn.Module | None) -> Weights:
+    """Return the weights of the model beside an average, with the averaged ones in their places."""
+    values = beside.state_dict()
     in_place_of = {id(values[name]): tensor for name, tensor in averaged.items()}  # so that ties hold
     filled = {name: in_place_of.get(id(value), value) for name, value in values.items()}
-    if model is not None and live:  # a file may hold a tie as two copies
+    if model is not None:  # a file may hold a tie as two copies
         filled |= with_ties_filled(averaged, ties_in(_parameters_of(model, with_ties=True)))
     return replace(beside, path=path, values=filled, extras=set(values) & beside.extras, versions=None)
 

@@ -1,12 +1,13 @@
 """Choosing which of a file's weights to take: for one model, for the modules of a state, or with no model to go by."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.names import as_names, has_prefix, listed, matches
-from torchkeep.tree import Assembled, Saved
+from torchkeep.tree import Assembled, Saved, dotted
 from torchkeep.weights import accounting, finding, listed_averages, matching
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 from torchkeep.weights.fitting import Fitting
@@ -189,13 +190,8 @@ def _options(tree: Any, label: str, part: str | None, fitting: Fitting | None = 
     if average is not None:
         return [average]
     options = finding.candidates_under(tree, part, label)
-    if fitting is not None and not any(fitting.overlap(weights).names for weights in options):
-        # A wrapper such as ema-pytorch's holds the model twice, and the average is the one that was asked for.
-        children = {name.partition(".")[0] for name in options[-1].values if "." in name}
-        averaged = [child for child in children if finding.is_averaged_name(child)]
-        if len(averaged) == 1:
-            return finding.candidates_under(tree, f"{part}.{averaged[0]}", label)
-    return options
+    average = _named_average(tree, label, options, fitting)
+    return options if average is None else [average]
 
 
 def _listed_average(tree: Any, label: str, part: str, fitting: Fitting | None) -> Weights | None:
@@ -203,17 +199,67 @@ def _listed_average(tree: Any, label: str, part: str, fitting: Fitting | None) -
     found = listed_averages.find_list(tree, part, label)
     if found is None:
         return None
+    beside = _model_beside(tree, label, part, fitting)
+    return listed_averages.as_model(tree, label, *found, beside, fitting.model if fitting else None)
+
+
+def _named_average(tree: Any, label: str, options: list[Weights], fitting: Fitting | None) -> Weights | None:
+    """Return the average as a model if the part is a wrapper around it, which may hold the unaveraged model too.
+
+    ema-pytorch's has "ema_model" and "online_model", and many a hand-written one has "shadow" and "backup".
+    """
+    whole = options[-1]
+    children = _by_child(whole)
+    averaged = [child for child in children if finding.is_averaged_name(child)]
+    if len(averaged) != 1:
+        return None
+    [child] = averaged
+    if fitting is None:
+        # All else has to be a copy of the same weights, or a single number, since it is not written.
+        others = [shapes for other, shapes in children.items() if other != child]
+        is_wrapper = whole.is_averaged and all(shapes.items() >= children[child].items() for shapes in others)
+    else:
+        rivals = [whole] if whole.is_averaged else options
+        is_wrapper = not any(fitting.overlap(weights).names for weights in rivals)
+    if not is_wrapper:
+        return None
+
+    average = finding.candidates_under(tree, dotted(whole.path, child), label)[-1]
+    beside = None
+    with suppress(MismatchError):  # the average has its own names, and so can do without
+        beside = _model_beside(tree, label, whole.path, fitting)
+    if beside is None:
+        return average
+    own, all_names = average.state_dict(), beside.state_dict().keys()
+    if any(has_prefix(name, child) for name in all_names):  # it is only the name of a layer
+        return None
+    if own.keys() < all_names:
+        return listed_averages.completed(average.path, own, beside, fitting.model if fitting else None)
+    return average
+
+
+def _by_child(weights: Weights) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Return the shapes of the weights under each first segment of their names. A counter beside them is left out."""
+    children: dict[str, dict[str, tuple[int, ...]]] = {}
+    for name, value in weights.values.items():
+        shape = tuple(getattr(value, "shape", ()))
+        child, _, rest = name.partition(".")
+        if rest and name not in weights.extras:
+            children.setdefault(child, {})[rest] = shape
+        elif shape not in ((), (1,)):
+            children.setdefault("", {})[name] = shape
+    return children
+
+
+def _model_beside(tree: Any, label: str, part: str, fitting: Fitting | None) -> Weights | None:
+    """Return the model that the average at `part` follows."""
     others = [
         weights for weights in _candidates(tree) if not has_prefix(part, weights.path) and not weights.is_averaged
     ]
-    beside, model = None, None
-    if fitting is not None:
-        model = fitting.model
-        others = [weights for weights in others if fitting.overlap(weights).names]
-        beside = _best_fit(others, fitting, label) if others else None
-    elif others:
-        beside = _most_usual(others, label)
-    return listed_averages.as_model(tree, label, *found, beside, model)
+    if fitting is None:
+        return _most_usual(others, label) if others else None
+    others = [weights for weights in others if fitting.overlap(weights).names]
+    return _best_fit(others, fitting, label) if others else None
 
 
 def model_of(tree: Any, label: str, part: str | None = None) -> Weights:
