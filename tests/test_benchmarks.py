@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from benchmarks import chart
+from benchmarks.groups import scale
 from benchmarks.report import Target
 
 ROOT = Path(__file__).parent.parent
@@ -38,17 +40,16 @@ def test_every_group_reports_its_samples_and_targets(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_simulated_size_on_rank_0_grows_faster_than_the_shards(tmp_path):
-    done = bench(tmp_path, "scale")
-    assert done.returncode == 0, done.stderr
-    groups = json.loads((tmp_path / "bench.json").read_text())["groups"]
-    assert list(groups) == ["scale"]
-    tables = groups["scale"]
-    files = next({row["name"]: row["median"] for row in t["rows"]} for t in tables if t["title"].endswith("files"))
-    assert files["FSDP2, 16 ranks"] == 16 * 3 + 3 + 1  # data files and indexes of three entries, and the manifest
-    sizes = [target for table in tables if table["unit"] != "ms" for target in table["targets"]]
-    assert len(sizes) >= 8
-    assert [target["name"] for target in sizes if not target["met"]] == []
+def test_more_simulated_layers_add_no_bytes_for_each_rank(tmp_path):
+    def costs(ranks, depth):
+        job = scale.Job("FSDP2", replace(scale.TINY, depth=depth), ranks, shards=ranks)
+        return scale.simulate(job, tmp_path / "simulated")
+
+    few, many = [costs(4, depth) for depth in (1, 6)], [costs(16, depth) for depth in (1, 6)]
+    for measure in (scale.PLAN_BYTES, scale.SAVE_BYTES, scale.INDEXES):
+        assert many[1][measure] - many[0][measure] == pytest.approx(few[1][measure] - few[0][measure], rel=0.05)
+    # Its own shards of the model and of the optimizer, and rank 0's file for the optimizer's step counts.
+    assert many[1][scale.OPENED] == 3
 
 
 def test_a_target_is_met_only_on_its_own_side_of_the_limit():

@@ -1,17 +1,16 @@
-"""A simulation of many ranks: the real code for plans, indexes and manifests, with no tensor data and no network.
+"""A simulation of many ranks: every rank runs the real code of a save, with no tensor data and no network.
 
-One process makes each rank's messages in turn and then does rank 0's work on them. Times are CPU time, taken once.
+The data files have their headers and their sizes, and holes for the rest. Times are CPU time, taken once.
 """
 
-import json
+import gc
+import os
 import random
+import shutil
 import sys
 import time
 from collections import defaultdict
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import prod
-from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -19,36 +18,39 @@ from torch import nn
 from benchmarks import workload
 from benchmarks.groups.memory import watch_peak
 from benchmarks.measure import in_new_process
-from benchmarks.report import Table, Target, ratio
+from benchmarks.report import Table, Target
+from benchmarks.simulated_ranks import Network
+from torchkeep.catalog import commit
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.catalog.listing import StoredCheckpoint
 from torchkeep.checkpoint.opening import saved_entry
 from torchkeep.checkpoint.restoring import RNG
-from torchkeep.checkpoint.writing import RankContents, write_indexes
-from torchkeep.distributed import sharing
-from torchkeep.distributed.communicator import encode_message
-from torchkeep.distributed.sharing import hash_of_keys, key_of, without_tensors
+from torchkeep.checkpoint.writing import RankContents
+from torchkeep.distributed.sharing import Sharing
 from torchkeep.manifest import filenames
-from torchkeep.manifest.hashing import DIGITS, digest
+from torchkeep.manifest.hashing import DIGITS
 from torchkeep.manifest.index import BLOCK
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.state.capture import capture
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.storage.locate import store_at
+from torchkeep.tensors.boxes import Box
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tree import children
 
 MB = 1e6
-SHARDS, FILES = ("tensors and shards stored", "count"), ("files", "count")
-MANIFEST, INDEXES = ("manifest", "kB"), ("indexes", "MB")
+FILES, MANIFEST = ("files", "count"), ("manifest", "kB")
+INDEXES, RANK_INDEXES = ("the entries' indexes", "MB"), ("the ranks' own indexes, together", "MB")
 PLANNING, PLAN_BYTES = ("planning on rank 0, first save only", "ms"), ("plan, bytes through rank 0", "MB")
-MERGING, SAVE_BYTES = ("merging on rank 0, each save", "ms"), ("each save, bytes through rank 0", "MB")
-PARSING, PARSING_MEMORY = ("parsing the indexes, each rank", "ms"), ("memory to parse the indexes", "MB")
-# Numbers get more digits, and a larger heap is slower. Quadratic growth would show as the ratio of the rank counts.
-MOST_GROWTH = {MANIFEST: 1.1, INDEXES: 1.1, PLAN_BYTES: 1.1, SAVE_BYTES: 1.1, PLANNING: 1.5, MERGING: 1.5}
+WORK, SAVE_BYTES = ("work on rank 0, each save", "ms"), ("each save, bytes through rank 0", "MB")
+OPENING, OPENING_MEMORY = ("indexes at a resume, each rank", "ms"), ("memory for those indexes", "MB")
+OPENED = ("data files that a rank opens at a resume", "count")
+AT_MOST = {WORK: 1000, SAVE_BYTES: 5, PLANNING: 2000, OPENING: 500, OPENING_MEMORY: 100}
+"""The targets, which are for the first of the jobs."""
 
 
 @dataclass(frozen=True)
-class Cluster:
-    ranks: tuple[int, int]
+class Model:
     vocabulary: int
     width: int
     key_width: int
@@ -56,8 +58,27 @@ class Cluster:
     depth: int
 
 
-LLAMA_70B = Cluster((256, 1024), vocabulary=128256, width=8192, key_width=1024, hidden=28672, depth=80)
-TINY = Cluster((4, 16), vocabulary=1000, width=64, key_width=16, hidden=224, depth=2)
+@dataclass(frozen=True)
+class Job:
+    label: str
+    model: Model
+    ranks: int
+    shards: int
+    """Into how many parts each tensor is cut. The other ranks are replicas."""
+
+
+LLAMA_70B = Model(vocabulary=128256, width=8192, key_width=1024, hidden=28672, depth=80)
+# All the layers on 16,384 ranks do not fit into one process. Two have all the shapes, and so all that grows with ranks.
+TWO_LAYERS = replace(LLAMA_70B, depth=2)
+JOBS = [
+    Job("FSDP2, 1,024 ranks", LLAMA_70B, 1024, 1024),
+    Job("FSDP2, 1,024 ranks, two layers", TWO_LAYERS, 1024, 1024),
+    Job("FSDP2, 16,384 ranks, two layers", TWO_LAYERS, 16384, 16384),
+    Job("HSDP, 8 replicas of 128 ranks", LLAMA_70B, 1024, 128),
+    Job("DDP, 1,024 ranks", LLAMA_70B, 1024, 1),
+]
+TINY = Model(vocabulary=1000, width=64, key_width=16, hidden=224, depth=2)
+TINY_JOBS = [Job("FSDP2, 32 ranks", TINY, 32, 32), Job("HSDP, 8 ranks", TINY, 8, 4), Job("DDP, 4 ranks", TINY, 4, 1)]
 
 
 def hollow(*shape):
@@ -65,12 +86,12 @@ def hollow(*shape):
     return torch.zeros(()).expand(shape)
 
 
-def llama(cluster):
+def llama(sizes):
     def layer(*shape):
         return nn.ParameterDict({"weight": nn.Parameter(hollow(*shape))})
 
     def block():
-        attention = {"q_proj": width, "k_proj": cluster.key_width, "v_proj": cluster.key_width, "o_proj": width}
+        attention = {"q_proj": width, "k_proj": sizes.key_width, "v_proj": sizes.key_width, "o_proj": width}
         mlp = {"gate_proj": (hidden, width), "up_proj": (hidden, width), "down_proj": (width, hidden)}
         return nn.ModuleDict(
             {
@@ -81,13 +102,13 @@ def llama(cluster):
             }
         )
 
-    width, hidden = cluster.width, cluster.hidden
+    width, hidden = sizes.width, sizes.hidden
     model = nn.ModuleDict(
         {
-            "embed_tokens": layer(cluster.vocabulary, width),
-            "layers": nn.ModuleList(block() for _ in range(cluster.depth)),
+            "embed_tokens": layer(sizes.vocabulary, width),
+            "layers": nn.ModuleList(block() for _ in range(sizes.depth)),
             "norm": layer(width),
-            "lm_head": layer(cluster.vocabulary, width),
+            "lm_head": layer(sizes.vocabulary, width),
         }
     )
     optimizer = torch.optim.AdamW(model.parameters())
@@ -97,156 +118,113 @@ def llama(cluster):
     return {"model": model, "optimizer": optimizer}
 
 
-def shard(entry, rank, ranks):
+def box_of(shape, rank, job):
     """What FSDP2 leaves on one rank: its rows of every tensor, and the optimizer's step counts whole."""
-    specs, shards = [], {}
-    for spec in entry.specs:
-        if spec.shape:
-            rows, rest = spec.shape[0], spec.shape[1:]
-            each = -(-rows // ranks)
-            first = min(rank * each, rows)
-            shards[spec.name] = spec.shape, (first, *[0] * len(rest))
-            spec = spec._replace(shape=(min(each, rows - first), *rest))
-        specs.append(spec)
-    return replace(entry, specs=specs, shards=shards)
+    if not shape:
+        return Box.whole(shape)
+    rows, rest = shape[0], shape[1:]
+    each = -(-rows // job.shards)
+    first = min(rank % job.shards * each, rows)
+    return Box((first, *[0] * len(rest)), (min(each, rows - first), *rest))
 
 
-class RankZero:
-    """Counts the messages that `Communicator` would carry to and from rank 0, and the time that it spends on them."""
-
-    def __init__(self):
-        self.bytes = self.milliseconds = 0
-
-    @contextmanager
-    def working(self):
-        start = time.process_time()
-        yield
-        self.milliseconds += (time.process_time() - start) * 1000
-
-    def gather(self, messages):
-        self.bytes += sum(map(len, messages))
-        with self.working():
-            return [json.loads(message) for message in messages]
-
-    def broadcast(self, value):
-        """Counted once: the ranks pass it on."""
-        with self.working():
-            self.bytes += len(encode_message(value))
-
-    def distinct(self, name, messages):
-        holders = defaultdict(list)
-        for rank, message in enumerate(messages):
-            holders[message].append(rank)
-        self.gather([encode_message({name: digest(message)}) for message, ranks in holders.items() for _ in ranks])
-        self.broadcast({name: [ranks[0] for ranks in holders.values()]})
-        return list(zip(holders.values(), self.gather(list(holders)), strict=True))
+def held_by(rank, entry, job):
+    if job.shards == 1:
+        return entry
+    boxes = {shape: box_of(shape, rank, job) for shape in {spec.shape for spec in entry.specs}}
+    places = {shape: (shape, box.offset) for shape, box in boxes.items()}
+    specs = [spec._replace(shape=boxes[spec.shape].shape) for spec in entry.specs]
+    return replace(entry, specs=specs, shards={spec.name: places[spec.shape] for spec in entry.specs if spec.shape})
 
 
-def message(value):
-    return bytes(encode_message(value))
+class HollowContents(RankContents):
+    def _write_data(self, store, folder):
+        for file in self.files:
+            path = store.location(folder) / file.layout.name
+            path.write_bytes(file.layout.header)
+            os.truncate(path, file.layout.size)
+            file.hashes = {slot.spec.name: "0" * DIGITS * -(-slot.size // BLOCK) for slot in file.layout.slots}
 
 
-def plan(held_by, ranks, sharded):
-    """For each rank, the tensors that it leaves to others; the number of slots; and the cost."""
+def save(job, directory):
+    """Rank 0's costs include those of its own share, which every rank has."""
+    gc.disable()  # A collection would go through the objects of all the ranks, in the turn of one.
+    torch.set_num_threads(1)
+    number = torch.zeros(())  # The specs have the shapes. Tensors are needed only to compare the replicas.
+    whole = capture(llama(job.model))
+    whole = {name: replace(entry, tensors=dict.fromkeys(entry.tensors, number)) for name, entry in whole.items()}
+    network, store = Network(job.ranks), store_at(directory)
+    commit.make_room(store)
 
-    def keys_of(rank):
-        return message([key_of(name, entry, spec) for name, entry in held_by(rank).items() for spec in entry.specs])
+    def save_as(communicator):
+        random.seed(communicator.rank)
+        captured = {name: held_by(communicator.rank, entry, job) for name, entry in whole.items()}
+        captured |= capture({RNG: GlobalGenerators()}, per_rank=[RNG])
+        sharing = Sharing(communicator)
+        costs = [network.cost_so_far()]
+        sharing.share_of(captured)
+        costs.append(network.cost_so_far())
+        contents = HollowContents(sharing.share_of(captured), {}, communicator)
+        manifest = contents.write(store, "", Lineage().next_manifest(step=1))
+        communicator.ask_rank_0("committing", lambda: commit.commit(store, "", manifest))
+        return [*costs, network.cost_so_far()]
 
-    rank_0 = RankZero()
-    structures = rank_0.distinct("keys", map(keys_of, range(ranks)) if sharded else [keys_of(0)] * ranks)
-    with rank_0.working():
-        slots, plans = sharing.assign_writers(structures)
-        by_keys = {hash_of_keys(keys): own for (_, keys), own in zip(structures, plans, strict=True) if own}
-    rank_0.broadcast((slots, by_keys))
-    others = {}
-    for (holders, keys), own in zip(structures, plans, strict=True):
-        writers = [(tuple(keys[at][:2]), writer) for at, _, writer in own]
-        others |= {rank: {key for key, writer in writers if writer != rank} for rank in holders}
-    return others, slots, {PLANNING: rank_0.milliseconds, PLAN_BYTES: rank_0.bytes / MB}
-
-
-def report_of(captured, rank, ranks):
-    """What a rank tells rank 0 of the files that it would have written, with hashes of the right length."""
-    contents = RankContents(captured, {}, SimpleNamespace(rank=rank, size=ranks))
-    for file in contents.files:
-        file.hashes = {slot.spec.name: "0" * DIGITS * -(-slot.size // BLOCK) for slot in file.layout.slots}
-    return message({"files": contents.files_written(), "per_rank": [RNG], "finite": True})
-
-
-def save(cluster, ranks, sharded, directory):
-    whole = capture(llama(cluster))
-
-    def held_by(rank):
-        return {name: shard(entry, rank, ranks) for name, entry in whole.items()} if sharded else whole
-
-    others, slots, costs = plan(held_by, ranks, sharded)
-    reports, generators = [], []
-    for rank in range(ranks):
-        random.seed(rank)
-        share = {name: without_tensors(entry, name, others[rank]) for name, entry in held_by(rank).items()}
-        share |= capture({RNG: GlobalGenerators()}, per_rank=[RNG])
-        generators.append(message(share[RNG].value))
-        reports.append(report_of(share, rank, ranks))
-
-    rank_0, store = RankZero(), store_at(directory)
-    store.make_folder()
-    rank_0.bytes += 2 * slots * torch.int64.itemsize  # The fingerprints by which replicas are compared.
-    values = {name: rank_0.distinct(name, [message(entry.value)] * ranks) for name, entry in whole.items()}
-    values[RNG] = rank_0.distinct(RNG, generators)
-    reports = rank_0.gather(reports)
-    with rank_0.working():
-        entries = write_indexes(store, "", values, reports)
-        manifest = Lineage().next_manifest(step=1, entries=entries, world_size=ranks)
-        store.publish(filenames.MANIFEST, manifest.to_bytes())
-
-    held = [tensor for report in reports for name in whole for file in report["files"][name] for tensor in file[2]]
-    if sum(prod(extent) for *_, extent, _ in held) != sum(prod(s.shape) for e in whole.values() for s in e.specs):
-        raise RuntimeError("The simulated ranks did not store every value exactly once.")
+    (start, _), (planned, plan_bytes), (saved, all_bytes) = network.run(save_as)[0]
+    manifest = read_manifest(store, "")
+    indexes = sum(entry.files[entry.index] for entry in manifest.entries.values())
+    all_indexes = sum(size for name, size in manifest.files.items() if name.endswith(filenames.INDEX))
     return {
-        SHARDS: len(held),
         FILES: len(manifest.files) + 1,
         MANIFEST: len(manifest.to_bytes()) / 1e3,
-        INDEXES: sum(entry.files[entry.index] for entry in entries.values()) / MB,
-        **costs,
-        MERGING: rank_0.milliseconds,
-        SAVE_BYTES: rank_0.bytes / MB,
+        INDEXES: indexes / MB,
+        RANK_INDEXES: (all_indexes - indexes) / MB,
+        PLANNING: (planned - start) * 1000,
+        PLAN_BYTES: plan_bytes / MB,
+        WORK: (saved - planned) * 1000,
+        SAVE_BYTES: (all_bytes - plan_bytes) / MB,
     }
 
 
-def parse(directory):
-    """What every rank of a resume does before it reads its share of the data."""
+def tensors_in(node):
+    if isinstance(node, LazyTensor):
+        yield node
+    for inner in children(node).values():
+        yield from tensors_in(inner)
+
+
+def resume(job, directory, rank=1):
+    """What a rank does before it reads its share of the data: find every chunk that it needs, and open its file."""
     rise = watch_peak() if sys.platform == "linux" else None
     start, store = time.process_time(), store_at(directory)
-    found = StoredCheckpoint(store, "", read_manifest(store, ""))
-    trees = [saved_entry(found, name, rank=1) for name in found.manifest.entries]
-    costs = {PARSING: (time.process_time() - start) * 1000}
-    del trees  # A resume holds them all at once.
-    return costs | ({PARSING_MEMORY: rise() / MB} if rise else {})
+    checkpoint = StoredCheckpoint(store, "", read_manifest(store, ""))
+    trees = {name: saved_entry(checkpoint, name, rank) for name in checkpoint.manifest.entries}
+    readers = set()
+    for tensor in tensors_in([trees["model"], trees["optimizer"]]):
+        readers.update(file.open().location for file, _ in tensor.chunks_in(box_of(tensor.shape, rank, job)))
+    costs = {OPENING: (time.process_time() - start) * 1000, OPENED: len(readers)}
+    return costs | ({OPENING_MEMORY: rise() / MB} if rise else {})
+
+
+def simulate(job, directory):
+    try:
+        return in_new_process(save, job, directory) | in_new_process(resume, job, directory)
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def run(setup):
-    cluster = TINY if setup.size == workload.TINY else LLAMA_70B
+    jobs = TINY_JOBS if setup.size == workload.TINY else JOBS
     samples = defaultdict(dict)
-    for layout, sharded in (("FSDP2", True), ("DDP", False)):
-        for ranks in cluster.ranks:
-            label, directory = f"{layout}, {ranks} ranks", setup.directory / f"{layout}-{ranks}"
-            print(f"  {label}", file=sys.stderr)
-            costs = in_new_process(save, cluster, ranks, sharded, directory) | in_new_process(parse, directory)
-            for measure, value in costs.items():
-                samples[measure][label] = [value]
+    for job in jobs:
+        print(f"  {job.label}", file=sys.stderr)
+        for measure, value in simulate(job, setup.directory / "simulated").items():
+            samples[measure][job.label] = [value]
 
-    def growth(measure, layout):
-        """A DDP rank's shard is its share of the writing, so in both layouts shards grow as ranks do."""
-        few, many = cluster.ranks
-        grew = ratio(samples[measure], f"{layout}, {many} ranks", f"{layout}, {few} ranks") / (many / few)
-        return Target(f"Simulated {layout}, growth / that of ranks: {measure[0]}", grew, at_most=MOST_GROWTH[measure])
-
-    return [
-        Table(
-            f"Simulated: {measure[0]}",
-            measure[1],
-            by_label,
-            [growth(measure, layout) for layout in ("FSDP2", "DDP") if measure in MOST_GROWTH],
-        )
-        for measure, by_label in samples.items()
-    ]
+    tables, first = [], jobs[0].label
+    for measure, by_label in samples.items():
+        (title, unit), targets = measure, []
+        if measure in AT_MOST:
+            (value,) = by_label[first]
+            targets.append(Target(f"Simulated {first}: {title}", value, at_most=AT_MOST[measure], unit=unit))
+        tables.append(Table(f"Simulated: {title}", unit, by_label, targets))
+    return tables

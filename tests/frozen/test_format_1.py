@@ -1,4 +1,7 @@
-"""Checkpoints that the first release wrote. They must open, whole, in every later one: never write them again."""
+"""Checkpoints that earlier releases wrote. They must open, whole, in every later one: never write them again.
+
+"single" and "sharded" are the first release's. "rank-indexes" holds the same state, and has that requirement.
+"""
 
 import argparse
 import datetime
@@ -78,7 +81,7 @@ def resume(run, ranks):
     assert_same(state["values"], values())
 
 
-@pytest.fixture(params=[("single", 1), ("sharded", 2)], ids=lambda sample: sample[0])
+@pytest.fixture(params=[("single", 1), ("sharded", 2), ("rank-indexes", 2)], ids=lambda sample: sample[0])
 def sample(request, tmp_path):
     name, ranks = request.param
     return shutil.copytree(SAMPLES / name, tmp_path / name), ranks

@@ -1,22 +1,23 @@
-"""Writing one checkpoint: the data files of every rank, then the indexes, and last the manifest that commits them."""
+"""Writing one checkpoint: the files of every rank, then each entry's index, and last the manifest that commits them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchkeep.catalog import commit
 from torchkeep.catalog.lineage import Lineage
 from torchkeep.distributed.communicator import Communicator, Variants, ranks_of
-from torchkeep.distributed.merging import Written, merge_entry
+from torchkeep.distributed.holdings import Held, Holdings, gather_holdings, held_part
+from torchkeep.distributed.merging import Written, index_of_rank, merge_entry, shards_do_not_fit
 from torchkeep.distributed.sharing import Sharing
 from torchkeep.errors import DamagedError, StorageError, UsageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
-from torchkeep.manifest.index import Header
-from torchkeep.manifest.manifest import Entry, Manifest, check_sizes
+from torchkeep.manifest.index import Header, Index, IndexFile
+from torchkeep.manifest.manifest import RANK_INDEXES, Entry, Manifest, check_sizes
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.selections import module_of
@@ -24,7 +25,8 @@ from torchkeep.state.wrappers import held_elsewhere
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store, join
 from torchkeep.storage.threads import run_all
-from torchkeep.tensors import devices, dtypes, shards
+from torchkeep.tensors import devices, shards
+from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.data_file import DataFile, FileLayout, Spec, lay_out
 from torchkeep.tensors.late_copy import LateCopy, settle_those_of_this_thread
 from torchkeep.torch_private import versions_of
@@ -112,6 +114,18 @@ def _is_state_dict(state: object) -> bool:
     )
 
 
+class _EntryReport(NamedTuple):
+    """What rank 0 has to know of one rank's part of an entry. It may arrive as JSON, and so as plain lists."""
+
+    sizes: dict[str, int]
+    """Of each of the rank's files."""
+    own_index: IndexFile | None
+    """The rank's own index, if it has shards or the entry is per-rank."""
+    per_rank: bool
+    whole_tensors: list[Written]
+    """What is left for the entry's index to describe. Every rank may need those, and so looks in one place."""
+
+
 class RankContents:
     """This rank's part of a checkpoint. Until its `files` have been given a snapshot, it refers to the live tensors."""
 
@@ -125,9 +139,10 @@ class RankContents:
         self._communicator = communicator
         self._entries = {name: replace(entry, tensors={}) for name, entry in captured.items()}
         self._files_by_entry: dict[str, list[DataFile]] = {}
-        for name, stem in filenames.stems(captured).items():
-            if communicator.size > 1:
-                stem = f"{stem}.rank{communicator.rank}"
+        self._stems = filenames.stems(captured)
+        if communicator.size > 1:
+            self._stems = {name: f"{stem}.rank{communicator.rank}" for name, stem in self._stems.items()}
+        for name, stem in self._stems.items():
             entry = captured[name]
             file_layouts = _layouts_for(stem, entry.specs, layouts)
             self._files_by_entry[name] = [DataFile(layout, entry.tensors) for layout in file_layouts]
@@ -138,17 +153,29 @@ class RankContents:
     def write(self, store: Store, folder: str, manifest: Manifest) -> Manifest:
         """Make everything but the manifest durable. All ranks call this, and rank 0 gets the manifest to commit."""
         communicator = self._communicator
+        shards_written: list[Held] = []
         with communicator.together("writing a checkpoint"):
             self._write_data(store, folder)
-        values = communicator.distinct({name: entry.value for name, entry in self._entries.items()})
-        reports = communicator.gather(self._report())
+            own_reports = {name: self._describe_entry(store, folder, name, shards_written) for name in self._entries}
+        holdings = gather_holdings(communicator, shards_written)
+        values = communicator.distinct(
+            {name: None if own_reports[name].per_rank else entry.value for name, entry in self._entries.items()}
+        )
+        own_features = sorted({feature for entry in self._entries.values() for feature in entry.requires})
+        reports = communicator.gather((own_reports, own_features, all(file.finite for file in self.files)))
         with communicator.together("writing the indexes"):
             if communicator.is_rank_0:
-                entries = write_indexes(store, folder, values, reports)
-                finite = all(report["finite"] for report in reports)
-                requires = tuple(sorted(set(manifest.requires).union(*(report["requires"] for report in reports))))
+                entry_reports, features, finite = zip(*reports, strict=True)
+                entries = _write_indexes(store, folder, values, holdings, entry_reports)
+                requires = set(manifest.requires).union(*features) - {RANK_INDEXES}  # a copy may not need it
+                if any(index for report in entry_reports for _, index, _, _ in report.values()):
+                    requires.add(RANK_INDEXES)
                 manifest = replace(
-                    manifest, entries=entries, finite=finite, requires=requires, world_size=communicator.size
+                    manifest,
+                    entries=entries,
+                    finite=all(finite),
+                    requires=tuple(sorted(requires)),
+                    world_size=communicator.size,
                 )
                 if communicator.size > 1:
                     _check_files_are_visible(store, folder, manifest)
@@ -164,29 +191,38 @@ class RankContents:
             store.make_folder(folder)
         run_all([job for file in largest_first for job in file.jobs(store, join(folder, file.layout.name))], threads)
 
-    def _report(self) -> dict[str, Any]:
-        """Return what rank 0 has to know of this rank's files in order to write the indexes."""
-        written = self.files_written()
-        return {
-            "files": written,
-            "per_rank": [name for name, entry in self._entries.items() if entry.per_rank],
-            "requires": sorted({feature for entry in self._entries.values() for feature in entry.requires}),
-            "finite": all(file.finite for file in self.files),
-        }
+    def _describe_entry(self, store: Store, folder: str, name: str, shards_written: list[Held]) -> _EntryReport:
+        """Write this rank's own index of an entry, if it needs one, and add the entry's shards to `shards_written`."""
+        entry, files = self._entries[name], self._files_by_entry[name]
+        is_alone = self._communicator.size == 1
+        per_rank = entry.per_rank and not is_alone
+        for_own_index, for_entry_index, own_shards = [], [], []
+        for file in files:
+            header = Header(file.layout.name, len(file.layout.header), digest(file.layout.header))
+            own, common = Written(header, []), Written(header, [])
+            for spec, start, _ in file.layout.slots:
+                held = held_part(name, entry, spec)
+                tensor, box = held
+                if not all(tensor.shape):  # a shard of an empty tensor is as good as the whole
+                    box = Box.whole(tensor.shape)
+                is_shard = box.shape != tensor.shape
+                if is_shard:
+                    own_shards.append(held)
+                described = own if is_shard or per_rank else common
+                described.tensors.append((tensor.name, tensor.dtype, tensor.shape, start, *box, file.hashes[spec.name]))
+            for_own_index.append(own)
+            if common.tensors:
+                for_entry_index.append(common)
+        if own_shards and (per_rank or is_alone):
+            raise shards_do_not_fit(name, own_shards[0].tensor.name)
+        shards_written += own_shards
 
-    def files_written(self) -> dict[str, list[Written]]:
-        """For each entry, what rank 0 needs to know of this rank's files, once they are hashed."""
-        return {name: [self._describe(name, file) for file in files] for name, files in self._files_by_entry.items()}
-
-    def _describe(self, entry: str, file: DataFile) -> Written:
-        layout = file.layout
-        places_in_whole, pieces = self._entries[entry].shards, self._entries[entry].pieces
-        tensors = []
-        for (name, dtype, extent, _), start, _ in layout.slots:
-            shape, offset = places_in_whole.get(name) or (extent, (0,) * len(extent))
-            whole_name = pieces.get(name, name)
-            tensors.append((whole_name, dtypes.NAMES[dtype], shape, start, offset, extent, file.hashes[name]))
-        return Written(Header(layout.name, len(layout.header), digest(layout.header)), layout.size, tensors)
+        sizes = {file.layout.name: file.layout.size for file in files}
+        index_file = None
+        if per_rank or own_shards:
+            index = index_of_rank(entry.value if per_rank else None, for_own_index)
+            index_file = _write_index(store, folder, self._stems[name], index, sizes)
+        return _EntryReport(sizes, index_file, per_rank, for_entry_index)
 
 
 def not_shared(store: Store) -> StorageError:
@@ -216,26 +252,38 @@ def _check_files_are_visible(store: Store, folder: str, manifest: Manifest) -> N
         raise not_shared(store) from None
 
 
-def write_indexes(
-    store: Store, folder: str, values: dict[str, Variants], reports: list[dict[str, Any]]
+def _write_indexes(
+    store: Store, folder: str, values: dict[str, Variants], shards: Holdings, reports: Sequence[dict[str, Any]]
 ) -> dict[str, Entry]:
     """Write one index for each entry, from all ranks' values and reports, and return the manifest's entries."""
     stems = filenames.stems(values)
-    per_rank = {name for report in reports for name in report["per_rank"]}
     entries: dict[str, Entry] = {}
 
     def write_index(entry: str) -> None:
-        files = {rank: report["files"].get(entry, []) for rank, report in enumerate(reports)}
-        index = merge_entry(entry, values[entry], files, len(reports), entry in per_rank)
-        name = stems[entry] + filenames.INDEX
-        data = index.to_bytes(name)
-        with store.create(join(folder, name)) as writer:
-            writer.write(memoryview(data))
-        sizes = {name: len(data)}
-        for written in files.values():
-            for (file_name, _, _), size, _ in written:  # a `Written` arrives from another rank as plain lists
-                sizes[file_name] = size
-        entries[entry] = Entry(name, digest(data), sizes)
+        by_rank = {rank: _EntryReport(*report[entry]) for rank, report in enumerate(reports) if entry in report}
+        if any(report.per_rank for report in by_rank.values()):
+            index = Index(None, [], {}, per_rank=True)
+        else:
+            whole_tensors = {rank: report.whole_tensors for rank, report in by_rank.items()}
+            index = merge_entry(entry, values[entry], whole_tensors, shards, len(reports))
+        rank_indexes = {rank: report.own_index for rank, report in by_rank.items() if report.own_index}
+        if rank_indexes:
+            index = replace(index, ranks=[rank_indexes.get(rank) for rank in range(len(reports))])
+        sizes: dict[str, int] = {}
+        name, hashed = _write_index(store, folder, stems[entry], index, sizes)
+        for report in by_rank.values():
+            sizes |= report.sizes
+        entries[entry] = Entry(name, hashed, sizes)
 
     run_all([partial(write_index, entry) for entry in values], _THREADS)
     return {entry: entries[entry] for entry in values}  # in the state's order, whichever thread finished first
+
+
+def _write_index(store: Store, folder: str, stem: str, index: Index, sizes: dict[str, int]) -> IndexFile:
+    """Write an index durably, and add its file to `sizes`."""
+    name = stem + filenames.INDEX
+    data = index.to_bytes(name)
+    with store.create(join(folder, name)) as writer:
+        writer.write(memoryview(data))
+    sizes[name] = len(data)
+    return IndexFile(name, digest(data))

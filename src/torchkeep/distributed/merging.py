@@ -1,17 +1,20 @@
 """Merges what the ranks wrote of one entry into one index, on rank 0.
 
-Shards become the chunks of one tensor. The ranks' values become one tagged JSON value, in which whatever differs
-between the ranks is stored for each of them, under the tag "per_rank". See docs/format.md.
+Of shards, the index says only which rank has which box; the ranks describe them in indexes of their own. The ranks'
+values become one tagged JSON value, in which whatever differs between the ranks is stored for each of them, under the
+tag "per_rank". See docs/format.md.
 """
 
 from collections.abc import Mapping
-from math import prod
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchkeep.distributed.communicator import Variants
+from torchkeep.distributed.holdings import Holdings
 from torchkeep.errors import UnsupportedError
-from torchkeep.manifest.index import Chunk, Header, Index, TensorRecord
+from torchkeep.manifest.index import Chunk, Header, Index, ShardedRecord, Split, TensorRecord
 from torchkeep.tensors.boxes import Shape
+from torchkeep.tensors.chunked import check_cover
 
 # For each tag, the paths of the dicts in which the ranks may have different keys. Pipeline stages and ZeRO ranks each
 # have only some of the names there, and the checkpoint is to have them all.
@@ -25,38 +28,78 @@ _Renamed = dict[str, dict[int, str]]
 
 
 class Written(NamedTuple):
-    """What a rank reports of one data file that it wrote. It may reach rank 0 as JSON, and so as plain lists."""
+    """Describes a data file, and some or all of its chunks. It may reach rank 0 as JSON, and so as plain lists."""
 
     header: Header
-    size: int
     tensors: list[tuple[str, str, Shape, int, Shape, Shape, str]]
     """For each tensor: its name, dtype and whole shape; then the first byte, offset, shape and hashes of the chunk."""
 
 
 class _RankChunk(NamedTuple):
-    """What one rank wrote under a tensor's name: all of the tensor, or a shard of it."""
+    """A whole tensor that one rank wrote."""
 
     rank: int
-    dtype: str
-    whole_shape: Shape
-    chunk: Chunk
+    record: TensorRecord
 
 
-def merge_entry(entry: str, values: Variants, files: Mapping[int, list[Written]], size: int, per_rank: bool) -> Index:
-    """Return the index of an entry, given its distinct values and each rank's files.
+def index_of_rank(value: Any, files: list[Written]) -> Index:
+    """Return the index in which one rank describes these chunks."""
+    tensors: dict[str, TensorRecord] = {}
+    for file_number, (_, chunks) in enumerate(files):
+        for name, dtype, whole_shape, start, offset, shape, hashes in chunks:
+            record = tensors.setdefault(name, TensorRecord(dtype, whole_shape, []))
+            record.chunks.append(Chunk(file_number, start, offset, shape, hashes))
+    return Index(value, [file.header for file in files], tensors)
 
-    `size` is the number of ranks. With `per_rank`, every rank's value is kept whole, and no rank gets another's.
+
+def merge_entry(entry: str, values: Variants, files: Mapping[int, list[Written]], shards: Holdings, size: int) -> Index:
+    """Return the index of an entry, given its distinct values, each rank's whole tensors, and who has which shard.
+
+    `size` is the number of ranks.
     """
     headers, chunks_by_name = _collect_chunks(files)
-    tensors, renamed = _merge_tensors(entry, chunks_by_name)
-    merger = _ValueMerger(renamed, size)
+    tensors, renamed = _merge_tensors(chunks_by_name)
     if size == 1:
         _, value = values[0]
-    elif per_rank:
-        value = merger.keep_per_rank(values, fill_gaps=False)
     else:
-        value = merger.merge(values)
-    return Index(value, headers, tensors)
+        value = _ValueMerger(renamed, size).merge(values)
+    return _with_shards(Index(value, headers, tensors), entry, shards, renamed)
+
+
+def _with_shards(index: Index, entry: str, shards: Holdings, renamed: _Renamed) -> Index:
+    """Add the entry's sharded tensors to the index, and refuse one whose shards do not cover it exactly once."""
+    splits: list[Split] = []
+    positions: dict[int, int | None] = {}  # of each of `shards.splits` in `splits`; `None` if all its shards are empty
+    sharded: dict[str, ShardedRecord] = {}
+    for (its_entry, name, dtype, shape), number in shards.tensors.items():
+        if its_entry != entry:
+            continue
+        if number not in positions:
+            filled = [shard for shard in shards.splits[number].shards if all(shard.shape)]
+            positions[number] = None
+            if filled:
+                try:
+                    check_cover(name, shape, filled)
+                except ValueError:
+                    raise shards_do_not_fit(entry, name) from None
+                positions[number] = len(splits)
+                splits.append(Split(shape, filled))
+        position, whole = positions[number], index.tensors.get(name)
+        if position is None:  # right only if another rank's shard is all of the tensor
+            if whole is None or (whole.dtype, tuple(whole.shape)) != (dtype, shape):
+                raise shards_do_not_fit(entry, name)
+        elif whole is not None or name in renamed or name in sharded:
+            raise shards_do_not_fit(entry, name)
+        else:
+            sharded[name] = ShardedRecord(dtype, position)
+    return replace(index, splits=splits, sharded=sharded)
+
+
+def shards_do_not_fit(entry: str, name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"Cannot save {entry}.{name}: the ranks' shards do not make up one tensor. All ranks that hold a shard "
+        "must save together, replicas must be equal, and different models need different entry names."
+    )
 
 
 def _collect_chunks(files: Mapping[int, list[Written]]) -> tuple[list[Header], dict[str, list[_RankChunk]]]:
@@ -64,55 +107,29 @@ def _collect_chunks(files: Mapping[int, list[Written]]) -> tuple[list[Header], d
     headers: list[Header] = []
     chunks_by_name: dict[str, list[_RankChunk]] = {}
     for rank, files_of_rank in files.items():
-        for header, _, tensors in files_of_rank:
+        for header, tensors in files_of_rank:
             file_number = len(headers)
             headers.append(header)
             for name, dtype, whole_shape, start, offset, shape, hashes in tensors:
                 chunk = Chunk(file_number, start, offset, shape, hashes)
-                chunks_by_name.setdefault(name, []).append(_RankChunk(rank, dtype, whole_shape, chunk))
+                chunks_by_name.setdefault(name, []).append(_RankChunk(rank, TensorRecord(dtype, whole_shape, [chunk])))
     return headers, chunks_by_name
 
 
-def _merge_tensors(entry: str, chunks_by_name: dict[str, list[_RankChunk]]) -> tuple[dict[str, TensorRecord], _Renamed]:
+def _merge_tensors(chunks_by_name: dict[str, list[_RankChunk]]) -> tuple[dict[str, TensorRecord], _Renamed]:
     tensors: dict[str, TensorRecord] = {}
     renamed: _Renamed = {}
     for name, parts in chunks_by_name.items():
-        first = parts[0]
-        if len(parts) == 1 and first.chunk.shape == first.whole_shape:  # the usual case: one rank wrote all of it
-            tensors[name] = TensorRecord(first.dtype, first.whole_shape, [first.chunk])
-        elif _make_up_one_tensor(parts):
-            chunks = [part.chunk for part in parts if prod(part.chunk.shape)]
-            # Empty shards are left out, but an empty tensor still needs one chunk.
-            tensors[name] = TensorRecord(first.dtype, first.whole_shape, chunks or [first.chunk])
-        elif all(part.chunk.shape == part.whole_shape for part in parts):  # each rank has a tensor of its own
+        if len(parts) == 1 or _are_one_empty_tensor([part.record for part in parts]):
+            tensors[name] = parts[0].record
+        else:  # each rank has a tensor of its own
             renamed[name] = {part.rank: f"{name}@{part.rank}" for part in parts}
-            for part in parts:
-                tensors[renamed[name][part.rank]] = TensorRecord(part.dtype, part.whole_shape, [part.chunk])
-        else:
-            raise UnsupportedError(
-                f"Cannot save {entry}.{name}: the ranks' shards do not make up one tensor. All ranks that hold a shard "
-                "must save together, replicas must be equal, and different models need different entry names."
-            )
+            tensors |= {renamed[name][part.rank]: part.record for part in parts}
     return tensors, renamed
 
 
-def _make_up_one_tensor(parts: list[_RankChunk]) -> bool:
-    """Return whether the parts agree on dtype and shape, start at different places, and add up to the whole."""
-    first = parts[0]
-    offsets = set()
-    elements = 0
-    for _, dtype, whole_shape, chunk in parts:
-        if dtype != first.dtype or whole_shape != first.whole_shape:
-            return False
-        count = prod(chunk.shape)
-        if count == 0:
-            continue
-        offset = tuple(chunk.offset)
-        if offset in offsets:
-            return False
-        offsets.add(offset)
-        elements += count
-    return elements == prod(first.whole_shape)
+def _are_one_empty_tensor(records: list[TensorRecord]) -> bool:
+    return not all(records[0].shape) and len({(record.dtype, tuple(record.shape)) for record in records}) == 1
 
 
 def _without_unless_common(key: str, dicts: Variants) -> Variants:
@@ -164,15 +181,13 @@ class _ValueMerger:
 
         return self.keep_per_rank(values)
 
-    def keep_per_rank(self, values: Variants, *, fill_gaps: bool = True) -> Any:
-        """Store a value for each rank. A rank that has none gets the lowest rank's if `fill_gaps`, and else null."""
+    def keep_per_rank(self, values: Variants) -> Any:
+        """Store a value for each rank. A rank that has none gets the lowest rank's."""
         by_rank = {}
         for ranks, value in values:
             for rank in ranks:
                 by_rank[rank] = self._with_tensor_names_of(rank, value)
-        filler = None
-        if fill_gaps:
-            filler = by_rank[min(by_rank)]
+        filler = by_rank[min(by_rank)]
         return {"$": "per_rank", "values": [by_rank.get(rank, filler) for rank in range(self._rank_count)]}
 
     def _merge_dicts(self, values: Variants, outer_tag: str, path: tuple[str, ...]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Sharing out the writing: each rank's captured state is cut down to the tensors that it is to write."""
 
 import heapq
-import json
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import prod
@@ -9,92 +9,101 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchkeep.distributed.communicator import Communicator, Variants
+from torchkeep.distributed.communicator import Communicator
+from torchkeep.distributed.holdings import Held, Holdings, gather_holdings, held_part
 from torchkeep.errors import warn
-from torchkeep.manifest.hashing import digest
 from torchkeep.names import listed
-from torchkeep.tensors import fingerprints, raw
-from torchkeep.tensors.data_file import Spec
+from torchkeep.tensors import dtypes, fingerprints, raw
+from torchkeep.tensors.boxes import Box
 from torchkeep.tree import Captured
-
-
-class Key(NamedTuple):
-    """Describes a tensor, or a shard of one. Ranks that have the same key are likely to have the same values."""
-
-    entry: str
-    name: str
-    form: str
-    """The dtype and shape of the whole tensor."""
-    box: str
-    """The offset and shape of the part that the rank holds."""
-    size: int
-
-
-class Assignment(NamedTuple):
-    """Says what to do with one key that several ranks hold."""
-
-    position: int
-    """Where the key is in the rank's list of keys."""
-    slot: int
-    """A number for the key that is the same on every rank, under which the ranks compare their values; or `OWN`."""
-    writer: int
-    """The rank that writes the tensor if the values are equal."""
-
-
-OWN = -1
-"""Takes the place of a slot when the ranks have tensors of different forms under one name. Each writes its own."""
-
-
-def assign_writers(key_lists: Variants) -> tuple[int, list[list[Assignment]]]:
-    """Give every key that several ranks hold a slot and a writer.
-
-    Takes each distinct list of keys, with the ranks that have it. Returns the number of slots, and the assignments for
-    each list. The work grows with the number of keys in those lists, and not with the number of ranks that share one.
-    """
-    ranks_of_list = [ranks for ranks, _ in key_lists]
-    positions: dict[Key, dict[int, int]] = {}  # for each key, its position in each list that has it
-    forms: dict[tuple[str, str], set[str]] = {}
-    for list_number, (_, keys) in enumerate(key_lists):
-        for position, fields in enumerate(keys):
-            key = Key(*fields)
-            positions.setdefault(key, {})[list_number] = position
-            forms.setdefault((key.entry, key.name), set()).add(key.form)
-
-    shared_keys = []
-    for key, by_list in positions.items():
-        first_list = next(iter(by_list))
-        if len(by_list) > 1 or len(ranks_of_list[first_list]) > 1:
-            shared_keys.append(key)
-    shared_keys.sort(key=lambda key: -key.size)
-
-    # From the largest down, each key goes to the rank that has least to write among those that hold it.
-    assignments: list[list[Assignment]] = [[] for _ in key_lists]
-    heaps: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # for each set of lists, a heap of (bytes to write, rank)
-    for slot, key in enumerate(shared_keys):
-        lists = tuple(positions[key])
-        if lists not in heaps:
-            heaps[lists] = sorted((0, rank) for list_number in lists for rank in ranks_of_list[list_number])
-        load, writer = heaps[lists][0]
-        heapq.heapreplace(heaps[lists], (load + key.size, writer))
-        if len(forms[key.entry, key.name]) > 1:
-            slot = OWN
-        for list_number, position in positions[key].items():
-            assignments[list_number].append(Assignment(position, slot, writer))
-    return len(shared_keys), assignments
-
 
 # Fingerprints are cut to 60 bits, so that they and their negatives fit an int64 and are all above `_NOT_HELD`.
 _FINGERPRINT_DIGITS = 15
 _NOT_HELD = -(1 << 62)
 
 
+class _Overlaps(NamedTuple):
+    """The boxes that several ranks hold, and which are therefore likely to have the same values.
+
+    Each box of each such tensor has a *slot*: a number that is the same on every rank, under which they compare it.
+    """
+
+    groups: list[list[int]]
+    """Each distinct set of ranks that have a box in common."""
+    boxes_by_split: list[list[tuple[Box, int]]]
+    """For each split, those boxes, each with a position in `groups`."""
+    tensors: list[tuple[str, str, int, int]]
+    """For each tensor that has such boxes: its entry, its name, its split, and the slot of the first box."""
+    slot_count: int
+
+
+def _find_overlaps(holdings: Holdings) -> _Overlaps:
+    """The work grows with the number of names, and with ranks times splits, but not with the number of shards."""
+    group_numbers: dict[tuple[int, ...], int] = {}
+    boxes_by_split = []
+    for split in holdings.splits:
+        holders: dict[Box, list[int]] = {}
+        for rank, offset, shape in split.shards:
+            holders.setdefault(Box(offset, shape), []).append(rank)
+        boxes = []
+        for box, ranks in holders.items():
+            if len(ranks) > 1:
+                boxes.append((box, group_numbers.setdefault(tuple(ranks), len(group_numbers))))
+        boxes_by_split.append(boxes)
+
+    # Where ranks have tensors of different dtypes or shapes under one name, each writes its own.
+    forms = Counter((tensor.entry, tensor.name) for tensor in holdings.tensors)
+    tensors, slot_count = [], 0
+    for tensor, split_number in holdings.tensors.items():
+        if boxes_by_split[split_number] and forms[tensor.entry, tensor.name] == 1:
+            tensors.append((tensor.entry, tensor.name, split_number, slot_count))
+            slot_count += len(boxes_by_split[split_number])
+    return _Overlaps([list(ranks) for ranks in group_numbers], boxes_by_split, tensors, slot_count)
+
+
 class _Replica(NamedTuple):
-    """A tensor of this rank that other ranks hold too. `Assignment` explains `slot` and `writer`."""
+    """A tensor of this rank that other ranks hold too."""
 
     entry: str
     name: str
     slot: int
     writer: int
+    """The rank that writes the tensor if the values are equal."""
+
+
+def _assign_writers(held: Mapping[tuple[str, str], Held], overlaps: _Overlaps) -> list[_Replica]:
+    """Choose a writer for each tensor, by entry and name, that this rank has in common with others.
+
+    All the ranks of a group see the same boxes of that group, so they come to the same choice without talking.
+    """
+    tensors = {(entry, name): (split, first_slot) for entry, name, split, first_slot in overlaps.tensors}
+    places = {}
+    for split, boxes in enumerate(overlaps.boxes_by_split):
+        for position, ((offset, shape), group) in enumerate(boxes):
+            places[split, Box(tuple(offset), tuple(shape))] = position, group
+
+    largest_first = []
+    for key, (tensor, box) in held.items():
+        split, first_slot = tensors.get((tensor.entry, tensor.name), (-1, 0))
+        if (split, box) in places:
+            position, group = places[split, box]
+            size = prod(box.shape) * dtypes.BY_NAME[tensor.dtype].itemsize
+            # A number, such as an optimizer's count of steps, adds to no rank's load. So all of them go to one rank,
+            # and a resume does not have to open a file for each.
+            if prod(box.shape) == 1:
+                size = 0
+            largest_first.append((-size, first_slot + position, group, key))
+    largest_first.sort()
+
+    replicas = []
+    heaps: dict[int, list[tuple[int, int]]] = {}  # for each group, a heap of (bytes to write, rank)
+    for negated_size, slot, group, (entry, name) in largest_first:
+        if group not in heaps:
+            heaps[group] = [(0, rank) for rank in overlaps.groups[group]]
+        load, writer = heaps[group][0]
+        heapq.heapreplace(heaps[group], (load - negated_size, writer))
+        replicas.append(_Replica(entry, name, slot, writer))
+    return replicas
 
 
 class Sharing:
@@ -106,6 +115,7 @@ class Sharing:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._planned_structure: list[Any] | None = None
+        self._per_rank_entries: set[str] = set()
         self._slot_count = 0
         self._replicas: list[_Replica] = []
         self._has_warned = False
@@ -131,32 +141,27 @@ class Sharing:
         left_to_others = {
             (entry, name) for entry, name, slot, writer in self._replicas if writer != rank and not differs[slot]
         }
-        return {name: without_tensors(entry, name, left_to_others) for name, entry in captured.items()}
+        share = {}
+        for name, entry in captured.items():
+            specs = [spec for spec in entry.specs if (name, spec.name) not in left_to_others]
+            tensors = {spec.name: entry.tensors[spec.name] for spec in specs}
+            share[name] = replace(entry, specs=specs, tensors=tensors, per_rank=name in self._per_rank_entries)
+        return share
 
     def _choose_writers(self, captured: Mapping[str, Captured]) -> None:
         communicator = self._communicator
         # An entry that any rank has marked as per-rank is never shared.
         marked_by_rank = communicator.gather([name for name, entry in captured.items() if entry.per_rank])
-        per_rank_entries = communicator.broadcast(list(set().union(*marked_by_rank)))
-        own_keys = []
+        self._per_rank_entries = set(communicator.broadcast(list(set().union(*marked_by_rank))))
+        held: dict[tuple[str, str], Held] = {}
         for name, entry in captured.items():
-            if name not in per_rank_entries:
-                own_keys += [key_of(name, entry, spec) for spec in entry.specs]
+            if name not in self._per_rank_entries:
+                held |= {(name, spec.name): held_part(name, entry, spec) for spec in entry.specs}
 
-        # Only rank 0 gets the lists of keys, so only its plan has anything in it.
-        key_lists = communicator.distinct({"keys": own_keys}).get("keys", [])
-        slot_count, assignments_of_lists = assign_writers(key_lists)
-        assignments_by_hash = {}
-        for (_, keys), assignments in zip(key_lists, assignments_of_lists, strict=True):
-            if assignments:
-                assignments_by_hash[hash_of_keys(keys)] = assignments
-        self._slot_count, assignments_by_hash = communicator.broadcast((slot_count, assignments_by_hash))
-
-        self._replicas = []
-        for position, slot, writer in assignments_by_hash.get(hash_of_keys(own_keys), []):
-            if slot != OWN:
-                key = own_keys[position]
-                self._replicas.append(_Replica(key.entry, key.name, slot, writer))
+        holdings = gather_holdings(communicator, held.values())
+        overlaps = _Overlaps(*communicator.broadcast(_find_overlaps(holdings)))
+        self._slot_count = overlaps.slot_count
+        self._replicas = _assign_writers(held, overlaps)
 
     def _compare_replicas(self, captured: Mapping[str, Captured], kept_equal: Collection[int]) -> list[bool]:
         """Return, for each slot, whether the ranks that hold it have different values."""
@@ -211,20 +216,3 @@ def _structure_of(captured: Mapping[str, Captured]) -> list[Any]:
         else:
             structure.append((name, entry.specs, entry.shards))
     return structure
-
-
-def key_of(entry_name: str, entry: Captured, spec: Spec) -> Key:
-    whole_shape, offset = entry.shards.get(spec.name, (spec.shape, (0,) * len(spec.shape)))
-    size = prod(spec.shape) * spec.dtype.itemsize
-    return Key(entry_name, spec.name, form=f"{spec.dtype}{whole_shape}", box=f"{offset}{spec.shape}", size=size)
-
-
-def hash_of_keys(keys: Any) -> str:
-    """Return a hash of a list of keys, by which each rank finds its own assignments in the plan."""
-    return digest(json.dumps(keys).encode())
-
-
-def without_tensors(entry: Captured, entry_name: str, left_to_others: set[tuple[str, str]]) -> Captured:
-    """Return the entry without the tensors that are listed, as (entry, name), in `left_to_others`."""
-    specs = [spec for spec in entry.specs if (entry_name, spec.name) not in left_to_others]
-    return replace(entry, specs=specs, tensors={spec.name: entry.tensors[spec.name] for spec in specs})
