@@ -6,6 +6,7 @@ from torch import nn
 
 import torchkeep as tk
 from tests.cli.commands import torchkeep
+from tests.tools.families import assert_same_tensors, build, logits
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -79,7 +80,8 @@ def test_one_of_two_adapters_must_be_chosen(tmp_path):
     [
         (True, None, "needs its adapter_config.json"),
         (True, {"model_type": "gpt2"}, "needs its adapter_config.json"),
-        (True, {"peft_type": "IA3"}, "Only LoRA"),
+        (True, {"peft_type": "IA3"}, "the weights are not"),
+        (True, {"peft_type": "ADALORA"}, "call its save_pretrained"),
         (False, {"peft_type": "LORA"}, "the weights are not"),
     ],
 )
@@ -88,3 +90,61 @@ def test_a_folder_that_would_load_with_fresh_weights_is_refused(tmp_path, adapte
     with pytest.raises(tk.UsageError, match=message):
         tk.convert(tmp_path / "saved", tmp_path / "out", to="hf", config=config)
     assert not (tmp_path / "out").exists()
+
+
+LAYERS = {"target_modules": ["q_proj", "down_proj"]}
+PROMPT = {"num_virtual_tokens": 3, "task_type": "CAUSAL_LM"}
+
+
+def tuned(method, options):
+    model = peft.get_peft_model(build("llama"), getattr(peft, f"{method}Config")(**options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("IA3", {**LAYERS, "feedforward_modules": ["down_proj"], "modules_to_save": ["lm_head"]}),
+        ("LoHa", LAYERS),
+        ("LoKr", LAYERS),
+        ("OFT", {**LAYERS, "oft_block_size": 4}),
+        ("FourierFT", {**LAYERS, "n_frequency": 5}),
+        ("Vera", {**LAYERS, "r": 2}),
+        ("PromptTuning", PROMPT),
+        ("PrefixTuning", PROMPT),
+    ],
+)
+def test_another_method_of_peft_is_written_as_peft_writes_it(run, tmp_path, method, options):
+    model = tuned(method, options)
+    with tk.Checkpointer(run, {"model": model}, config=model.peft_config["default"]) as ckpt:
+        ckpt.save(1)
+    with pytest.raises(tk.UsageError, match=r"add --only '\*\.default'"):
+        tk.convert(run, tmp_path / "ours", to="hf")
+    ours = tk.convert(run, tmp_path / "ours", to="hf", only="*.default")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_tensors(ours, tmp_path / "theirs")
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(build("llama"), ours)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("PromptEncoder", {**PROMPT, "encoder_hidden_size": 4}),
+        ("PrefixTuning", {**PROMPT, "prefix_projection": True, "encoder_hidden_size": 4}),
+        ("AdaLora", {**LAYERS, "total_step": 9}),
+    ],
+)
+def test_a_method_that_needs_the_model_is_refused_with_a_way_that_works(run, tmp_path, method, options):
+    model = tuned(method, options)
+    with tk.Checkpointer(run, {"model": tk.subset(model)}, config=model.peft_config["default"]) as ckpt:
+        ckpt.save(1)
+    with pytest.raises(tk.UsageError, match="load_weights"):
+        tk.convert(run, tmp_path / "out", to="hf")
+    fresh = tuned(method, options).apply(
+        lambda module: [one.data.mul_(1 - one.requires_grad) for one in module.parameters()]
+    )
+    tk.load_weights(fresh, run)
+    assert torch.equal(logits(fresh), logits(model))

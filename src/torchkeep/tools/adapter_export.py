@@ -11,7 +11,7 @@ from torchkeep.errors import TorchkeepError, UnsupportedError, UsageError, warn
 from torchkeep.names import has_prefix, listed
 from torchkeep.tensors.computed_tensors import cast, have_equal_values
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tools import computed, lora_merge, pretrained_files
+from torchkeep.tools import computed, lora_merge, other_adapters, pretrained_files
 from torchkeep.tools.computed import cast_floats
 from torchkeep.tools.export_contents import Export, ExportOptions, weights_at
 from torchkeep.tools.model_export import as_save_pretrained, is_quantised_config, with_a_place, with_dtype
@@ -40,8 +40,8 @@ def no_adapter_config_error() -> UsageError:
 def _check_one_lora_adapter(weights: Mapping[str, Any], config: Config) -> None:
     if config["peft_type"] != "LORA":
         raise UsageError(
-            "Only LoRA adapters can be written for PEFT. "
-            "Load the weights into the PEFT model with torchkeep.load_weights, and call its save_pretrained."
+            "Only LoRA adapters can be merged. "
+            "Build the PEFT model, fill it with torchkeep.load_weights, and call its merge_and_unload."
         )
     if not any(map(adapter_names.is_low_rank, weights)):
         raise UsageError(f"The config is a LoRA adapter's, but the weights are not: {listed(weights)}. Check both.")
@@ -56,6 +56,8 @@ def _check_one_lora_adapter(weights: Mapping[str, Any], config: Config) -> None:
 def adapter_weights(selection: Selection, config: Config, options: ExportOptions) -> dict[str, Any]:
     """Return the weights of an adapter's file. Of the base's, it keeps all that are not known to be unchanged."""
     weights = selection.values
+    if config["peft_type"] != "LORA":
+        return other_adapters.weights_in_file(weights, config)
     _check_one_lora_adapter(weights, config)
     of_the_base = {name for name in weights if adapter_names.adapter_of(name) is None}
     unchanged = set()
@@ -103,7 +105,7 @@ def export_merged(
     options: ExportOptions,
 ) -> Export:
     weights, label = selection.values, options.like.label
-    if not any(map(adapter_names.is_low_rank, weights)):
+    if adapter_config is None and not any(map(adapter_names.is_low_rank, weights)):
         raise UsageError(f"--merge takes a LoRA adapter, and these weights are none: {listed(weights)}.")
     if adapter_config is None:
         raise no_adapter_config_error()

@@ -1,6 +1,6 @@
 """Decides what a Hugging Face folder is to be, and where its config and other files come from. Nothing is written.
 
-It is a model or, for the weights of a LoRA adapter that is not to be merged, an adapter.
+It is a model or, for the weights of a PEFT adapter that is not to be merged, an adapter.
 """
 
 import torch
@@ -38,10 +38,12 @@ def assemble(
     if model_config is not None and has_likes_config:
         model_config = overridden.with_labels_of(own.model_config, model_config)
 
-    has_low_rank = any(map(adapter_names.is_low_rank, selection.values))
+    is_adapted = any(map(adapter_names.is_low_rank, selection.values)) or adapter_names.is_of_a_peft_model(
+        selection.values
+    )
     files = pretrained_files.files_of(options.like, own)
     is_adapter = given.adapter_config is not None or (
-        given.model_config is None and adapter_config is not None and (has_low_rank or own.model_config is None)
+        given.model_config is None and adapter_config is not None and (is_adapted or own.model_config is None)
     )
     if options.merge:
         export = export_merged(selection, dtype, model_config, adapter_config, own, options)

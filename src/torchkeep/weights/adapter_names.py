@@ -15,6 +15,9 @@ _ADAPTER_IN_NAME = re.compile(
     r"(?:(?P<kind>\.lora_\w+|\.trainable_tokens_\w+)|\.modules_to_save)\.(?!(?:weight|bias)$)(?P<adapter>[^.]+)"
 )
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save)(?=\.)")
+_OF_A_PEFT_MODEL = re.compile(
+    r"base_model\.model\..*\.(lora_|trainable_tokens_|base_layer\.|default(\.|$))|prompt_encoder\.default\."
+)
 _LOW_RANK = re.compile(r"\.(lora_|trainable_tokens_)")
 
 
@@ -24,7 +27,7 @@ def is_low_rank(name: str) -> bool:
 
 
 def is_of_a_peft_model(names: Iterable[str]) -> bool:
-    return any(name.startswith(PREFIX) and is_low_rank(name) for name in names)
+    return any(_OF_A_PEFT_MODEL.match(name) for name in names)
 
 
 def adapter_of(name: str) -> str | None:
