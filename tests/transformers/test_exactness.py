@@ -35,6 +35,26 @@ def test_a_run_goes_on_exactly(tmp_path, arguments):
     assert_exact(tmp_path, partial(masked_lm, **arguments), crashes=[3, 5, 10])
 
 
+class Curriculum(TrainerCallback):
+    def __init__(self, collator):
+        self.harder = lambda: setattr(collator, "mlm_probability", collator.mlm_probability + 0.1)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step in (1, 5):
+            self.harder()
+
+
+@pytest.mark.parametrize("rows", [tokenized, lambda: list(tokenized())], ids=["bare", "wrapped by the Trainer"])
+def test_a_collator_keeps_its_own_generator_and_its_rates(tmp_path, rows):
+    def build(folder):
+        trainer = masked_lm(folder, data=rows(), save_steps=1)
+        trainer.data_collator.seed = 7
+        trainer.add_callback(Curriculum(trainer.data_collator))
+        return trainer
+
+    assert_exact(tmp_path, build, crashes=[2, 5, 7])
+
+
 PERSISTENT = {**EVALUATING, **ARGUMENTS["persistent workers"], "max_steps": 6}
 
 
@@ -97,9 +117,9 @@ class TimeLimit(TrainerCallback):
         control.should_training_stop |= state.global_step == self.step
 
 
-@pytest.mark.parametrize("step", [7, 10])
+@pytest.mark.parametrize("step", [3, 10])
 def test_a_run_that_a_callback_paused_goes_on_exactly(tmp_path, step):
-    build = partial(masked_lm, eval_strategy="epoch", save_strategy="epoch")
+    build = partial(masked_lm, **BEST_OF_EPOCHS)
     expected = outcome(build(tmp_path / "stock"))
     assert outcome(attach(build(tmp_path / "run", callbacks=[TimeLimit(step)])))["step"] == step
     assert steps_in(tmp_path / "run")[-1] == step
@@ -112,6 +132,22 @@ def test_a_finished_run_goes_on_from_its_batch_when_it_is_made_longer(tmp_path):
     outcome(attach(build(tmp_path / "run", max_steps=7)))
     with pytest.warns(tk.TorchkeepWarning, match="max_steps.*use a new output_dir"):
         assert_same(outcome(attach(build(tmp_path / "run", max_steps=12))), expected)
+
+
+def test_a_second_train_does_not_undo_what_was_done_to_the_model(run):
+    trainer = attach(masked_lm(run, max_steps=2))
+    trainer.train()
+    trainer.model.cls.predictions.bias.data.fill_(5)
+    with pytest.raises(tk.UsageError, match="has finished, at step 2"):
+        trainer.train()
+    assert trainer.model.cls.predictions.bias[0] == 5
+
+
+def test_shorter_epochs_get_the_max_steps_that_completes_them(run):
+    crash(attach(masked_lm(run)), 7)
+    with pytest.warns(tk.TorchkeepWarning) as warnings:
+        crash(attach(masked_lm(run, per_device_train_batch_size=3)), 7)
+    assert any("by step 12, but 3 epochs now end at step 14" in str(each.message) for each in warnings)
 
 
 def test_a_damaged_checkpoint_is_passed_over_by_the_callbacks_too(tmp_path):

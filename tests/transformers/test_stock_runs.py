@@ -2,6 +2,7 @@
 
 import pytest
 from transformers import EarlyStoppingCallback, MixtralConfig, MixtralForCausalLM
+from transformers.trainer_utils import get_last_checkpoint
 
 import torchkeep as tk
 from tests.runs import files_in, steps_in
@@ -72,3 +73,21 @@ def test_its_best_checkpoint_and_its_patience_carry_over(tmp_path):
     ended = outcome(trainer)
     assert (ended["step"], trainer.state.best_model_checkpoint) == (10, str(tmp_path / "run" / "checkpoint-2"))
     assert_same(ended["weights"], expected["weights"])
+
+
+def test_one_that_early_stopping_ended_trains_no_further(run):
+    def build():
+        evaluating = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+        return causal_lm(run, callbacks=[EarlyStoppingCallback(1, early_stopping_threshold=10.0)], **evaluating)
+
+    assert outcome(build())["step"] == 4
+    with pytest.warns(tk.InexactWarning, match="stock Trainer"):
+        assert outcome(attach(build()))["step"] == 4
+
+
+def test_the_draft_of_a_killed_save_is_not_taken_for_a_checkpoint(run):
+    (run / "checkpoint-2").mkdir(parents=True)
+    (run / "checkpoint-2" / ".torchkeep-draft").touch()
+    trainer = attach(causal_lm(run, max_steps=1))
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(run))
+    assert (steps_in(run), get_last_checkpoint(run)) == ([1], None)

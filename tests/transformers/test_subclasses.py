@@ -1,6 +1,7 @@
 """Subclasses and callbacks work as they are, and what they keep comes back or is reported."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from transformers import (
 )
 
 import torchkeep as tk
+from tests.runs import steps_in
 from tests.sameness import assert_same
 from tests.transformers import trainings
 from tests.transformers.trainings import ARGUMENTS, assert_exact, crash, gpt, masked_lm, outcome, sentences, tokenizer
@@ -186,6 +188,36 @@ def test_what_a_subclass_does_not_save_is_reported_and_can_be_added(tmp_path):
 
     crash(build(), 7)
     assert_same(outcome(build()), outcome(masked_lm(tmp_path / "stock", kind=CountingTrainer)))
+
+
+def test_a_subclass_that_saves_without_super_is_saved_all_the_same(tmp_path):
+    class OnlyItsOwn(Trainer):
+        def _save_checkpoint(self, model, trial):
+            pass
+
+    crash(attach(masked_lm(tmp_path, kind=OnlyItsOwn)), 5)
+    assert steps_in(tmp_path) == [2, 4]
+
+
+def test_a_folder_that_a_callback_made_itself_stays(run):
+    class Snapshots(TrainerCallback):
+        def on_epoch_end(self, args, state, control, model, **kwargs):
+            model.save_pretrained(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+    outcome(attach(masked_lm(run, callbacks=[Snapshots()], save_strategy="no", max_steps=10), every=5))
+    assert {path.parent.name for path in run.glob("checkpoint-*/model.safetensors")} == {
+        "checkpoint-5",
+        "checkpoint-10",
+    }
+
+
+def test_a_callback_that_copies_the_folder_is_told_that_the_weights_are_not_in_it(run):
+    class Backup(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            shutil.copytree(f"{args.output_dir}/checkpoint-{state.global_step}", f"{args.output_dir}/backup")
+
+    with pytest.raises(tk.TorchkeepWarning, match=r"Backup copies or uploads.*mirror="):
+        outcome(attach(masked_lm(run, callbacks=[Backup()])))
 
 
 class Average(TrainerCallback):

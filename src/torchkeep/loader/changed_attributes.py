@@ -2,7 +2,7 @@
 
 Only what has changed since the loader was wrapped is saved. The rest is configuration, which the resumed script may
 set as it likes. A change is not always state, though: `self.is_open = True` must not come back without the file that
-it speaks of. So a part that may hold a cache gives up only its counters and the order of its lists.
+it speaks of. So a part that may hold a cache gives up only its counters, its rates and the order of its lists.
 """
 
 import inspect
@@ -66,7 +66,7 @@ class ChangedAttributes:
         return {path: changed for path, changed in changes.items() if changed}
 
     def counters(self, *, of_wrappers: bool) -> Changes:
-        """Return the changed counters of the wrappers, or else of the parts that are called for each sample.
+        """Return the changed counters of the wrappers, or the counters and rates of the parts called for each sample.
 
         These are what a resume cannot work out from the start of the pass. Unlike `changes`, this is quick.
         """
@@ -75,6 +75,7 @@ class ChangedAttributes:
         else:
             called = {path: watch for path, watch in self._watches.items() if not watch.is_iterated}
             counters = only_counters({path: watch.changed_integers() for path, watch in called.items()})
+            counters = {path: changed | called[path].changed_rates() for path, changed in counters.items()}
         return {path: changed for path, changed in counters.items() if changed}
 
     def undo_changes(self, *, but: Mapping[str, Mapping[str, Any]], saved_generators: Container[str]) -> None:
@@ -187,6 +188,7 @@ class _PartWatch:
             self._most_values = _MOST_VALUES_OF_DATASET
         self._first_generators = self._generator_names()
         attributes = self._attributes()
+        self._first_rates = {name: value for name, value in attributes.items() if type(value) is float}
         if counters_only:
             attributes = {name: value for name, value in attributes.items() if type(value) is int}
         self._first_outlines = {name: self._outline(value) for name, value in attributes.items()}
@@ -220,6 +222,15 @@ class _PartWatch:
             name: value
             for name, value in list(vars(self.part).items())
             if type(value) is int and name not in _SETTINGS and value != self._first_outlines.get(name)
+        }
+
+    def changed_rates(self) -> dict[str, float]:
+        """A rate is a float that the part was built with, such as the probability of masking a token."""
+        now = vars(self.part)
+        return {
+            name: now[name]
+            for name, first in self._first_rates.items()
+            if type(now.get(name)) is float and now[name] != first
         }
 
     def undo_changes(self, *, but: Mapping[str, Any]) -> None:
@@ -264,9 +275,10 @@ class _PartWatch:
         vars(self.part)[name] = _refill(vars(self.part).get(name), items)
 
     def _is_safe_beside_cache(self, name: str, outline: Any) -> bool:
-        """Return whether the attribute is a counter, or a collection that the part was built with."""
+        """Return whether the attribute is a counter, or a rate or a collection that the part was built with."""
+        is_rate = name in self._first_rates and type(outline) is float
         was_collection = isinstance(self._first_outlines.get(name), list | dict)
-        return _is_counter(name, outline) or (self.is_iterated and was_collection)
+        return _is_counter(name, outline) or is_rate or (self.is_iterated and was_collection)
 
     def _generator_names(self) -> list[str]:
         return [name for name, value in vars(self.part).items() if isinstance(value, GENERATOR_TYPES)]

@@ -8,6 +8,7 @@ import ctypes
 import gc
 import logging
 import operator
+import os
 import pickle
 import random
 import struct
@@ -39,6 +40,9 @@ Snapshot = dict[str, Any]
 _GLOBAL_GENERATORS = ("python", "numpy", "torch", "accelerator")
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _INNER_PART_NAMES = ("sampler", "batch_sampler", "samplers", "dataset", "datasets", "transform", "transforms")
+_WRAPPED_COLLATOR = "data_collator"  # Hugging Face's Trainer may put one of its own around the user's.
+_THIS_PROCESS = "this process"
+"""Stands for the process id that a part keeps beside a generator, so as to make that again in another process."""
 _COUNTER_NAMES = ("epoch", "iteration", "initial_seed")  # The last is new in each process unless the script seeds.
 _MOST_ITEMS = 64  # A longer list is data.
 _MOST_DEPTH = 4
@@ -133,7 +137,7 @@ def walk_parts(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             continue
         seen.add(id(part))
         yield path, part
-        for name in _INNER_PART_NAMES:
+        for name in (*_INNER_PART_NAMES, _WRAPPED_COLLATOR):
             inner = vars(part).get(name)
             is_plural = name.endswith("s")
             if is_plural and isinstance(inner, list | tuple):
@@ -216,6 +220,13 @@ class PartStates:
             for name, value in list(getattr(part, "__dict__", {}).items())
             if _is_generator(value)
         }
+        owners = {path.rpartition(".")[0] for path in direct}
+        self._process_ids = {
+            f"{path}.{name}": (self._parts[path], name)
+            for path in owners & self._parts.keys()
+            for name in list(vars(self._parts[path]))
+            if name.endswith("pid")
+        }
         if nested:
             self._nested_generators = _nested_generators(self._parts, known=direct.values())
         self._generators = self._nested_generators | direct
@@ -228,7 +239,8 @@ class PartStates:
     def own(self) -> Snapshot:
         """Return every state but those of the global generators."""
         states = {path: copy.deepcopy(part.state_dict()) for path, part in self._stateful_parts.items()}
-        return states | self.counters() | self.own_generators()
+        made_here = [path for path, (part, name) in self._process_ids.items() if getattr(part, name) == os.getpid()]
+        return states | self.counters() | self.own_generators() | dict.fromkeys(made_here, _THIS_PROCESS)
 
     def counters(self) -> Snapshot:
         return {path: getattr(part, name) for path, (part, name) in self._counters.items()}
@@ -256,6 +268,10 @@ class PartStates:
                 setattr(part, name, snapshot[path])
         for path in snapshot.keys() - self._generators.keys():
             self._add_generator(path, snapshot[path])
+        for path, state in snapshot.items():
+            part_path, _, name = path.rpartition(".")
+            if isinstance(state, str) and state == _THIS_PROCESS and part_path in self._parts:
+                vars(self._parts[part_path])[name] = os.getpid()
         for path, generator in self._generators.items():
             if path in snapshot:
                 _set_generator_state(generator, snapshot[path])

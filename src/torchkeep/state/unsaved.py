@@ -388,7 +388,7 @@ def _message(losses: list[Loss]) -> str:
     if hasattr(type(route[0].holder.value), "on_save_checkpoint"):  # Lightning's callback makes the state itself
         return f"{fact} Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
     if hasattr(type(route[0].holder.value), "on_train_begin"):  # a callback of Hugging Face's Trainer
-        return f"{fact} Have the callback's state_dict and load_state_dict methods carry it over."
+        return f"{fact} Give the callback, or a subclass of it, state_dict and load_state_dict methods that carry it."
 
     return f'{fact} Add this to the state: "{place.path}{suffix}": {_code_to_save(losses)}'
 

@@ -1,7 +1,8 @@
 """torchkeep for Hugging Face's `Trainer` and its subclasses.
 
 - `attaching` is the public face, and refuses what cannot work. `trainer_settings` follows the `TrainingArguments`.
-- `train_call` is one call of `train()`: the resume, and each place at which a save is offered.
+- `train_call` follows the loop of one `train()`, and offers saves. `trainer_start` brings it to where it goes on from,
+  and `trainer_run` holds the session that both use.
 - `trainer_entries` says what is stored, and `draft_folder` holds the files that subclasses and callbacks write.
 - `stock_checkpoints` finds where a run that began without torchkeep goes on.
 - `trainer_private` has every use of the Trainer's private parts.

@@ -1,7 +1,6 @@
 """`attach`: checking that a Trainer can be taken over, and doing it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from torchkeep.state import live
 from torchkeep.storage.locate import PathLike
 from torchkeep.transformers import trainer_entries, trainer_private
 from torchkeep.transformers.train_call import TrainCall
-from torchkeep.transformers.trainer_settings import settings_for
+from torchkeep.transformers.trainer_settings import TrainerSettings
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -56,16 +55,14 @@ def attach(
     extra_state = _checked_state(state)
     options = {**options, "keep": keep, "every": every}
 
-    def train(trainer: Any, own_train: Callable[[], Any], resume_from: object) -> Any:
-        _refuse_unsupported(trainer)  # the arguments may have changed since
-        with ExitStack() as patches:
-            TrainCall(
-                trainer, settings_for(trainer.args, directory, options), extra_state, strict, resume_from, patches
-            )
-            return own_train()
+    def checked(trainer: Any) -> TrainerSettings:
+        _refuse_unsupported(trainer)
+        return TrainerSettings(trainer.args, directory, extra_state, strict, options)
 
-    _refuse_unsupported(trainer)
-    settings_for(trainer.args, directory, options)
+    def train(trainer: Any, own_train: Callable[[], Any], resume_from: object) -> Any:
+        return TrainCall(trainer, checked(trainer), resume_from).train(own_train)  # the arguments may have changed
+
+    checked(trainer)
     trainer_private.take_over(trainer, train)
     return trainer
 

@@ -4,8 +4,10 @@ It is a draft: a save takes its files into the checkpoint and removes it, and a 
 """
 
 import logging
+import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +23,10 @@ def step_folders(output_dir: Path) -> Iterator[tuple[int, Path]]:
     """Yield each `checkpoint-N` with its step, the furthest first."""
     found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in output_dir.glob("checkpoint-*")]
     yield from sorted(((int(match[1]), path) for match, path in found if match and path.is_dir()), reverse=True)
+
+
+def is_draft(folder: Path) -> bool:
+    return os.path.exists(folder / _MARK)
 
 
 def files_in(folder: Path) -> dict[str, bytes]:
@@ -43,9 +49,17 @@ class DraftFolder:
         self.loaded: Mapping[str, bytes] = {}
 
     def open(self, step: int) -> Path:
+        """A folder that a callback has filled already is used as it is. It gets no mark, so it stays."""
         path = self._output_dir / f"checkpoint-{step}"
-        path.mkdir(parents=True, exist_ok=True)
-        (path / _MARK).touch()
+        if self._is_keeper:
+            # It appears with its mark, since another machine may be making it too.
+            marked = self._output_dir / f".draft-{uuid.uuid4().hex}"
+            marked.mkdir(parents=True)
+            (marked / _MARK).touch()
+            try:
+                marked.rename(path)
+            except OSError:
+                shutil.rmtree(marked)
         self._open.append(path)
         return path
 
@@ -66,18 +80,19 @@ class DraftFolder:
 
     def remove(self) -> None:
         for path in self._open if self._is_keeper else ():
-            shutil.rmtree(path, ignore_errors=True)  # another machine may be removing it too
+            if is_draft(path):
+                shutil.rmtree(path, ignore_errors=True)  # another machine may be removing it too
         self._open = []
 
     def remove_leftovers(self) -> None:
         """Remove the drafts of a process that was killed."""
-        self._open += [path for _, path in step_folders(self._output_dir) if (path / _MARK).exists()]
+        self._open += [path for _, path in step_folders(self._output_dir)]
         self.remove()
 
-    def make_room(self, first_step: int) -> None:
-        """Rename the stock Trainer's folders from this step on, since a draft must not be mixed up with one."""
+    def make_room_after(self, last_step: int) -> None:
+        """Rename the folders of later steps, since a draft must not be mixed up with what was written there before."""
         for step, path in step_folders(self._output_dir) if self._is_keeper else ():
-            if step < first_step or (path / _MARK).exists():
+            if step <= last_step or is_draft(path):
                 continue
             aside = path.with_name(f"{path.name}.set-aside")
             while aside.exists():

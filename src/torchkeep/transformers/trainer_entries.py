@@ -52,6 +52,7 @@ class TrainerProgress:
         is_mid_epoch: Whether that epoch has begun.
         has_stopped_early: Whether a callback ended the run because of an evaluation.
         seconds_before: How long earlier processes trained.
+        saved_max_steps: The last step, as the Trainer had worked it out when the loaded checkpoint was saved.
         evaluation_loaders: The evaluation sets whose persistent workers had been started.
     """
 
@@ -60,12 +61,14 @@ class TrainerProgress:
         self.epoch = 0
         self.is_mid_epoch = self.has_stopped_early = False
         self.seconds_before = 0.0
+        self.saved_max_steps: int | None = None
         self.evaluation_loaders: list[str] = []
+        self._history: str | None = None
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         state = {
-            "state": {name: getattr(trainer.state, name) for name in _STATE_FIELDS},
+            "state": {name: getattr(trainer.state, name) for name in (*_STATE_FIELDS, "max_steps")},
             "epoch": self.epoch,
             "is_mid_epoch": self.is_mid_epoch,
             "has_stopped_early": self.has_stopped_early,
@@ -79,7 +82,7 @@ class TrainerProgress:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.take_state(state["state"])
+        self._take_state(state["state"])
         self.epoch, self.is_mid_epoch = state["epoch"], state["is_mid_epoch"]
         self.has_stopped_early, self.evaluation_loaders = state["has_stopped_early"], state["evaluation_loaders"]
         self._history = state["history"]
@@ -90,7 +93,12 @@ class TrainerProgress:
         history = json.loads(text)
         self._trainer.state.log_history, self.seconds_before = history["log_history"], history["seconds"]
 
-    def take_state(self, fields: Mapping[str, Any]) -> None:
+    def take_stock_state(self, fields: Mapping[str, Any]) -> None:
+        self._take_state(fields)
+        self._trainer.state.log_history = fields["log_history"]
+
+    def _take_state(self, fields: Mapping[str, Any]) -> None:
+        self.saved_max_steps = fields["max_steps"]
         vars(self._trainer.state).update({name: fields[name] for name in _STATE_FIELDS if name in fields})
 
 

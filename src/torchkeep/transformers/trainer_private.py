@@ -40,6 +40,7 @@ _LOOP_STATE = {
 _OF_NO_BEARING = {
     "transformers": "_gen_kwargs _eval_dataloaders",
     "trl": "_logs _current_train_step_time _last_loaded_step",
+    "sentence_transformers": "_eval_metric_key_prefix",
 }
 """The same for attributes that change, and that no later step depends on."""
 
@@ -50,16 +51,16 @@ _UPLOAD_SWITCHES = ("_log_model", "_log_artifacts", "_should_upload_checkpoint",
 class TrainEvents(Protocol):
     """What the Trainer's loop tells, or leaves to, the call of `train()` that is under way."""
 
-    def run_epoch(self, epoch: int, length: int, run: Callable[[Any, int], None]) -> None:
-        """`run(batches, start)` runs the epoch, of `length` batches in all, from that position on."""
+    def run_epoch(self, epoch: int, length: int, run_steps: Callable[[Any, int], None]) -> None:
+        """`run_steps(batches, start)` runs the epoch, of `length` batches in all, from that position on."""
 
-    def log_evaluate_and_save(self, run: Callable[[], None]) -> None:
+    def log_evaluate_and_save(self, do_it: Callable[[], None]) -> None:
         """Called after each step, and at the end of each epoch."""
 
     def note_evaluation(self, metrics: dict[str, float], is_best: bool) -> None: ...
 
-    def open_draft(self) -> Path:
-        """The Trainer wants to save. Returns the folder into which a subclass may write."""
+    def note_wish_to_save(self) -> None:
+        """The Trainer is about to write `checkpoint-N`, which is a draft from now on."""
 
     def is_draft(self, path: object) -> bool: ...
 
@@ -106,11 +107,10 @@ class _Mixin(Trainer):
         return self._torchkeep.train(self, lambda: own_train(None, None, *args, **kwargs), resume_from_checkpoint)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        events = self._torchkeep.events
-        if events is None:
+        if self._torchkeep.events is None:
             return super()._save_checkpoint(*args, **kwargs)
         self.store_flos()
-        draft = str(events.open_draft())
+        draft = f"{self.args.output_dir}/checkpoint-{self.state.global_step}"
         self.save_model(draft, _internal_call=True)
         if not self.args.save_only_model:
             self._save_optimizer_and_scheduler(draft)
@@ -195,6 +195,10 @@ def listen(trainer: Any, events: TrainEvents, patches: ExitStack) -> None:
     def log_evaluate_and_save(own: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         events.log_evaluate_and_save(lambda: own(*args, **kwargs))
 
+    def save_checkpoint(own: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        events.note_wish_to_save()  # here, since a subclass need not call `super()`
+        own(*args, **kwargs)
+
     def determine_best_metric(own: Callable[..., bool], /, metrics: dict[str, float], trial: Any) -> bool:
         is_best = own(metrics=metrics, trial=trial)
         events.note_evaluation(metrics, is_best)
@@ -208,6 +212,7 @@ def listen(trainer: Any, events: TrainEvents, patches: ExitStack) -> None:
     patches.enter_context(replaced(trainer._torchkeep, "events", events))
     patches.enter_context(wrapped(trainer, "_run_epoch", run_epoch))
     patches.enter_context(wrapped(trainer, "_maybe_log_save_evaluate", log_evaluate_and_save))
+    patches.enter_context(wrapped(trainer, "_save_checkpoint", save_checkpoint))
     patches.enter_context(wrapped(trainer, "_determine_best_metric", determine_best_metric))
     patches.enter_context(wrapped(trainer, "_finalize_training", finalize_training))
 
@@ -314,8 +319,6 @@ def classes_with_their_own_loop(trainer: Any) -> Iterator[tuple[type, str]]:
 
 def uploads_checkpoint_folders(callback: object) -> bool:
     """Whether it is an experiment tracker's callback that has been told to upload each `checkpoint-N`."""
-    if _package_of(type(callback)) != "transformers":
-        return False
     switches = [getattr(callback, name, None) for name in _UPLOAD_SWITCHES]
     return any(switch in (True, "checkpoint", "all") for switch in switches)
 

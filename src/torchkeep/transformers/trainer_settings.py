@@ -6,7 +6,7 @@ from typing import Any
 
 from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules
 from torchkeep.storage.locate import PathLike
-from torchkeep.training.settings import Settings, checked_settings
+from torchkeep.training.settings import checked_settings
 
 _ALL = Last(1_000_000)
 """Stands for no limit beside a `Best` rule, since `keep=None` can have no other rule with it."""
@@ -30,28 +30,34 @@ ADVICE = {
     "call resume() with no source": "leave resume_from_checkpoint out",
     "call resume(": "call train(",
     "with resume(initial=": "with train(resume_from_checkpoint=",
+    "or add them to subset().": "or make them trainable before train().",
     "Add this to the state: ": "Add this to the dict that attach() takes as state=: ",
 }
 """The advice that the user of a `Checkpointer` gets, and what the user of a Trainer does instead."""
 
 
-def settings_for(args: Any, directory: PathLike | None, options: Mapping[str, Any]) -> Settings:
-    """`options` are those of `checked_settings`, and win over the arguments."""
-    config = {name: value for name, value in args.to_dict().items() if not _NOT_ABOUT_TRAINING.search(name)}
-    options = {"config": config, **options, "keep": _rules(args, options)}
-    return checked_settings(args.output_dir if directory is None else directory, **options)
+class TrainerSettings:
+    """The arguments of `attach`, checked. `options` are those of `checked_settings`, and win over the Trainer's.
+
+    Attributes:
+        saves_at_all: Without a strategy or `every`, only a signal or a rule of the user's makes a save.
+    """
+
+    def __init__(
+        self, args: Any, directory: PathLike | None, state: Mapping[str, Any], strict: bool, options: Mapping[str, Any]
+    ) -> None:
+        self.extra_state, self.strict = state, strict
+        self.saves_at_all = args.save_strategy != "no" or options["every"] is not None
+        config = {name: value for name, value in args.to_dict().items() if not _NOT_ABOUT_TRAINING.search(name)}
+        options = {"config": config, **options, "keep": _rules(args, options["keep"], self.saves_at_all)}
+        self.of_session = checked_settings(args.output_dir if directory is None else directory, **options)
 
 
-def saves_at_all(args: Any, every: object) -> bool:
-    """Without a strategy or `every`, only a signal or a rule of the user's makes a save."""
-    return args.save_strategy != "no" or every is not None
-
-
-def _rules(args: Any, options: Mapping[str, Any]) -> tuple[Rule, ...] | None:
-    rules = as_rules(options["keep"])
+def _rules(args: Any, keep: Any, saves_at_all: bool) -> tuple[Rule, ...] | None:
+    rules = as_rules(keep)
     if rules is None and (args.save_total_limit or 0) > 0:
         rules = (Last(args.save_total_limit),)
-    if args.metric_for_best_model is None or not saves_at_all(args, options["every"]):
+    if args.metric_for_best_model is None or not saves_at_all:
         return rules
     metric = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
     if any(rule.metric == metric for rule in best_rules(rules)):
