@@ -49,6 +49,11 @@ def test_the_best_step_stays_and_is_loaded_at_the_end(run, greater_is_better):
     assert_same(ended["weights"], dict(tk.read(best)["model"]))
 
 
+def test_a_long_wait_for_the_first_evaluation_is_no_reason_to_warn(run):
+    outcome(attach(masked_lm(run, **EVALUATING | {"eval_steps": 6}, max_steps=6, logging_steps=1)))
+    assert tk.find(run, "best").step == 6
+
+
 def test_an_export_has_the_config_and_the_tokenizer(run, tmp_path):
     trainer = attach(masked_lm(run, max_steps=3, **EVALUATING, load_best_model_at_end=True, save_steps=1))
     weights = outcome(trainer)["weights"]

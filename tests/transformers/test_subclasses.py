@@ -121,6 +121,19 @@ def test_a_peft_model_stores_what_its_base_lacks(tmp_path, resized):
     assert outcome(build())["step"] == 15
 
 
+def test_a_base_that_an_adapter_is_merged_into_is_stored_from_then_on(tmp_path):
+    class Merger(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 1:
+                layer = model.base_model.model.transformer.h[0].attn.c_attn
+                layer.base_layer.weight.data += layer.get_delta_weight("default")
+
+    def build(folder):
+        return masked_lm(folder, model=get_peft_model(gpt(), LORA(task_type="CAUSAL_LM")), callbacks=[Merger()])
+
+    assert_exact(tmp_path, build, crashes=[3, 7])
+
+
 class CountingTrainer(Trainer):
     """Its loss depends on a count that only a file of its own carries over."""
 

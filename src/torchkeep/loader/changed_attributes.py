@@ -70,6 +70,7 @@ class ChangedAttributes:
 
         These are what a resume cannot work out from the start of the pass. Unlike `changes`, this is quick.
         """
+        counters: Changes
         if of_wrappers:
             counters = {path: watch.changed_integers() for path, watch in self._of_wrappers.items()}
         else:

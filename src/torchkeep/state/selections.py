@@ -15,7 +15,7 @@ from torchkeep.state.engine_weights import EngineWeights
 from torchkeep.state.following import Following
 from torchkeep.state.resized_embeddings import resized_embeddings
 from torchkeep.state.wrappers import name_cleaner, unwrap
-from torchkeep.tensors import fingerprints
+from torchkeep.tensors import fingerprints, raw
 
 _LARGEST_WATCHED_BUFFER = 1 << 20
 """A subset hashes its base's buffers up to this many bytes at every save, to see whether training has changed them."""
@@ -145,6 +145,8 @@ class Subset:
         """These are stored too. They are not among the `names`, so a checkpoint that lacks them still resumes."""
         self._warned = False
         self._base_fingerprints: dict[str, str] = {}
+        self._base_samples: dict[str, str] | None = None
+        """Fingerprints of a few elements of each frozen parameter, from when training began."""
         self._watched_buffers: dict[str, str] = {}
         """The fingerprints that the small buffers of the base had at the start."""
         clean = name_cleaner(self.module)
@@ -159,10 +161,30 @@ class Subset:
         """Return the part of the model's state that is to be stored.
 
         A frozen BatchNorm still updates its statistics. Once it has, they are stored, and are no part of the base.
-        The same goes for the buffers that training has `reshaped`.
+        The same goes for the buffers that training has `reshaped`, and for a weight that an adapter was merged into.
         """
-        names = self.names.union(reshaped, self._resized)
+        names = self.names.union(reshaped, self._resized, self._changed_parameters())
         return {name: value for name, value in state.items() if name in names or self._has_changed(name, value)}
+
+    def note_base(self) -> None:
+        """Take the frozen parameters as they are now for the base, unless that has been done."""
+        if self._base_samples is None:
+            self._base_samples = self._sample_base()
+
+    def _sample_base(self) -> dict[str, str]:
+        """Hashing all of it at each save would cost more than the save. Sharded and packed weights are left out."""
+        clean, plain = name_cleaner(self.module), {}
+        for name, value in self.module.named_parameters(remove_duplicate=False):
+            is_whole = type(value) is nn.Parameter and not hasattr(value, "ds_id")  # DeepSpeed marks what it shards
+            if is_whole and clean(name) not in self.names and raw.can_fill(value) and value.numel():
+                plain[clean(name)] = value.detach()
+        return dict(zip(plain, fingerprints.of_samples(list(plain.values())), strict=True))
+
+    def _changed_parameters(self) -> list[str]:
+        if self._base_samples is None:
+            return []
+        first = self._base_samples
+        return [name for name, samples in self._sample_base().items() if first.get(name, samples) != samples]
 
     def _has_changed(self, name: str, value: object) -> bool:
         return name in self._watched_buffers and fingerprints.of_whole(value) != self._watched_buffers[name]
@@ -172,6 +194,7 @@ class Subset:
 
         Each weight is hashed once, when that is first needed, so the script may load the base until then.
         """
+        self.note_base()
         base_names = sorted(name for name in state if name not in stored)
         for name in base_names:
             if name not in self._base_fingerprints or name in self._watched_buffers:
@@ -180,6 +203,7 @@ class Subset:
 
     def forget_base(self) -> None:
         self._base_fingerprints.clear()
+        self._base_samples = None
 
     def warn_of_trainable_base(self, parameters: Mapping[str, nn.Parameter], path: str) -> None:
         if self._warned:

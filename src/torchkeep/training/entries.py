@@ -16,7 +16,7 @@ from torchkeep.names import listed
 from torchkeep.state import deepspeed_private, live
 from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.randomness import GlobalGenerators
-from torchkeep.state.selections import module_of
+from torchkeep.state.selections import Subset, module_of
 from torchkeep.state.wrappers import optimized_parameters, with_own_state
 from torchkeep.tensors import shards
 from torchkeep.tree import Captured
@@ -62,6 +62,12 @@ class Entries:
         for optimizer in optimizers:
             for parameter in optimized_parameters(optimizer):
                 baseline.note_tensor(parameter)
+
+    def note_bases(self) -> None:
+        """Training begins, so a later change to what a `subset` leaves out is training's."""
+        for _, value in live.walk(live.entries_of(self._state)):
+            if isinstance(value, Subset):
+                value.note_base()
 
     def now(self) -> dict[str, Any]:
         """The live objects by name, with the global random generators added."""

@@ -1,7 +1,7 @@
 """The metrics that a script reports, and the best of them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -76,14 +76,14 @@ class BestTracker:
         best_checkpoints: The checkpoints that a new best has to beat, the one being written included.
     """
 
-    def __init__(self, rules: Sequence[retention.Rule] | None) -> None:
+    def __init__(self, rules: Sequence[retention.Rule] | None, sure_to_come: Collection[str] = ()) -> None:
         self._rules = retention.best_rules(rules)
         self.extremes: Extremes = {}
         self.best_checkpoints: list[Manifest] = []
         # These stay out of the manifests: a report may be corrected, and its own file outlives the checkpoint.
         self._reported_later: Extremes = {}
         # For noticing a misspelt metric. One that is `pending` is not meant to come from the script.
-        self._awaited = {rule.metric for rule in self._rules if not rule.pending}
+        self._awaited = {rule.metric for rule in self._rules if not rule.pending}.difference(sure_to_come)
         self._arrived: set[str] = set()
         self._reports = 0
 

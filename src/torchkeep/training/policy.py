@@ -18,6 +18,8 @@ class FrameworkLoop:
     """
 
     every_n_epochs: int = 1
+    checked_metrics: tuple[str, ...] = ()
+    """The metrics whose spelling the framework checks, so that a long wait for one is no reason to warn."""
     before_save: Callable[[], None] | None = None
     """Called on every rank as a save begins. All of them have returned from it before any state is read."""
 

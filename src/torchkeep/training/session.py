@@ -87,7 +87,7 @@ class Session:
         self._environment = provenance.environment()
         self._ranks = Ranks(settings.collective, settings.group, settings.timeout)
         self._lineage = Lineage()
-        self._best = BestTracker(settings.rules)
+        self._best = BestTracker(settings.rules, framework.checked_metrics if framework else ())
         self._buffer = SnapshotBuffer() if settings.background else None
         self._layouts: Layouts = {}
         self._writer = BackgroundWriter(self._locations, settings.timeout)
@@ -435,6 +435,7 @@ class Session:
         self.policy.count_from(step)
         with _garbage_collection_paused():
             self._unsaved.start_afresh(self._with_watched(self._entries.now()))
+        self._entries.note_bases()
         self._has_begun = True
         self._prepare_buffer()
 

@@ -52,7 +52,8 @@ class TrainerRun:
 
         self.draft.remove_leftovers()
         patches.callback(self.draft.remove)
-        loop, watched = FrameworkLoop(before_save=self._before_save), trainer_entries.watched_objects(trainer)
+        loop = FrameworkLoop(checked_metrics=settings.deciding_metrics, before_save=self._before_save)
+        watched = trainer_entries.watched_objects(trainer)
         self.session = patches.enter_context(Session(settings.of_session, self.state, loop, watched))
 
     def take_optimization(self) -> None:

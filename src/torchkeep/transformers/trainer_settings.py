@@ -41,6 +41,7 @@ class TrainerSettings:
 
     Attributes:
         saves_at_all: Without a strategy or `every`, only a signal or a rule of the user's makes a save.
+        deciding_metrics: The metric by which the Trainer chooses its best checkpoint, if there is one.
     """
 
     def __init__(
@@ -48,18 +49,19 @@ class TrainerSettings:
     ) -> None:
         self.extra_state, self.strict = state, strict
         self.saves_at_all = args.save_strategy != "no" or options["every"] is not None
+        self.deciding_metrics: tuple[str, ...] = ()
+        if args.metric_for_best_model is not None and self.saves_at_all:
+            self.deciding_metrics = (f"eval_{args.metric_for_best_model.removeprefix('eval_')}",)
         config = {name: value for name, value in args.to_dict().items() if not _NOT_ABOUT_TRAINING.search(name)}
-        options = {"config": config, **options, "keep": _rules(args, options["keep"], self.saves_at_all)}
+        options = {"config": config, **options, "keep": _rules(args, options["keep"], self.deciding_metrics)}
         self.of_session = checked_settings(args.output_dir if directory is None else directory, **options)
 
 
-def _rules(args: Any, keep: Any, saves_at_all: bool) -> tuple[Rule, ...] | None:
+def _rules(args: Any, keep: Any, deciding_metrics: tuple[str, ...]) -> tuple[Rule, ...] | None:
     rules = as_rules(keep)
     if rules is None and (args.save_total_limit or 0) > 0:
         rules = (Last(args.save_total_limit),)
-    if args.metric_for_best_model is None or not saves_at_all:
-        return rules
-    metric = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
-    if any(rule.metric == metric for rule in best_rules(rules)):
-        return rules
-    return (Best(metric, mode="max" if args.greater_is_better else "min"), *(rules or (_ALL,)))
+    for metric in deciding_metrics:
+        if not any(rule.metric == metric for rule in best_rules(rules)):
+            rules = (Best(metric, mode="max" if args.greater_is_better else "min"), *(rules or (_ALL,)))
+    return rules
