@@ -12,6 +12,7 @@ from benchmarks.report import Table, Target, ratio
 from torchkeep.transformers import attach
 
 OURS, THEIRS = "attach(trainer)", "The stock Trainer"
+OPTIONS = {OURS: {}, "attach(trainer, overlap=True)": {"overlap": True}}
 
 
 class Gaps(TrainerCallback):
@@ -33,13 +34,13 @@ class Gaps(TrainerCallback):
 
 
 def blocked(setup, model, label, directory):
-    gaps = Gaps(setup, is_attached=label == OURS)
+    gaps = Gaps(setup, is_attached=label in OPTIONS)
     arguments = TrainingArguments(directory, max_steps=10, save_steps=1, use_cpu=True, disable_tqdm=True)
     tokens = [{"input_ids": [1, 2], "labels": [1, 2]}] * 80
     trainer = Trainer(model, arguments, train_dataset=tokens, callbacks=[gaps])
     trainer.remove_callback(PrinterCallback)
-    if label == OURS:
-        attach(trainer)
+    if label in OPTIONS:
+        attach(trainer, **OPTIONS[label])
     trainer.train()
     first, later = gaps.gaps
     return {("blocked", label): later, ("blocked", f"{label}, first save"): first}
@@ -51,6 +52,6 @@ def run(setup):
     size = setup.size
     shape = {"n_positions": size.context, "n_embd": size.width, "n_layer": size.depth, "n_head": size.width // 64}
     model = GPT2LMHeadModel(GPT2Config(vocab_size=size.vocabulary, **shape))
-    samples = interleave(setup, [partial(blocked, setup, model, label) for label in (OURS, THEIRS)])["blocked"]
-    target = Target(f"Blocked: {THEIRS} / {OURS}", ratio(samples, THEIRS, OURS), at_least=8)
-    return [Table("Time blocked in Hugging Face's Trainer", "ms", samples, [target])]
+    samples = interleave(setup, [partial(blocked, setup, model, label) for label in (*OPTIONS, THEIRS)])["blocked"]
+    targets = [Target(f"Blocked: {THEIRS} / {label}", ratio(samples, THEIRS, label), at_least=8) for label in OPTIONS]
+    return [Table("Time blocked in Hugging Face's Trainer", "ms", samples, targets)]
