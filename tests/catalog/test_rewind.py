@@ -123,12 +123,42 @@ def test_it_wins_over_a_machine_that_went_on_from_an_abandoned_step(cluster):
     assert cluster.job("b")[0] == 21
 
 
-def test_rewinding_a_copy_leaves_the_originals_mirror_alone(cluster, caplog):
+def test_rewinding_a_copy_leaves_the_originals_mirror_alone(cluster):
     cluster.job("a", [10, 20])
     shutil.copytree(cluster.root / "a", cluster.root / "copy")
-    tk.rewind(cluster.root / "copy", 10)
+    with pytest.warns(tk.TorchkeepWarning, match="is left alone"):
+        tk.rewind(cluster.root / "copy", 10)
     assert (steps_in(cluster.root / "copy"), steps_in(cluster.mirror)) == ([10], [10, 20])
-    assert "is left alone" in caplog.text
+
+
+def test_a_copy_at_the_same_path_leaves_the_originals_mirror_alone_too(cluster):
+    cluster.job("a", [10, 20])
+    shutil.copytree((cluster.root / "a").rename(cluster.root / "on another machine"), cluster.root / "a")
+    before = files_in(cluster.root / "mount")
+    for _ in range(2):  # the first one's record must not vouch for the copy
+        with pytest.warns(tk.TorchkeepWarning, match="is left alone"):
+            tk.rewind(cluster.root / "a", 10)
+    assert files_in(cluster.root / "mount") == before
+
+    tk.rewind(cluster.mirror, 10)  # as the message advises
+    assert cluster.job("new") == cluster.job("a", [11]) == (10, [])
+
+
+def test_a_rewind_to_the_newest_step_in_sight_holds_against_a_place_that_is_further(cluster):
+    cluster.job("a", [10, 20, 30])
+    shutil.rmtree(tk.find(cluster.mirror, 30).path)  # as if that upload had not ended
+    tk.rewind(cluster.mirror, 20)
+    step, (warning,) = cluster.job("a", [21])
+    assert (step, "deliberately rewound" in warning) == (20, True)
+    assert cluster.job("new") == (21, [])
+
+
+def test_a_mirror_that_looks_empty_gets_a_warning(cluster):
+    cluster.job("a", [10, 20])
+    (cluster.root / "mount").rename(cluster.root / "away")
+    (cluster.root / "mount").mkdir()
+    with pytest.warns(tk.TorchkeepWarning, match="holds no checkpoint of this run. So the mirror does not know"):
+        tk.rewind(cluster.root / "a", 10)
 
 
 def test_steps_in_the_spare_count(run, tmp_path):
@@ -217,6 +247,16 @@ def test_a_resume_from_nan_names_the_last_finite_checkpoint(run, tmp_path):
     assert str(tk.find(run, 2).path) in warning
     tk.rewind(run, 2)
     assert warnings_of_a_resume(run) == []
+
+
+def test_on_a_new_machine_the_advice_names_the_mirror_that_has_the_finite_checkpoint(run, tmp_path):
+    mirror, state = tmp_path / "mirror", {"model": torch.nn.Linear(1, 1)}
+    diverge(run, [1, math.nan], mirror=mirror)
+    with tk.Checkpointer(tmp_path / "new", state, mirror=mirror) as ckpt, collected_warnings() as warnings:
+        ckpt.resume()
+    assert torchkeep(*warnings[0].split()[-3:]).status == 0
+    with tk.Checkpointer(tmp_path / "new", state, mirror=mirror) as ckpt:
+        assert ckpt.resume().step == 1
 
 
 def test_a_resume_from_nan_says_if_there_is_no_finite_checkpoint(run):

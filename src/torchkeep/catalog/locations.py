@@ -23,7 +23,6 @@ from torchkeep.errors import (
 )
 from torchkeep.manifest.filenames import new_folder_name
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.storage.locate import place_of
 from torchkeep.storage.store import Store
 
 log = logging.getLogger("torchkeep")
@@ -86,15 +85,6 @@ class RunLocations:
         record = self.listing_with_mirror.rewind_record
         # A place that has not heard of a rewind yet is no news to whoever rewound the run.
         return [head for head in heads if record is None or not lineage.knows_of(record, head.manifest)]
-
-    def by_role(self) -> dict[str, str]:
-        """What a manifest records as its `places`, so that `rewind` can find the spare and the mirror."""
-        if len(self.all) == 1:
-            return {}
-        # These keep their links, since a link to a disk that is not mounted is an error, and what it leads to is empty.
-        others = {"spare": self.spare, "mirror": self.mirror}
-        locations = {role: str(store.location()) for role, store in others.items() if store is not None}
-        return {"directory": place_of(self.directory), **locations}
 
     def leftovers(self) -> list[tuple[Store, str]]:
         return [(store, folder) for store in self.all for folder in sorted(self._listings[store].leftovers)]

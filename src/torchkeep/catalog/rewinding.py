@@ -1,11 +1,11 @@
 """`rewind`: making an earlier or an abandoned checkpoint the one that a run goes on from."""
 
-import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from torchkeep.catalog import rewind_records
+from torchkeep.catalog import recorded_places, rewind_records
 from torchkeep.catalog.copying import copy_into_run
 from torchkeep.catalog.identify import run_at
 from torchkeep.catalog.lineage import Lineage, known_commits
@@ -15,10 +15,8 @@ from torchkeep.catalog.writer_lock import WriterLock, is_taken_in_this_process
 from torchkeep.errors import ConcurrentJobError, NotFoundError, StorageError, TorchkeepError, UsageError, warn
 from torchkeep.manifest.manifest import REWIND, Manifest
 from torchkeep.names import listed
-from torchkeep.storage.locate import PathLike, place_of, store_at
+from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
-
-log = logging.getLogger("torchkeep")
 
 
 def rewind(
@@ -55,7 +53,10 @@ def rewind(
         target = _target(run, whole, step)
 
         records = [record.manifest for record in whole.rewinds.values()]
-        if whole.tips != [whole.head] or whole.tips[0].save_id != target.save_id:
+        is_newest = whole.tips == [whole.head] and whole.tips[0].save_id == target.save_id
+        # A place that is out of sight may be further on, and only a record tells it to go back.
+        is_unrecorded = bool(_last_commit(whole).places) and whole.rewind_record is None
+        if not is_newest or is_unrecorded:
             records = [_new_record(whole, target)]
         target = _apply(run, listing, target, records)
         if "mirror" in others:
@@ -79,8 +80,13 @@ def _keep_writers_out(run: Store, locks: ExitStack) -> None:
         lock.take()
     except ConcurrentJobError:
         raise ConcurrentJobError(
-            f"Another job is writing to {run.location()}, so it is not rewound. Stop that job first."
+            f"Another job is writing to {run.location()}, so it is not rewound. Stop that job first, or close "
+            "its Checkpointer."
         ) from None
+
+
+def _last_commit(listing: Listing) -> Manifest:
+    return max(listing.manifests, key=lambda manifest: (manifest.sequence, manifest.created))
 
 
 def _other_places(run: Store, listing: Listing, options: Mapping[str, Any] | None) -> dict[str, tuple[Store, Listing]]:
@@ -88,31 +94,31 @@ def _other_places(run: Store, listing: Listing, options: Mapping[str, Any] | Non
 
     They count only for the very directory that was saved to. Rewinding a copy must not touch the original's mirror.
     """
-    by_time = sorted(listing.manifests, key=lambda manifest: (manifest.sequence, manifest.created))
-    if not by_time:
+    if not listing.manifests:
         return {}
-    last = by_time[-1]
-    if last.places.get("directory") != place_of(run):
-        mirror = last.places.get("mirror")
-        if mirror not in (None, str(run.location())):
-            log.warning(
-                "The run was last saved in another directory than %s, so its mirror, %r, is left alone. A job that "
-                "resumes here with that mirror passes the rewind on.",
-                run.location(),
-                mirror,
-            )
+    last = _last_commit(listing)
+    locations = recorded_places.others_in(last.places)
+    if not recorded_places.were_recorded_in(run, last.places):
+        if str(run.location()) not in locations.values():
+            for role, location in locations.items():
+                warn(
+                    f"The last save was not to {run.location()}, which may be a copy, so its {role}, {location!r}, is "
+                    "left alone. A job that resumes here passes the rewind on. To reach it now, or a step that only "
+                    "it has, rewind it too."
+                )
         return {}
     others: dict[str, tuple[Store, Listing]] = {}
-    for role in ("spare", "mirror"):
-        if role in last.places:
-            try:
-                store = store_at(last.places[role], options).impatient()
-                there = scan(store)
-            except TorchkeepError as error:
-                _warn_not_rewound(run, role, error)
-                continue
-            if there.head is not None and there.head.manifest.run == last.run:
-                others[role] = store, there
+    for role, location in locations.items():
+        try:
+            store = store_at(location, options).impatient()
+            there = scan(store)
+        except TorchkeepError as error:
+            _warn_not_rewound(run, role, error)
+            continue
+        if there.head is not None and there.head.manifest.run == last.run:
+            others[role] = store, there
+        elif role == "mirror":  # such as an empty mount point, or a bucket of that name on another server
+            _warn_not_rewound(run, role, NotFoundError(f"{store.location()} holds no checkpoint of this run."))
     return others
 
 
@@ -147,7 +153,9 @@ def _new_record(listing: Listing, target: StoredCheckpoint) -> Manifest:
     of_the_run = [each for each in listing.manifests if each.run == manifest.run]
     lineage = Lineage(manifest.run, known_commits(of_the_run), resumed_from=manifest, is_rewind=True)
     places = max(of_the_run, key=lambda each: (each.sequence, each.created)).places
-    return lineage.next_manifest(requires=(REWIND,), step=manifest.step, complete=False, places=places)
+    record = lineage.next_manifest(requires=(REWIND,), step=manifest.step, complete=False, places=places)
+    # The target's writer may have gone on in a place that is out of sight, and that is left behind too.
+    return replace(record, rewound=tuple(sorted({*record.rewound, manifest.writer})))
 
 
 def _apply(store: Store, listing: Listing, target: StoredCheckpoint, records: list[Manifest]) -> StoredCheckpoint:
@@ -166,5 +174,5 @@ def _apply(store: Store, listing: Listing, target: StoredCheckpoint, records: li
 def _warn_not_rewound(run: Store, role: str, error: TorchkeepError) -> None:
     warn(
         f"{error} So the {role} does not know of this rewind until a job has resumed in {run.location()}. "
-        "If one is to start on another machine first, rewind again once that is mended."
+        f"If one is to start on another machine first, rewind the {role} itself, with any login that it needs."
     )

@@ -70,9 +70,10 @@ class WriterLock:
             return True
 
     def release(self) -> None:
-        self._held.close()
-        self._holder = None
-        locks_taken.discard(self)
+        if self._holder is not None:
+            self._holder = None
+            self._held.pop_all().close()  # two threads may both get here
+            locks_taken.discard(self)
 
     def _take_now(self) -> bool:
         held = ExitStack()

@@ -133,6 +133,7 @@ class LocalStore:
         except BlockingIOError:
             raise ConcurrentJobError(
                 f"Another job is writing to {self._root}. Stop one of the two, or give each its own directory. "
+                "A job has its run until its Checkpointer is closed, even in an idle notebook. "
                 "To add metrics to a live run, use torchkeep.report."
             ) from None
         try:

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
+from torchkeep.catalog import recorded_places
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.catalog.mirror import Mirror
@@ -84,7 +85,7 @@ class BackgroundWriter:
     def __init__(self, locations: RunLocations, mirror_timeout: timedelta) -> None:
         self._locations = locations
         self._directory = place_of(locations.directory)
-        self._has_tried_lock = False
+        self._has_tried_lock = self._is_ownerless = False
         self.step: int | None = None
         self.reported: Extremes = {}
         self.metrics_log = MetricsLog(locations.directory)
@@ -195,6 +196,12 @@ class BackgroundWriter:
         if failure and leaving_by is None:
             raise failure
 
+    def release_when_idle(self) -> None:
+        """Let other jobs have the run, now or after the write in flight. For a session that was dropped unclosed."""
+        self._is_ownerless = True
+        if not self.is_busy():
+            self._release_locks()
+
     def _release_locks(self) -> None:
         for lock in self._locations.locks.values():
             lock.release()
@@ -213,7 +220,8 @@ class BackgroundWriter:
         if job.contents.late_copy is not None:  # first, since training's next step waits for it
             job.contents.late_copy.finish()
         result, spare = WriteResult(), self._locations.spare
-        job = replace(job, manifest=replace(job.manifest, places=self._locations.by_role()))
+        places = recorded_places.to_record(self._locations.directory, spare, self._locations.mirror)
+        job = replace(job, manifest=replace(job.manifest, places=places))
         try:
             self._write_to(self._locations.directory, job, result)
         except ConcurrentJobError:
@@ -293,6 +301,8 @@ class BackgroundWriter:
                 log.error("%s failed: %s", description, error)
             finally:
                 idle.set()
+                if self._is_ownerless:
+                    self._release_locks()
 
         def keep_process_alive() -> None:
             # Until the very end: a daemon that frees a tensor while the interpreter shuts down aborts the process.
