@@ -234,5 +234,5 @@ def saving_weights(folder):
     masters = seen_by_deepspeed(engine)
     engine = train(Setup(2).engine(new_net(0)), 2)
     if dist.get_rank() == 0:  # before stage 3, each rank has the whole of the model itself
-        tk.save(folder / "module", engine.module)
+        tk.save(folder / "module", engine)
     return masters, weights_in_use(engine)

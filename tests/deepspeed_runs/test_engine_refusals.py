@@ -118,11 +118,11 @@ def misuses(folder):
         assert engine.module.norm.weight[0] == 1
     hook = engine.module.norm.register_state_dict_post_hook(doubling)
     with pytest.raises(tk.UnsupportedError, match=r"state_dict changes or leaves out norm\.weight"):
-        tk.save(folder / "doubled", engine)
+        tk.save(folder / "doubled", state_of(engine))
     hook.remove()
 
     engine.module.float()
     with pytest.raises(tk.UnsupportedError, match=r"moved or replaced since deepspeed\.initialize"):
-        tk.save(folder / "moved", engine)
+        tk.save(folder / "moved", state_of(engine))
     engine.destroy()
     tk.save(own / "after", engine.module)

@@ -89,6 +89,11 @@ def check_plan(plan: RestorePlan, communicator: Communicator, strict: bool) -> s
     lines = [*problem_lines(report), *(f"  {note}" for note in report.notes)]
     problems = "".join(f"\n{line}" for line in lines)
     with communicator.together("verifying a checkpoint"):
+        if len(plan.engine_ranks) > communicator.size:
+            raise UsageError(
+                f"The DeepSpeed engine is sharded over {len(plan.engine_ranks)} ranks, so {communicator.size} cannot "
+                f"load {report.source} into it. Have all of them resume together, without collective=False or group=."
+            )
         if problems and strict:
             raise MismatchError(
                 f"{report.source} does not fit the state, so nothing was loaded.{problems}\n"

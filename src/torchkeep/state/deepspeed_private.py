@@ -160,6 +160,11 @@ def is_partitioned(parameter: object) -> bool:
     return getattr(parameter, "ds_tensor", None) is not None
 
 
+def is_whole(parameter: object) -> bool:
+    """Tell whether this rank has all its values: ZeRO-3 has not taken them, or `GatheredParameters` holds them."""
+    return not is_partitioned(parameter) or getattr(parameter, "_ds_z3_gathered_param_context_depth", 0) > 0
+
+
 def is_linked_to_a_master(parameter: object) -> bool:
     """Tell whether some engine of stage 1 to 3 has a master of it. Only some ranks may know."""
     optimizer = getattr(parameter, "_z3_optimizer", None)
@@ -281,6 +286,12 @@ def publish_masters(engine: Any) -> None:
         drop_gathered_copies(engine.module.parameters())
         if _kind(engine) == _STAGE_3:
             wrapper.checkpoint_event_epilogue()  # it gathers the small parameters, which are always kept whole
+
+
+def update_partition(parameter: Any, values: torch.Tensor) -> None:
+    """Overwrite this rank's partition of a parameter that is gathered for the moment, and leave it gathered."""
+    partition_of(parameter).part.copy_(values)
+    parameter.ds_secondary_tensor = None
 
 
 def drop_gathered_copies(parameters: Iterable[Any]) -> None:

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError, warn_inexact
 from torchkeep.names import listed
-from torchkeep.state import deepspeed_private
+from torchkeep.state import deepspeed_private, lone_loads
 from torchkeep.state.deepspeed_private import is_partitioned
-from torchkeep.tensors import fingerprints, raw
+from torchkeep.tensors import fingerprints, raw, shards
 
 _SAMPLES = 16
 
@@ -77,17 +77,27 @@ class EngineWeights:
     """The tensors that stand in for a model's parameters. There are none if DeepSpeed has nothing to do with it.
 
     Args:
-        with_masters: If not, a parameter of which each rank has all the values stands for itself.
+        with_optimizer: Whether the engine's optimizer is saved or loaded too.
+        loading: Whether the stand-ins are to be filled.
     """
 
-    def __init__(self, model: nn.Module, with_masters: bool = True) -> None:
+    def __init__(self, model: nn.Module, *, with_optimizer: bool = False, loading: bool = False) -> None:
         self.engines = engines_of(model)
+        self.is_alone = True
+        """Whether this rank needs no other: it has the whole parameters, and the optimizer is not involved.
+
+        It then stores the parameters themselves. It loads into them, and into its part of their stand-ins as well.
+        """
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         """By parameter."""
         self.parameters: dict[str, torch.Tensor] = {}
         """For each name that `substitute` has given a stand-in, the parameter itself."""
         self._mastered: dict[torch.Tensor, str] = {}
+        self._filled: list[torch.Tensor] = []
         if not deepspeed_private.is_imported():
+            return
+        self.is_alone = not with_optimizer and all(map(deepspeed_private.is_whole, model.parameters()))
+        if self.is_alone and not loading:
             return
         masters: dict[torch.Tensor, torch.Tensor] = {}
         for engine in self.engines:
@@ -98,7 +108,7 @@ class EngineWeights:
                     f"DeepSpeed keeps a master copy of {name}, and torchkeep cannot find its engine from this part of "
                     "the model. Give it the engine."
                 )
-            if parameter in masters and (with_masters or is_partitioned(parameter)):
+            if parameter in masters:
                 self.stand_ins[parameter] = masters[parameter]
                 self._mastered[parameter] = name
             elif is_partitioned(parameter):
@@ -157,16 +167,35 @@ class EngineWeights:
                     values = flat[span.position : span.position + span.length]
                     yield span.parameter, deepspeed_private.working_values(span), values
 
+    def also_to_fill(self, name: str) -> torch.Tensor | None:
+        """Return the parameter itself, if it has a stand-in and the other ranks will not send it their parts."""
+        if not self.is_alone or name not in self.parameters:
+            return None
+        self._filled.append(self.parameters[name])
+        return self.parameters[name].detach()
+
     def publishers(self) -> dict[object, Any]:
         """Return the calls that make the model use what has been loaded into the stand-ins, each under its subject."""
         if not self.stand_ins:
             return {}
-        calls: dict[object, Any] = {
-            engine: partial(deepspeed_private.publish_masters, engine) for engine in self.engines
-        }
+        if self.is_alone:
+            return {self: self._publish_alone}
+        calls: dict[object, Any] = {engine: partial(_publish_together, engine) for engine in self.engines}
         if not self.engines:  # `zero.Init` has partitioned the model, and there is no engine yet
             calls[self] = partial(deepspeed_private.drop_gathered_copies, list(self.stand_ins))
         return calls
+
+    def _publish_alone(self) -> None:
+        for parameter in filter(is_partitioned, self._filled):
+            deepspeed_private.update_partition(parameter, shards.local(self.stand_ins[parameter]))
+        masters = [self.stand_ins[parameter] for parameter in self._filled if parameter in self._mastered]
+        for engine in self.engines:
+            lone_loads.note_load(engine, shards.ranks_holding(masters))
+
+
+def _publish_together(engine: Any) -> None:
+    deepspeed_private.publish_masters(engine)
+    lone_loads.forget(engine)
 
 
 class UnchangedParameters(TorchFunctionMode):

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError, UsageError, warn_inexact
-from torchkeep.state import deepspeed_private, instances
+from torchkeep.state import deepspeed_private, instances, lone_loads
 from torchkeep.state.engine_weights import EngineWeights, engines_of
 from torchkeep.state.following import Following
 from torchkeep.state.handlers import handler_for
@@ -149,6 +149,14 @@ def warn_of_absent_optimizers(engines: Mapping[Any, str], entries: Mapping[str, 
             )
 
 
+def refuse_mixed_masters(entries: Mapping[str, Any]) -> None:
+    """Call this in a save, once all ranks are known to have begun it."""
+    for engine in engines_in(entries):
+        optimizer = deepspeed_private.inner_optimizer(engine)
+        if optimizer is not None:
+            lone_loads.refuse_mixed_masters(optimizer)
+
+
 def _has_optimizer_of(engine: Any, entries: Mapping[str, Any]) -> bool:
     return any(engine_of(value) is engine for _, value in walk(entries))
 
@@ -230,11 +238,9 @@ def kept_equal(entries: Mapping[str, Any]) -> set[int]:
 
 def _replicated_by(engine: Any) -> Iterator[torch.Tensor]:
     """Yield the stored tensors that an engine has whole on each rank."""
-    stand_ins = EngineWeights(engine.module).stand_ins
-    for parameter in engine.module.parameters():
-        weight = stand_ins.get(parameter, parameter)
-        if not shards.is_sharded(weight):
-            yield weight
+    stand_ins = EngineWeights(engine.module, with_optimizer=True).stand_ins
+    yield from filter(deepspeed_private.is_whole, engine.module.parameters())
+    yield from (weight for weight in stand_ins.values() if not shards.is_sharded(weight))
     optimizer = deepspeed_private.inner_optimizer(engine)
     if optimizer is not None and not deepspeed_private.flat_masters(engine):
         for state in optimizer.state.values():
@@ -263,16 +269,14 @@ class ParameterNames:
         return self._contents[id(module)]
 
     def weights_to_store(self, model: nn.Module | Subset) -> EngineWeights:
-        """Return what stands in for the model's parameters under DeepSpeed.
+        """Return what stands in for the model's parameters under DeepSpeed."""
+        return EngineWeights(module_of(model), with_optimizer=self._has_engine_optimizer(model))
 
-        The masters do if the state has the engine or its optimizer. Otherwise the script may be saving on one rank.
-        """
-        if not deepspeed_private.is_imported():
-            return EngineWeights(module_of(model))
-        wrapped = wrapped_module_of(model)
-        is_given = any(map(deepspeed_private.is_engine, wrapped.modules()))
-        with_masters = is_given or any(_has_optimizer_of(engine, self._entries) for engine in engines_of(wrapped))
-        return EngineWeights(module_of(model), with_masters)
+    def weights_to_fill(self, model: nn.Module) -> EngineWeights:
+        return EngineWeights(model, with_optimizer=self._has_engine_optimizer(model), loading=True)
+
+    def _has_engine_optimizer(self, model: nn.Module | Subset) -> bool:
+        return any(_has_optimizer_of(engine, self._entries) for engine in engines_of(wrapped_module_of(model)))
 
     def of(self, parameter: torch.Tensor) -> list[str]:
         """Return all names of a parameter, first the one to save it under. It has none if only optimizers hold it."""

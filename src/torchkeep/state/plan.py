@@ -76,6 +76,8 @@ class RestorePlan:
         """Each DDP wrapper with the saved order of its buckets, which all ranks impose together after `apply`."""
         self.publishers: dict[object, Callable[[], object]] = {}
         """What makes a DeepSpeed engine use the tensors once they are copied. Other ranks wait in these calls."""
+        self.engine_ranks: set[int] = set()
+        """The ranks that have to make those calls together."""
         self.advice: dict[str, set[str]] = {}
         """Notes for the report, each of use only if one of these names ends up unexpected."""
         self.inexact: list[str] = []

@@ -24,7 +24,7 @@ from torchkeep.state.handlers import torchmetrics_private
 from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
 from torchkeep.state.plan import Phase
-from torchkeep.state.selections import Subset, module_of, named_state, wrapped_module_of
+from torchkeep.state.selections import Subset, module_of, wrapped_module_of
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw
@@ -100,7 +100,9 @@ def _check_base(saved: Saved, live: nn.Module | Subset, path: str, context: Plan
     if not isinstance(subset, Subset):
         subset = Subset(module_of(live), frozenset(saved.state))
     has_all_names = subset.names <= saved.state.keys()
-    if has_all_names and subset.base(named_state(subset.module), saved.state) != saved.details["base"]:
+    state, _ = context.names.contents_of(subset.module).state_and_versions()
+    state = context.names.weights_to_store(subset).substitute(state)
+    if has_all_names and subset.base(state, saved.state) != saved.details["base"]:
         subset.forget_base()  # the right base may be loaded before the next try
         context.plan.report.mismatched[path] = "it was saved on another base model; load the same base before resuming"
     return subset

@@ -16,7 +16,7 @@ from torchkeep.record import Record
 from torchkeep.state import flattened, four_bit, unread_tensors
 from torchkeep.state.baseline import was_written
 from torchkeep.state.dry_run import dry_run, with_versions
-from torchkeep.state.engine_weights import EngineWeights, UnchangedParameters
+from torchkeep.state.engine_weights import UnchangedParameters
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.wrappers import FIRST_VERSION, name_restorer
 from torchkeep.tensors import raw, shards, subclasses
@@ -65,7 +65,7 @@ class WeightsPlanner:
         self._clean_name = self._contents.name_cleaner()
         self._wrapped_name = name_restorer(module)
         self._has_load_code = torch_private.have_load_code(module.modules())
-        self._engine_weights = EngineWeights(module)
+        self._engine_weights = context.names.weights_to_fill(module)
         self._live = self._engine_weights.substitute(self._live_values())
 
     def _live_values(self) -> dict[str, Any]:
@@ -92,6 +92,8 @@ class WeightsPlanner:
         values = {name: self._plan_value(name) for name in self._stored if name not in left_out}
         self._report(differences, values)
         self._context.plan.publishers |= self._engine_weights.publishers()
+        if not self._engine_weights.is_alone:
+            self._context.plan.engine_ranks.update(shards.ranks_holding(self._engine_weights.stand_ins.values()))
 
         # A tensor that is filled in place is given as itself, which torch does not copy again.
         all_in_place = all(name in self._live and value is self._live[name] for name, value in values.items())
@@ -244,7 +246,12 @@ class WeightsPlanner:
             whole = shards.gathered(self._context.read_now(saved, None, path))
             saved = self._stored[name] = InMemoryTensor(whole.to_dense())
         if isinstance(saved, LazyTensor) and raw.can_fill(live, saved.shape):
-            plan.fill(saved, live, path)
+            plan.transfer.into(saved, live)
+            parameter = self._engine_weights.also_to_fill(name)
+            if parameter is not None:
+                plan.transfer.into(saved, parameter)
+            if parameter is None or parameter.dtype != saved.dtype:
+                plan.note_cast(saved, live, path)
             return live
         if isinstance(saved, Flattened) and live is not None:
             flattened.fill(saved, self._own_tensor(name), path, self._context)

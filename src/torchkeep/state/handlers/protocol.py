@@ -25,6 +25,8 @@ class StateNames(Protocol):
 
     def weights_to_store(self, model: nn.Module | Subset) -> EngineWeights: ...
 
+    def weights_to_fill(self, model: nn.Module) -> EngineWeights: ...
+
 
 class CaptureContext(Protocol):
     """Encodes the values that a handler takes out of its object. `capture.Encoder` is the implementation."""
