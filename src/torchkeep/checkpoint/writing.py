@@ -1,6 +1,7 @@
 """Writing one checkpoint: the files of every rank, then each entry's index, and last the manifest that commits them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torchkeep.distributed.communicator import Communicator, Variants, ranks_of
 from torchkeep.distributed.holdings import Held, Holdings, gather_holdings, held_part
 from torchkeep.distributed.merging import Written, index_of_rank, merge_entry, shards_do_not_fit
 from torchkeep.distributed.sharing import Sharing
+from torchkeep.distributed.sole_writer import sole_writer
 from torchkeep.errors import DamagedError, StorageError, UsageError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.hashing import digest
@@ -63,15 +65,19 @@ def save(
     with communicator.together("saving"):
         captured = capture(entries, per_rank=per_rank)
         wait_for_devices(captured)
+    if communicator.size > 1:
+        with communicator.together("saving"):
+            live.refuse_mixed_masters(entries)
     contents = RankContents(Sharing(communicator).share_of(captured), {}, communicator)
-    communicator.ask_rank_0("saving", lambda: commit.make_room(store))
-    try:
-        manifest = contents.write(store, "", Lineage().next_manifest(step=0, bare=bare))
-        communicator.ask_rank_0("committing", lambda: commit.commit(store, "", manifest))
-    except BaseException:
-        if communicator.is_rank_0:
-            commit.clear_leftovers(store, "")
-        raise
+    with sole_writer(str(store.location())) if communicator.size == 1 else nullcontext():
+        communicator.ask_rank_0("saving", lambda: commit.make_room(store))
+        try:
+            manifest = contents.write(store, "", Lineage().next_manifest(step=0, bare=bare))
+            communicator.ask_rank_0("committing", lambda: commit.commit(store, "", manifest))
+        except BaseException:
+            if communicator.is_rank_0:
+                commit.clear_leftovers(store, "")
+            raise
 
 
 def wait_for_devices(captured: Mapping[str, Captured]) -> None:
