@@ -299,6 +299,8 @@ class Session:
 
             # 3. Copy this rank's tensors. After that, training may change them.
             with communicator.together("copying the state"):
+                if communicator.size > 1:
+                    live.refuse_mixed_masters(entries)
                 contents = RankContents(share, self._layouts, self._ranks.writer_communicator)
                 is_copied = self._copy(contents, share)
             del captured, share  # freeing tensors lets go of the GIL, and would have to win it back from the writer
