@@ -262,6 +262,6 @@ def wrapped_module_of(value: nn.Module | Subset) -> nn.Module:
 
 
 def named_state(module: nn.Module) -> dict[str, Any]:
-    """Return the module's `state_dict`, under names without wrappers. Under DeepSpeed it has the masters."""
+    """Return the module's `state_dict`, under names without wrappers. Under ZeRO-3 it has shards."""
     clean = name_cleaner(module)
     return EngineWeights(module).substitute({clean(name): value for name, value in module.state_dict().items()})
