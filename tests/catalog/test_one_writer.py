@@ -67,6 +67,15 @@ def test_the_job_keeps_the_run_whatever_else_its_process_does_there(run, tmp_pat
             second(save_steps, run, [40])
 
 
+def test_a_checkpointer_that_is_dropped_unclosed_lets_go_of_the_run(run):
+    for step in (10, 20):  # a notebook's cell, run twice
+        ckpt = tk.Checkpointer(run, marked(), background=False)
+        ckpt.resume()
+        ckpt.save(step)
+    ckpt.close()
+    assert tk.rewind(run, 10).step == second(save_steps, run, [11]) == 10
+
+
 def _resume_quietly(run, mirror):
     with collected_warnings():
         return save_steps(run, [], mirror=mirror)

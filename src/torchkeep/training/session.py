@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -91,6 +92,7 @@ class Session:
         self._buffer = SnapshotBuffer() if settings.background else None
         self._layouts: Layouts = {}
         self._writer = BackgroundWriter(self._locations, settings.timeout)
+        weakref.finalize(self, self._writer.release_when_idle).atexit = False  # a notebook may never close it
         self.timings: deque[Timing] = deque(maxlen=1000)
         self._has_begun = False
         """Whether it has resumed or saved, and so has settled what to do about the directory's checkpoints."""
