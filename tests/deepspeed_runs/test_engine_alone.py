@@ -40,6 +40,23 @@ def below_stage_3(folder):
         dist.barrier()
 
 
+def test_ranks_that_each_save_alone_to_one_path_leave_one_good_checkpoint(tmp_path):
+    messages = with_deepspeed(2, racing, tmp_path / "final")
+    [refusal] = filter(None, messages)
+    assert "Call save on one rank" in refusal or "already exists" in refusal
+    assert tk.read(tmp_path / "final").keys() == new_net(0).state_dict().keys()
+
+
+def racing(path):
+    engine = Setup(2).engine(new_net(0))
+    dist.barrier()
+    try:
+        tk.save(path, engine)
+    except tk.UsageError as error:
+        return str(error)
+    return None
+
+
 def test_masters_that_one_rank_has_loaded_are_neither_saved_nor_trained(tmp_path):
     with_deepspeed(2, mixing, tmp_path)
 
@@ -54,7 +71,8 @@ def mixing(folder):
         tk.load_weights(engine, other)
         with pytest.raises(tk.UsageError, match="some other ranks have not"):
             engine.basic_optimizer.step()
-    dist.barrier()
+    with pytest.raises(tk.UsageError, match="some other ranks have not"):
+        tk.save(folder / "mixed", state_of(engine))
     tk.load_weights(engine, other)
     assert_same(seen_by_deepspeed(engine)["mix.1.weight"]["weight"], other["mix.1.weight"])
     train(engine, 1)
