@@ -227,6 +227,8 @@ class Rewinder(Actor):
         self.counts["calls of rewind"] += 1
         tk.rewind(self.machine.directory.path(), checkpoint)
         self.process.operations_left = math.inf
+        if any("is left alone" in str(warning) for warning in self.process.warnings):
+            abandons.intersection_update(held)  # it saw no other place, and said so
 
         for place in filter(None, [self.machine.directory, mirror]):
             newest = tk.find(place.path())
