@@ -68,12 +68,11 @@ class Job:
 
 
 LLAMA_70B = Model(vocabulary=128256, width=8192, key_width=1024, hidden=28672, depth=80)
-# All the layers on 16,384 ranks do not fit into one process. Two have all the shapes, and so all that grows with ranks.
+# Two layers have all the shapes, and so show the part of a cost that grows with the ranks alone.
 TWO_LAYERS = replace(LLAMA_70B, depth=2)
 JOBS = [
     Job("FSDP2, 1,024 ranks", LLAMA_70B, 1024, 1024),
     Job("FSDP2, 1,024 ranks, two layers", TWO_LAYERS, 1024, 1024),
-    Job("FSDP2, 16,384 ranks, two layers", TWO_LAYERS, 16384, 16384),
     Job("HSDP, 8 replicas of 128 ranks", LLAMA_70B, 1024, 128),
     Job("DDP, 1,024 ranks", LLAMA_70B, 1024, 1),
 ]
