@@ -224,6 +224,15 @@ def test_a_folder_that_a_callback_made_itself_stays(run):
     }
 
 
+def test_a_draft_that_vanishes_is_not_saved_as_empty(run):
+    class Remover(TrainerCallback):
+        def on_save(self, args, state, control, **kwargs):
+            shutil.rmtree(f"{args.output_dir}/checkpoint-{state.global_step}")
+
+    with pytest.raises(tk.StorageError, match="checkpoint-2 was removed"):
+        outcome(attach(masked_lm(run, callbacks=[Remover()])))
+
+
 def test_a_callback_that_copies_the_folder_is_told_that_the_weights_are_not_in_it(run):
     class Backup(TrainerCallback):
         def on_save(self, args, state, control, **kwargs):

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
-from torchkeep.errors import DamagedError
+from torchkeep.errors import DamagedError, StorageError
 
 log = logging.getLogger("torchkeep")
 
@@ -46,6 +46,7 @@ class DraftFolder:
         self._output_dir, self._is_keeper = Path(output_dir), is_keeper
         self._open: list[Path] = []
         """The drafts that exist. The last is the one to save."""
+        self._was_marked = False
         self.loaded: Mapping[str, bytes] = {}
 
     def open(self, step: int) -> Path:
@@ -61,6 +62,7 @@ class DraftFolder:
             except OSError:
                 shutil.rmtree(marked)
         self._open.append(path)
+        self._was_marked = is_draft(path)
         return path
 
     def is_open_at(self, path: object) -> bool:
@@ -106,7 +108,14 @@ class DraftFolder:
     def state_dict(self) -> dict[str, bytes]:
         if not self._is_keeper or not self._open:
             return {}
-        return files_in(self._open[-1])
+        folder = self._open[-1]
+        files = files_in(folder)
+        if self._was_marked and not is_draft(folder):
+            raise StorageError(
+                f"{folder} was removed while files for this checkpoint were in it. See that no other job has the same "
+                "output_dir, and that no callback deletes the folder."
+            )
+        return files
 
     def load_state_dict(self, state: Mapping[str, bytes]) -> None:
         self.loaded = state
