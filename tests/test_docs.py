@@ -14,12 +14,15 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchkeep as tk
+from tests import transcripts
 from tests.deepspeed_runs import starting
 from tests.processes import in_new_process
+from tests.transcripts import FENCE
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-FENCE = re.compile(r"^(?P<indent> *)```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```", re.MULTILINE | re.DOTALL)
+# A newcomer pastes from these, so their scripts get no names from outside and run in a real shell.
+FIRST_PAGES = [ROOT / "README.md", ROOT / "docs/tutorial.md"]
 
 
 def examples(page):
@@ -104,7 +107,13 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
+@pytest.mark.slow
+@pytest.mark.parametrize("page", FIRST_PAGES, ids=name_of)
+def test_a_page_for_newcomers_can_be_followed_in_an_empty_folder(page, tmp_path):
+    assert transcripts.follow(page, tmp_path) > 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in FIRST_PAGES], ids=name_of)
 def test_examples_run(page, tmp_path):
     if not any("import deepspeed" in code for code in examples(page)):
         in_new_process(run_examples, page, tmp_path)
@@ -119,11 +128,27 @@ def test_links_resolve(page):
     assert broken_links(page) == []
 
 
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"(?m)^\| \[[^]]+\]\((docs/[\w/]+\.md)\)", prose(ROOT / "README.md")))
+    assert linked == {name_of(page) for page in PAGES} - {"README.md", "docs/index.md"}
+
+
 def test_a_failing_example_is_noticed(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("```python\nx = epochs - 2\n```\n```sh\nls\n```\n- item\n  ```python\n  1 / x\n  ```\n")
     with pytest.raises(ZeroDivisionError):
         in_new_process(run_examples, page, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("printed", "agrees"),
+    [("From step 30, loss 0.25", True), ("From step 0, loss 0.5", False), ("From step 60, loss 0.5 Warning", False)],
+)
+def test_a_command_that_prints_something_else_is_noticed(printed, agrees, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```console\n$ echo {printed} >&2\nFrom step 60, loss 0.5\n```\n")
+    with nullcontext() if agrees else pytest.raises(AssertionError, match="but it printed"):
+        transcripts.follow(page, tmp_path)
 
 
 def test_a_broken_link_is_noticed(tmp_path):
