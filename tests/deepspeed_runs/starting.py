@@ -74,6 +74,8 @@ def import_deepspeed():
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__ = {}  # or it would compile C++ for minutes
+    # It refuses fp16 on a processor without instructions for that, where torch computes it all the same.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
 
