@@ -78,6 +78,10 @@ class DamagedError(TorchkeepError, ValueError):
     """
 
 
+class PartError(DamagedError):
+    """A folder is one machine's part of a checkpoint, and lacks the files that other machines hold."""
+
+
 class MismatchError(TorchkeepError, ValueError):
     """The checkpoint is sound, but does not fit the live objects.
 

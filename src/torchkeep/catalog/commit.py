@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
 
-from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, PartError, StorageError, TorchkeepError, UsageError
 from torchkeep.manifest import filenames
-from torchkeep.manifest.filenames import MANIFEST, UNFINISHED
+from torchkeep.manifest.filenames import MANIFEST, PART, UNFINISHED
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.storage.store import UNPUBLISHED, Store, join, read_bytes
 
@@ -67,6 +67,8 @@ def commit(store: Store, folder: str, manifest: Manifest) -> None:
     store.publish(join(folder, MANIFEST), manifest.to_bytes())
     try:  # older checkpoints are about to be deleted on the strength of this one, so it is read back
         check_sizes(store, folder, read_manifest(store, folder))
+    except PartError:
+        pass  # only the machines together know which files each must have
     except (DamagedError, NotFoundError) as error:
         with suppress(TorchkeepError):
             store.delete(join(folder, MANIFEST))
@@ -96,7 +98,7 @@ def delete(store: Store, folder: str, manifest: Manifest) -> None:
     except StorageError as error:
         if error.errno != errno.ENOENT:  # otherwise another process has just deleted it too
             raise
-    for name in [*manifest.files, UNFINISHED]:
+    for name in [*manifest.files, PART, UNFINISHED]:
         store.delete(join(folder, name))
     store.delete_folder(folder)
 
@@ -180,7 +182,7 @@ def clear_leftovers(store: Store, folder: str) -> None:
     if MANIFEST in files or (folder and store.is_link(folder)):
         return
     for name in files:
-        if _is_ours(store, folder, name):
+        if name == PART or _is_ours(store, folder, name):
             store.delete(join(folder, name))
     for name in files:
         if name.startswith(UNFINISHED):  # last, so that what is left is still known for a leftover

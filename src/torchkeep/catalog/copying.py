@@ -1,6 +1,6 @@
 """Copying checkpoints, runs and trees of runs. A copy is verified on the way, and committed like any checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
@@ -20,8 +20,8 @@ from torchkeep.catalog.listing import (
 )
 from torchkeep.catalog.reports import copy_reports
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError, UsageError
-from torchkeep.manifest.filenames import MANIFEST, UNFINISHED, new_folder_name, step_of_folder
-from torchkeep.manifest.manifest import Manifest, read_manifest
+from torchkeep.manifest.filenames import MANIFEST, PART, UNFINISHED, new_folder_name, step_of_folder
+from torchkeep.manifest.manifest import Manifest, files_held, read_manifest
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.progress import Advance, no_progress
 from torchkeep.storage.locate import PathLike, store_at
@@ -32,30 +32,62 @@ _FILES_AT_ONCE = 2
 _DEEPEST_RUN = 8
 
 
-def copy_checkpoint(
-    source: StoredCheckpoint, store: Store, folder: str, manifest: Manifest, advance: Advance = no_progress
-) -> StoredCheckpoint:
-    """Copy the entries that `manifest` lists, and commit it. If that fails, nothing of the copy stays."""
+Copier = Callable[[StoredCheckpoint, Collection[str], Advance], Callable[[Store, str], None]]
+"""Takes a checkpoint and some of its files, and returns the function that copies them into a store's folder."""
+
+
+def plain_copier(source: StoredCheckpoint, names: Collection[str], advance: Advance) -> Callable[[Store, str], None]:
+    """The `Copier` for files that this process can read. It verifies them on the way."""
     # A file that is open stays readable if a live run prunes it, so a slow copy can still finish.
     opened: dict[str, Reader] = {}
-    for name in manifest.files:
+    for name in names:
         with suppress(NotFoundError):
             opened[name] = source.store.open(join(source.folder, name))
+    if len(opened) < len(names) and source.is_part():
+        source.check_sizes()  # so that the error says what it is, and not that a file is missing
+    pieces_by_file: dict[str, list[Piece]] = {}
+    for entry in source.manifest.entries.values():
+        pieces_by_file |= pieces_of(source.store, source.folder, entry, set(names))
 
-    def copy_file(name: str, pieces: list[Piece]) -> None:
-        with store.create(join(folder, name), manifest.files[name]) as writer:
+    def copy_file(store: Store, folder: str, name: str) -> None:
+        pieces = pieces_by_file[name]
+        with store.create(join(folder, name), sum(piece.size for piece in pieces)) as writer:
             for window in verified(source.store, join(source.folder, name), pieces, opened.pop(name, None)):
                 writer.write(window)
                 advance(len(window))
 
+    def copy_files(store: Store, folder: str) -> None:
+        run_all([partial(copy_file, store, folder, name) for name in pieces_by_file], _FILES_AT_ONCE)
+
+    return copy_files
+
+
+def part_copier(source: StoredCheckpoint, names: Collection[str], advance: Advance) -> Callable[[Store, str], None]:
+    """The `Copier` that makes a part of a part: it copies those of the files that this machine holds."""
+    held = set(files_held(source.store, source.folder, source.manifest)).intersection(names)
+    copy_held = plain_copier(source, held, advance)
+
+    def copy_files(store: Store, folder: str) -> None:
+        store.touch(join(folder, PART))
+        copy_held(store, folder)
+
+    return copy_files
+
+
+def copy_checkpoint(
+    source: StoredCheckpoint,
+    store: Store,
+    folder: str,
+    manifest: Manifest,
+    advance: Advance = no_progress,
+    copier: Copier = plain_copier,
+) -> StoredCheckpoint:
+    """Copy the entries that `manifest` lists, and commit it. If that fails, nothing of the copy stays."""
     try:
-        jobs = []
-        for entry in manifest.entries.values():
-            for name, pieces in pieces_of(source.store, source.folder, entry).items():
-                jobs.append(partial(copy_file, name, pieces))
+        copy_files = copier(source, manifest.files, advance)
         commit.begin(store, folder)
         with commit.being_written(store, folder):
-            run_all(jobs, _FILES_AT_ONCE)
+            copy_files(store, folder)
             commit.commit(store, folder, manifest)
     except BaseException:
         with suppress(TorchkeepError):
@@ -70,6 +102,7 @@ def copy_into_run(
     listing: Listing,
     copies: list[StoredCheckpoint],
     advance: Advance = no_progress,
+    copier: Copier = plain_copier,
 ) -> StoredCheckpoint:
     """Add a checkpoint to a run that has no sound copy of it, and then delete any damaged copy.
 
@@ -79,7 +112,7 @@ def copy_into_run(
     is_taken = folder in listing.committed or folder in listing.unreadable or folder in listing.leftovers
     if is_taken or not commit.claim(run, folder):
         folder = new_folder_name(source.manifest.step, set(run.names()))
-    copy = copy_checkpoint(source, run, folder, source.manifest, advance)
+    copy = copy_checkpoint(source, run, folder, source.manifest, advance, copier)
 
     damaged_copies = [checkpoint.folder for checkpoint in copies if checkpoint.identity == source.identity]
     if source.folder in listing.unreadable:

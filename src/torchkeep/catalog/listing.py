@@ -1,7 +1,7 @@
 """What a run's directory holds. The directory is the only memory: everything here comes from its manifests."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -13,8 +13,17 @@ from torchkeep.catalog import lineage, reports, retention
 from torchkeep.catalog.identify import Kind, identify, run_at
 from torchkeep.catalog.reports import Reports
 from torchkeep.catalog.retention import Rule
-from torchkeep.errors import DamagedError, NotFoundError, PrunedError, StorageError, TorchkeepError, UsageError, warn
-from torchkeep.manifest.filenames import MANIFEST, step_of_folder
+from torchkeep.errors import (
+    DamagedError,
+    NotFoundError,
+    PartError,
+    PrunedError,
+    StorageError,
+    TorchkeepError,
+    UsageError,
+    warn,
+)
+from torchkeep.manifest.filenames import MANIFEST, PART, step_of_folder
 from torchkeep.manifest.manifest import Manifest, check_sizes, read_manifest
 from torchkeep.manifest.pieces import pieces_of, verified
 from torchkeep.storage.locate import PathLike, store_at
@@ -110,10 +119,17 @@ class StoredCheckpoint:
             return False
         return True
 
-    def verify(self) -> None:
-        """Read every byte, and raise `DamagedError` at the first that is wrong."""
+    def is_part(self) -> bool:
+        """Whether it was saved with `replicas=`, so that other machines may hold the files that it lacks."""
+        return self.store.is_file(join(self.folder, PART))
+
+    def is_whole_or_part(self) -> bool:
+        return self.has_its_files() or self.is_part()
+
+    def verify(self, names: Container[str] | None = None) -> None:
+        """Read every byte, or those of the files among `names`, and raise `DamagedError` at the first that is wrong."""
         for entry in self.manifest.entries.values():
-            for name, pieces in pieces_of(self.store, self.folder, entry).items():
+            for name, pieces in pieces_of(self.store, self.folder, entry, names).items():
                 for _ in verified(self.store, join(self.folder, name), pieces):
                     pass
 
@@ -463,6 +479,8 @@ def looks_whole(checkpoint: StoredCheckpoint) -> bool:
     """Check its files' sizes, and warn of damage. One that a live run has just pruned is not damaged."""
     try:
         checkpoint.check_sizes()
+    except PartError:  # left out, it would pass for a step that was never saved; reading it says what it is
+        return True
     except DamagedError as error:
         if checkpoint.exists():
             _warn_left_out(error)

@@ -21,9 +21,9 @@ from torchkeep.errors import (
     UsageError,
     warn,
 )
-from torchkeep.manifest.filenames import new_folder_name
+from torchkeep.manifest.filenames import PART, new_folder_name
 from torchkeep.manifest.manifest import Manifest
-from torchkeep.storage.store import Store
+from torchkeep.storage.store import Store, join
 
 log = logging.getLogger("torchkeep")
 
@@ -37,6 +37,7 @@ class RunLocations:
         mirror: Where `Mirror` uploads them. Here it is only read, by a resume.
         damaged: The paths of checkpoints that failed verification, which retention must neither count nor delete.
         locks: For the directory and the spare, what keeps other processes from writing there.
+        holds_parts: Whether the directory is one machine's of several, and holds only its part of each checkpoint.
         furthest_of_another_run: The mirror's furthest checkpoint, if the mirror is left out as another run's.
     """
 
@@ -55,6 +56,7 @@ class RunLocations:
                 f"spare= and mirror= must be other places than {directory.location()}, and than each other."
             )
         self.damaged: set[str] = set()
+        self.holds_parts = False
         self.furthest_of_another_run: StoredCheckpoint | None = None
         self.locks = {store: WriterLock(store) for store in self.writable}
         self._listings = {store: Listing() for store in self.all}
@@ -175,9 +177,10 @@ class RunLocations:
         """Copy one of the mirror's checkpoints to the directory. Returns the copy or, failing that, the original.
 
         This process may only be a reader, and must not stop a job that is saving here. So it takes no lock, and it
-        copies nothing beside such a job, which would take the copy for another job's save.
+        copies nothing beside such a job, which would take the copy for another job's save. Nor is anything copied to
+        a machine that holds parts, since a whole checkpoint may not fit there.
         """
-        if self.locks[self.directory].is_held_elsewhere():
+        if self.holds_parts or self.locks[self.directory].is_held_elsewhere():
             return mirrored
         try:
             listing = self._listings[self.directory]
@@ -227,8 +230,11 @@ class RunLocations:
         return [listing.reports.added_to(checkpoint.manifest) for checkpoint in self._best_in(listing, end)]
 
     @contextmanager
-    def adding(self, store: Store, manifest: Manifest) -> Iterator[str]:
-        """Lock the store, and give a new folder to fill and `commit`. If the block fails, nothing of it stays."""
+    def adding(self, store: Store, manifest: Manifest, folder: str | None = None) -> Iterator[str]:
+        """Lock the store, and give a new folder to fill and `commit`. If the block fails, nothing of it stays.
+
+        `folder` is its name, where another machine has chosen that.
+        """
         is_locked = self.locks[store].take()
         seen_before = {place: self._listings[place].leftovers for place in self.writable}
         self.refuse_other_jobs(manifest, must_list=store)
@@ -237,10 +243,13 @@ class RunLocations:
         if is_locked:  # no other job is writing here, and this write may need the room
             commit.clear_all_but_copies_under_way(store, self._old_leftovers.pop(store))
         listing = self._listings[store]
-        folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
+        if folder is None:
+            folder = new_folder_name(manifest.step, {*listing.committed, *listing.unreadable, *listing.leftovers})
         try:
             commit.begin(store, folder)
             listing.leftovers.add(folder)
+            if self.holds_parts:
+                store.touch(join(folder, PART))
             with commit.being_written(store, folder):
                 yield folder
         except BaseException:
@@ -288,20 +297,30 @@ class RunLocations:
                 "Stop one of the two, or give each its own directory."
             )
 
-    def prune(self, written_to: Store, newest: Manifest, protected: Sequence[StoredCheckpoint] = ()) -> list[str]:
-        """Apply the rules and clear leftovers, once `newest` is committed. Returns warnings about what stays."""
-        for store, folders in self._old_leftovers.items():
-            self._sweepers[store].sweep(folders, newest.step)
-        self._verify_inherited_best(newest)
+    def plan_pruning(self, newest: Manifest, protected: Sequence[StoredCheckpoint] = ()) -> list[pruning.Decision]:
+        """Apply the rules, once `newest` is committed."""
+        if not self.holds_parts:  # those are verified by all machines together
+            self._verify_inherited_best(newest)
         listing = self.listing
-        line = self._without_damaged(listing.line_to(newest))
+        line = self.sound_line_to(newest)
         self._durable &= set(line)
         # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
-        resumable = [each for each in line if each.store is self.directory and each.manifest.complete]
-        decisions = pruning.plan(line, self.rules, listing.reports, protected=[*resumable[-1:], *protected])
+        protected = [*self._resumable_in_directory(newest)[-1:], *protected]
+        decisions = pruning.plan(line, self.rules, listing.reports, protected=protected, is_sound=self._looks_sound)
+        self._score_notices.note_pruning(decisions, listing)
+        return decisions
+
+    def sound_line_to(self, end: Manifest) -> list[StoredCheckpoint]:
+        """The checkpoints that `end` descends from, oldest first, without those that are known to be damaged."""
+        return self._without_damaged(self.listing.line_to(end))
+
+    def prune(self, written_to: Store, newest: Manifest, decisions: Sequence[pruning.Decision]) -> list[str]:
+        """Carry out the decisions and clear leftovers. Returns warnings about what stays."""
+        for store, folders in self._old_leftovers.items():
+            self._sweepers[store].sweep(folders, newest.step)
+        resumable = self._resumable_in_directory(newest)
         if resumable:
             rewind_records.delete_spent(self.directory, self._listings[self.directory], resumable[-1])
-        self._score_notices.note_pruning(decisions, listing)
 
         warnings = []
         for decision, error in pruning.carry_out(decisions, self._listings, self._durable):
@@ -315,6 +334,13 @@ class RunLocations:
                 self._undeletable.add(path)
                 warnings.append(message)
         return warnings
+
+    def _resumable_in_directory(self, end: Manifest) -> list[StoredCheckpoint]:
+        return [each for each in self.sound_line_to(end) if each.store is self.directory and each.manifest.complete]
+
+    def _looks_sound(self, checkpoint: StoredCheckpoint) -> bool:
+        """A part counts until the machines have found that they cannot put it together, and put it in `damaged`."""
+        return checkpoint.is_whole_or_part() if self.holds_parts else checkpoint.has_its_files()
 
     def _verify_inherited_best(self, newest: Manifest) -> None:
         """A best checkpoint from before this process may have rotted, and must not push out a good one."""
@@ -343,7 +369,7 @@ class RunLocations:
         best: list[StoredCheckpoint] = []
         for rule in rules:
             ranking = retention.ranked(rule, scored)
-            sound = filter(StoredCheckpoint.has_its_files, (last_at_step[manifest.step] for manifest in ranking))
+            sound = filter(self._looks_sound, (last_at_step[manifest.step] for manifest in ranking))
             best += [checkpoint for checkpoint in islice(sound, rule.k or 1) if checkpoint not in best]
         return best
 

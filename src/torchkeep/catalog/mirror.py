@@ -5,14 +5,15 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from torchkeep import progress
 from torchkeep.catalog import commit, metrics_log, pruning, rewind_records
-from torchkeep.catalog.copying import copy_into_run, refuse_other_run
+from torchkeep.catalog.copying import Copier, copy_into_run, plain_copier, refuse_other_run
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, joined, scan
 from torchkeep.catalog.reports import Reports, copy_reports, list_reports
-from torchkeep.catalog.retention import Best, Every, Rule
+from torchkeep.catalog.retention import LAST_FINITE, Best, Every, Rule
 from torchkeep.errors import DamagedError, NotFoundError, StorageError, TorchkeepError
 from torchkeep.manifest.manifest import Manifest
 from torchkeep.storage import threads
@@ -46,12 +47,25 @@ class Mirror:
         damaged: The paths of checkpoints that failed verification, here or there. It is shared with the run.
         warn: Issues a warning from the mirror's thread.
         timeout: How many seconds `finish` waits.
+        every: The steps or the time between uploads. With `None`, all that the rules keep is uploaded.
+
+    Attributes:
+        copier: Uploads a checkpoint's files. A job on several machines puts in one that shares the work out.
     """
 
     def __init__(
-        self, store: Store, rules: Sequence[Rule] | None, damaged: set[str], warn: Callable[[str], None], timeout: float
+        self,
+        store: Store,
+        rules: Sequence[Rule] | None,
+        damaged: set[str],
+        warn: Callable[[str], None],
+        timeout: float,
+        every: int | timedelta | None = None,
     ) -> None:
         self._store, self._rules, self._damaged, self._warn, self._timeout = store, rules, damaged, warn, timeout
+        self._every = every
+        self.copier: Copier = plain_copier
+        self._news = threading.Event()
         self._goal: _Goal | None = None
         self._goal_lock = threading.Lock()
         self._idle = threading.Event()
@@ -67,7 +81,7 @@ class Mirror:
         self._sweeper = commit.LeftoverSweeper(store)
         self._arrived: set[StoredCheckpoint] = set()
         """Its checkpoints that are known to be whole and durable."""
-        self._sent_newest_last = False
+        self._sent_newest_last = self._is_holding_back = False
         self._uploading: StoredCheckpoint | None = None
         self._must_prune = False
         self._undeletable: set[str] = set()
@@ -88,6 +102,7 @@ class Mirror:
     def _pursue(self, goal: _Goal) -> None:
         with self._goal_lock:
             self._goal = goal
+            self._news.set()
             if not goal.line or not self._idle.is_set():
                 return
             self._idle.clear()
@@ -102,13 +117,22 @@ class Mirror:
     def needs_kept(self) -> list[StoredCheckpoint]:
         """The checkpoint being uploaded, if pruning it would end the upload.
 
-        Open files outlive their deletion, so that is only one with more files than can be kept open. A mirror that is
-        slower than the saves would otherwise never finish any.
+        Open files outlive their deletion, so that is only one with more files than can be kept open, or one that other
+        machines have yet to open. A mirror that is slower than the saves would otherwise never finish any.
         """
         checkpoint = self._uploading
-        if checkpoint is None or len(checkpoint.manifest.files) < most_kept_open() // 2:
+        if checkpoint is None:
             return []
-        return [checkpoint]
+        is_open = self.copier is plain_copier and len(checkpoint.manifest.files) < most_kept_open() // 2
+        return [] if is_open else [checkpoint]
+
+    def is_idle(self) -> bool:
+        return self._idle.is_set()
+
+    def begin_finishing(self) -> None:
+        """The job is ending, so its newest checkpoint is uploaded whether it is due or not."""
+        self._finishing.set()
+        self._news.set()
 
     def hurry(self) -> None:
         """The job has been told to stop, so from now `finish` waits only briefly."""
@@ -117,7 +141,7 @@ class Mirror:
     def finish(self, is_told_to_stop: Callable[[], bool] = lambda: False) -> None:
         """Wait for the mirror to catch up, and raise if it does not. A job that is stopping only logs that."""
         try:
-            self._finishing.set()
+            self.begin_finishing()
             self._wait_until(time.monotonic() + self._timeout, is_told_to_stop)
             is_behind = not self._idle.is_set() or self._trouble is not None
         finally:
@@ -129,10 +153,12 @@ class Mirror:
         if is_stopping:
             why = f"After a signal to stop it gets {min(SECONDS_AFTER_STOP, self._timeout):g} s."
         source, destination = str(self._goal.directory.location()), str(self._store.location())
-        error = StorageError(
-            f"The mirror at {destination} has not caught up. {self._trouble or why} "
-            f"The checkpoints are safe in {source}; copy them with torchkeep.sync({source!r}, {destination!r})."
-        )
+        way_on = f"The checkpoints are safe in {source}; copy them with torchkeep.sync({source!r}, {destination!r})."
+        if self._goal.line and _newest(self._goal.line).is_part():
+            way_on = (
+                f"The checkpoints are in {source} on the job's machines, and a job that resumes there uploads them."
+            )
+        error = StorageError(f"The mirror at {destination} has not caught up. {self._trouble or why} {way_on}")
         if not is_stopping:
             raise error
         log.error("%s", error)  # raising would change the exit status, by which a scheduler knows to requeue
@@ -140,7 +166,7 @@ class Mirror:
     def stop(self) -> None:
         """Give up what is left, without waiting."""
         self._stopped = True
-        self._finishing.set()
+        self.begin_finishing()
 
     def _wait_until(self, deadline: float, is_told_to_stop: Callable[[], bool]) -> None:
         def seconds_left() -> float:
@@ -169,10 +195,14 @@ class Mirror:
     def _run(self) -> None:
         pause = _SHORTEST_PAUSE
         while not self._stopped and self._goal is not None:
+            self._news.clear()
             goal = self._goal
             try:
                 is_done = self._send_next(goal)
                 self._trouble, pause = None, _SHORTEST_PAUSE
+                if is_done and self._is_holding_back:
+                    self._news.wait()  # the thread stays, so that a process which exits unclosed still waits for it
+                    continue
             except StorageError as error:
                 self._note_trouble(error, "Training goes on, and the mirror will catch up when it can.")
                 is_done = False
@@ -202,6 +232,8 @@ class Mirror:
         refuse_other_run(head, self._store, self._listing)
         self._exchange_reports(goal)
         missing = self._missing(line, head)
+        if self._every is not None:
+            missing = self._due(missing, head, self._every)
         if self._must_prune:
             self._prune(head, leftovers_seen_before & self._listing.leftovers)
         if not missing:
@@ -253,19 +285,35 @@ class Mirror:
             if decision.reasons and decision.checkpoint in here and decision.checkpoint.identity not in identities_there
         ]
 
+    def _due(
+        self, missing: list[pruning.Decision], head: StoredCheckpoint, every: int | timedelta
+    ) -> list[pruning.Decision]:
+        """Of the missing checkpoints, the newest if its time has come, and with it those that are kept for long."""
+        last_sent = max(self._arrived, key=lambda checkpoint: checkpoint.order, default=None)
+        newer = [decision for decision in missing if last_sent is None or decision.checkpoint.order > last_sent.order]
+        worth_sending = [decision for decision in missing if decision in newer[-1:] or _is_lasting(decision)]
+        its_head = self._listing.head
+        # Until it gets a checkpoint, such a mirror would resume a line that the run has left.
+        is_astray = its_head is not None and not head.manifest.descends_from(its_head.manifest)
+        due = worth_sending
+        if not (is_astray or self._finishing.is_set() or _has_passed(every, last_sent, head)):
+            step_sent = last_sent.manifest.step if last_sent else -1
+            due = [decision for decision in worth_sending if decision.checkpoint.manifest.step < step_sent]
+        self._is_holding_back = len(due) < len(worth_sending)
+        return due
+
     def _choose(self, missing: list[pruning.Decision]) -> StoredCheckpoint:
         """The newest goes first. If saves outrun the store it always would, so it takes turns with those that last."""
         chosen = newest = missing[-1]
         if self._sent_newest_last:
-            lasting = (each for each in missing if any(isinstance(reason, Best | Every) for reason in each.reasons))
-            chosen = next(lasting, newest)
+            chosen = next(filter(_is_lasting, missing), newest)
         self._sent_newest_last = chosen is newest
         return chosen.checkpoint
 
     def _upload(self, checkpoint: StoredCheckpoint, copies_there: list[StoredCheckpoint]) -> None:
         self._uploading = checkpoint
         try:
-            copy = copy_into_run(checkpoint, self._store, self._listing, copies_there, self._count_bytes)
+            copy = copy_into_run(checkpoint, self._store, self._listing, copies_there, self._count_bytes, self.copier)
         except NotFoundError as error:
             if checkpoint.exists():  # otherwise it was pruned meanwhile, and the next plan leaves it out
                 raise StorageError(f"{error} It was deleted on arrival.") from None
@@ -330,6 +378,20 @@ class Mirror:
 
 def _newest(line: list[StoredCheckpoint]) -> StoredCheckpoint:
     return max(line, key=lambda checkpoint: checkpoint.manifest.sequence)
+
+
+def _is_lasting(decision: pruning.Decision) -> bool:
+    return any(isinstance(reason, Best | Every) or reason == LAST_FINITE for reason in decision.reasons)
+
+
+def _has_passed(every: int | timedelta, last_sent: StoredCheckpoint | None, newest: StoredCheckpoint) -> bool:
+    """It goes by what the mirror holds, so that a job which is restarted often still uploads."""
+    if isinstance(every, int):
+        return newest.manifest.step // every > (last_sent.manifest.step // every if last_sent else 0)
+    if last_sent is None:
+        return True
+    then, now = (datetime.fromisoformat(checkpoint.manifest.created) for checkpoint in (last_sent, newest))
+    return abs(now - then) >= every  # the clock of an earlier machine may have been ahead
 
 
 def _is_sound(checkpoint: StoredCheckpoint) -> bool:

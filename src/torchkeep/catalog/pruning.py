@@ -4,12 +4,12 @@
 until the checkpoints that stay are durable.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchkeep.catalog import commit
-from torchkeep.catalog.copying import copy_checkpoint
+from torchkeep.catalog.copying import copy_checkpoint, part_copier, plain_copier
 from torchkeep.catalog.listing import Listing, StoredCheckpoint
 from torchkeep.catalog.reports import Reports
 from torchkeep.catalog.retention import Every, Reason, Rule, best_rules, entries_to_keep, reasons_to_keep
@@ -91,6 +91,7 @@ def plan(
     protected: Collection[StoredCheckpoint] = (),
     abandoned: Iterable[StoredCheckpoint] = (),
     may_thin: bool = True,
+    is_sound: Callable[[StoredCheckpoint], bool] = StoredCheckpoint.has_its_files,
 ) -> list[Decision]:
     """Decide on the sound checkpoints of a line, oldest first, and then on `abandoned` ones, which are to go.
 
@@ -107,7 +108,7 @@ def plan(
             return decision.overruled("a link")
         return decision
 
-    decisions = _apply_rules_to_sound(line, rules, reports)
+    decisions = _apply_rules_to_sound(line, rules, reports, is_sound)
     decisions += [Decision(checkpoint, [], set()) for checkpoint in abandoned]
     return [checked(decision) for decision in decisions]
 
@@ -151,14 +152,17 @@ def _is_gone(checkpoint: StoredCheckpoint) -> bool:
 
 
 def _apply_rules_to_sound(
-    line: Sequence[StoredCheckpoint], rules: Sequence[Rule] | None, reports: Reports
+    line: Sequence[StoredCheckpoint],
+    rules: Sequence[Rule] | None,
+    reports: Reports,
+    is_sound: Callable[[StoredCheckpoint], bool],
 ) -> list[Decision]:
     """A damaged checkpoint must not take a good one's place, so it is neither counted nor deleted."""
     checked: set[StoredCheckpoint] = set()
     while True:
         decisions = apply_rules(line, rules, reports)
         unchecked = _those_that_matter(decisions) - checked
-        damaged = {checkpoint for checkpoint in unchecked if not checkpoint.has_its_files()}
+        damaged = {checkpoint for checkpoint in unchecked if not is_sound(checkpoint)}
         if not damaged:
             return decisions
         checked |= unchecked
@@ -197,6 +201,7 @@ def _replace_or_delete(decision: Decision, listing: Listing) -> None:
         entries = {name: entry for name, entry in whole.entries.items() if name in decision.entries_kept}
         thinned = replace(whole, entries=entries, revision=whole.revision + 1, complete=False)
         folder = new_folder_name(whole.step, set(checkpoint.store.names()))
-        listing.committed[folder] = copy_checkpoint(checkpoint, checkpoint.store, folder, thinned)
+        copier = part_copier if checkpoint.is_part() else plain_copier
+        listing.committed[folder] = copy_checkpoint(checkpoint, checkpoint.store, folder, thinned, copier=copier)
     del listing.committed[checkpoint.folder]
     commit.delete(checkpoint.store, checkpoint.folder, whole)

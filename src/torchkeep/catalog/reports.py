@@ -179,10 +179,15 @@ def copy_reports(source: Reports, destination: Store, there: Reports) -> list[To
                 raise
             problems.append(error)
             continue
-        destination.make_folder(FOLDER)
-        destination.delete(join(FOLDER, name + UNPUBLISHED))  # an interrupted copy may have left it
-        destination.publish(join(FOLDER, name), data)
+        put_report(destination, name, data)
     return problems
+
+
+def put_report(store: Store, name: str, data: bytes) -> None:
+    """Write a copy of another place's report."""
+    store.make_folder(FOLDER)
+    store.delete(join(FOLDER, name + UNPUBLISHED))  # an interrupted copy may have left it
+    store.publish(join(FOLDER, name), data)
 
 
 def _name_of_save(manifest: Manifest) -> str:

@@ -91,6 +91,7 @@ Reason = Rule | str
 """Why a checkpoint stays: a rule, or a few words such as `NEWEST`."""
 
 NEWEST = "newest"
+LAST_FINITE = "last finite"
 
 
 def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
@@ -142,7 +143,7 @@ def reasons_to_keep(rules: Sequence[Rule] | None, manifests: Sequence[Manifest])
         reasons.setdefault(newest.step, []).append(NEWEST)
         finite = [manifest for manifest in complete if manifest.finite]
         if finite and not newest.finite:
-            reasons.setdefault(finite[-1].step, []).append("last finite")
+            reasons.setdefault(finite[-1].step, []).append(LAST_FINITE)
     return reasons
 
 

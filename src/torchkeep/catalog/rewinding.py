@@ -12,7 +12,15 @@ from torchkeep.catalog.lineage import Lineage, known_commits
 from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, joined, scan, search
 from torchkeep.catalog.retention import whole_number
 from torchkeep.catalog.writer_lock import WriterLock, is_taken_in_this_process
-from torchkeep.errors import ConcurrentJobError, NotFoundError, StorageError, TorchkeepError, UsageError, warn
+from torchkeep.errors import (
+    ConcurrentJobError,
+    NotFoundError,
+    PartError,
+    StorageError,
+    TorchkeepError,
+    UsageError,
+    warn,
+)
 from torchkeep.manifest.manifest import REWIND, Manifest
 from torchkeep.names import listed
 from torchkeep.storage.locate import PathLike, store_at
@@ -63,7 +71,7 @@ def rewind(
             mirror, there = others["mirror"]
             try:
                 _apply(mirror, there, target, records)
-            except StorageError as error:
+            except (StorageError, PartError) as error:
                 _warn_not_rewound(run, "mirror", error)
     return target.info(reports=whole.reports)
 
@@ -143,8 +151,9 @@ def _target(run: Store, listing: Listing, step: int | CheckpointInfo) -> StoredC
             f"{copies[0].path} was thinned to {listed(copies[0].manifest.entries)}, so training cannot go on from it. "
             "Rewind to a whole checkpoint, or take what it has with resume(step, strict=False)."
         )
-    target = next((copy for copy in complete if copy.has_its_files()), complete[0])
-    target.check_sizes()
+    target = next((copy for copy in complete if copy.is_whole_or_part()), complete[0])
+    if not target.is_part():
+        target.check_sizes()
     return target
 
 
@@ -161,7 +170,7 @@ def _new_record(listing: Listing, target: StoredCheckpoint) -> Manifest:
 def _apply(store: Store, listing: Listing, target: StoredCheckpoint, records: list[Manifest]) -> StoredCheckpoint:
     """Rewind one place, and return its copy of the target. It gets that first, so that it can be resumed by itself."""
     copies = listing.by_save().get(target.save_id, [])
-    own = next((copy for copy in copies if copy.manifest.complete and copy.has_its_files()), None)
+    own = next((copy for copy in copies if copy.manifest.complete and copy.is_whole_or_part()), None)
     if own is None:
         own = copy_into_run(target, store, listing, copies)
     store.sync_folder(own.folder)  # its writer may have died before the last sync

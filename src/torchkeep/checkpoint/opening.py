@@ -158,6 +158,8 @@ class _OurCheckpoint(OpenedCheckpoint):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.stored = newest_at(store)
+        if self.stored.is_part():
+            self.stored.check_sizes()
         self.label = str(self.stored.path)
         self.format = "torchkeep"
         self.checksums = True

@@ -147,7 +147,7 @@ class RankContents:
         self._files_by_entry: dict[str, list[DataFile]] = {}
         self._stems = filenames.stems(captured)
         if communicator.size > 1:
-            self._stems = {name: f"{stem}.rank{communicator.rank}" for name, stem in self._stems.items()}
+            self._stems = {name: filenames.stem_of_rank(stem, communicator.rank) for name, stem in self._stems.items()}
         for name, stem in self._stems.items():
             entry = captured[name]
             file_layouts = _layouts_for(stem, entry.specs, layouts)
@@ -156,8 +156,11 @@ class RankContents:
         self.late_copy: LateCopy | None = None
         """The part of the snapshot that is still to be copied."""
 
-    def write(self, store: Store, folder: str, manifest: Manifest) -> Manifest:
-        """Make everything but the manifest durable. All ranks call this, and rank 0 gets the manifest to commit."""
+    def write(self, store: Store, folder: str, manifest: Manifest, *, is_shared: bool = True) -> Manifest:
+        """Make everything but the manifest durable. All ranks call this, and rank 0 gets the manifest to commit.
+
+        `is_shared` says that the store is meant to be the same one for all ranks.
+        """
         communicator = self._communicator
         shards_written: list[Held] = []
         with communicator.together("writing a checkpoint"):
@@ -183,7 +186,7 @@ class RankContents:
                     requires=tuple(sorted(requires)),
                     world_size=communicator.size,
                 )
-                if communicator.size > 1:
+                if communicator.size > 1 and is_shared:
                     _check_files_are_visible(store, folder, manifest)
         return manifest
 
@@ -235,7 +238,8 @@ def not_shared(store: Store) -> StorageError:
     """Return the error for ranks that see different storage under one path."""
     return StorageError(
         f"The ranks do not share {store.location()}: one cannot see what another has there. "
-        "Give all of them the same directory, on storage that every machine reaches."
+        "Give all of them the same directory, on storage that every machine reaches. For a run on each machine's own "
+        "disk, pass replicas=1 to its Checkpointer."
     )
 
 

@@ -10,7 +10,7 @@ from torchkeep.catalog.identify import Kind, identify
 from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, find, scan
 from torchkeep.catalog.retention import Best, Every, Last, Reason, Rule
 from torchkeep.cli import arguments, charts, many_runs, output
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, PartError, TorchkeepError, UsageError
 from torchkeep.names import listed
 from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
@@ -37,6 +37,8 @@ class _ListedCheckpoint:
     """The reasons for which it is kept."""
     abandoned: bool
     damage: str | None
+    part: bool
+    """Whether other machines hold some of its files."""
 
 
 def ls(
@@ -82,6 +84,10 @@ def _list_one_run(store: Store, listing: Listing, plot: str | None, *, as_json: 
             output.print_line(f"Rewound to step {record.step}, {output.format_age(record.created)} ago.")
         if plot is not None:
             charts.print_chart(plot, history, {row.step for row in rows if not row.abandoned and not row.damage})
+        if any(row.part for row in rows):
+            output.print_line(
+                "This machine holds only a part of each checkpoint so marked. Other machines have the rest."
+            )
         for message in damage:
             output.print_line(output.text(message, "red"))
         for path in leftovers:
@@ -128,6 +134,7 @@ def _list_checkpoints(listing: Listing) -> list[_ListedCheckpoint]:
             kept=[_format_reason(reason) for reason in reasons.get(checkpoint, [])],
             abandoned=checkpoint not in on_line,
             damage=damage.get(checkpoint),
+            part=checkpoint.is_part() and not checkpoint.has_its_files(),
         )
         rows.append(row)
     return rows
@@ -139,6 +146,8 @@ def _find_damage(listing: Listing) -> dict[StoredCheckpoint, str]:
     for checkpoint in listing.by_age:
         try:
             checkpoint.check_sizes()
+        except PartError:
+            pass
         except DamagedError as error:
             damage[checkpoint] = str(error)
     return damage
@@ -194,6 +203,8 @@ def _format_status(row: _ListedCheckpoint) -> str:
     notes = []
     if row.best:
         notes.append("the best")
+    if row.part:
+        notes.append("a part")
     if not row.finite:
         notes.append("not finite")
     if not row.complete:

@@ -6,7 +6,9 @@ A single process needs no group, so saving and resuming are the same code for an
 import ctypes
 import json
 import os
+import secrets
 import socket
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +29,7 @@ Variants = list[tuple[list[int], Any]]
 """One pair for each distinct value: the ranks that have it, and the value."""
 
 TIMEOUT = timedelta(minutes=10)
+_NO_LIMIT = timedelta(days=365)
 _ADVICE = (
     "Every rank must make the same calls, with metrics={} where another has metrics; "
     "if only one is meant to save, pass collective=False."
@@ -35,6 +38,7 @@ _ADVICE = (
 _MESSAGE_LENGTH = 80
 _TAG = 0
 _groups_made: Counter[str] = Counter()
+_names_of_this_start: dict[str, str] = {}
 
 
 def is_distributed() -> bool:
@@ -65,6 +69,7 @@ class Communicator:
         if self.size > 1:
             self.rank = members.index(dist.get_rank())
             self._store = torch_private.default_store()
+        self.members = list(members)
         self.is_rank_0 = self.rank == 0
         self._name = digest(str(list(members)).encode())
         self._timeout = timeout
@@ -76,13 +81,38 @@ class Communicator:
         if self._store is None or self._group is not None:
             return
         _groups_made[self._name] += 1
-        # torchrun keeps its store across restarts, so each restart needs keys of its own.
-        key = f"torchkeep/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._name}/{_groups_made[self._name]}"
         with self._communicating(self._explain_no_connection):
+            if self._name not in _names_of_this_start:
+                meeting = torch_private.prefixed_store(f"torchkeep/{self._name}", self._store)
+                _names_of_this_start[self._name] = self._agree_on_new_name(meeting)
+            key = f"torchkeep/{_names_of_this_start[self._name]}/{_groups_made[self._name]}"
             # Unlike a group from `new_group`, this one needs no rank but its members, and it outlives
             # `destroy_process_group`.
             store = torch_private.prefixed_store(key, self._store)
             self._group = dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
+
+    def _agree_on_new_name(self, store: Any) -> str:
+        """torchrun keeps its store across restarts, so each start needs keys of its own.
+
+        Its count of restarts will not do, since that differs between machines. So rank 0 makes up a name, and each
+        other rank asks for it with a ticket that no earlier start has had.
+        """
+        if not self.is_rank_0:
+            answer = f"answer/{store.add('tickets', 1)}"
+            store.wait([answer], self._timeout)
+            name = store.get(answer).decode()
+            store.add(f"told/{name}", 1)
+            return name
+        name, deadline = secrets.token_hex(8), time.monotonic() + self._timeout.total_seconds()
+        answered = store.add("answered", 0)
+        while store.add(f"told/{name}", 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                raise RuntimeError("not all of them have come")
+            for ticket in range(answered + 1, store.add("tickets", 0) + 1):
+                store.set(f"answer/{ticket}", name)
+                answered = store.add("answered", 1)
+            time.sleep(0.002)
+        return name
 
     def close(self) -> None:
         self._group, self._broken_reason = None, "The connection between the ranks is closed."
@@ -209,6 +239,27 @@ class Communicator:
         sizes = [torch.zeros(1, dtype=torch.int64, device=raw.CPU) for _ in range(self.size)]
         self._group.gather([sizes], own_size, options).wait()
         return [int(each) for each in sizes]
+
+    def gather_to_all(self, value: Value) -> list[Value]:
+        """Return the value of every rank on every rank."""
+        return self.broadcast(self.gather(value))
+
+    def send(self, rank: int, tag: int, data: memoryview) -> None:
+        """Send bytes to one rank, which must `receive` as many with the same tag. Tags are above zero.
+
+        Unlike all else, this and `receive` may be called by several threads at once, with different tags.
+        """
+        with self._communicating():
+            self._group.send([raw.tensor_of(data, torch.uint8)], rank, tag).wait()
+
+    def receive(self, rank: int | None, tag: int, buffer: memoryview) -> None:
+        """Fill the buffer with what that rank sends. With `None`, wait for any rank, however long that takes."""
+        tensors = [raw.tensor_of(buffer, torch.uint8)]
+        with self._communicating():
+            if rank is None:
+                self._group.recv_anysource(tensors, tag).wait(_NO_LIMIT)
+            else:
+                self._group.recv(tensors, rank, tag).wait()
 
     def distinct(self, values: Mapping[str, Any]) -> dict[str, Variants]:
         """Return, on rank 0, the distinct values that the ranks have for each name. The other ranks get nothing.

@@ -17,5 +17,5 @@ def with_checksum(fields: dict[str, Any]) -> bytes:
     return OPENING + digest(body).encode() + b'"' + body
 
 
-def matches_its_checksum(data: bytearray) -> bool:
+def matches_its_checksum(data: bytes | bytearray) -> bool:
     return data[:CHECKED_FROM] == OPENING + digest(data[CHECKED_FROM:]).encode() + b'"'

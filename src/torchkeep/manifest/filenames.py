@@ -10,10 +10,13 @@ from torchkeep.manifest.hashing import digest
 MANIFEST = "manifest.json"
 UNFINISHED = ".unfinished"
 """An empty file that a step's folder holds while it is being written or deleted."""
+PART = ".part"
+"""An empty file in a step's folder that holds one machine's part of a checkpoint."""
 INDEX = ".index.json"
 DATA = ".safetensors"
 
 _STEP_FOLDER = re.compile(r"step-(?P<step>\d{8,})-[0-9a-f]{4}", re.ASCII)
+_RANK = re.compile(r"\.rank(\d+)\.", re.ASCII)
 _PLAIN = re.compile(r"[A-Za-z0-9_%~+-][A-Za-z0-9_%~+.-]*")
 _RESERVED_ON_WINDOWS = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
 
@@ -46,6 +49,16 @@ def stems(entries: Iterable[str]) -> dict[str, str]:
         taken.add(stem.lower())
         chosen[entry] = stem
     return chosen
+
+
+def stem_of_rank(stem: str, rank: int) -> str:
+    return f"{stem}.rank{rank}"
+
+
+def rank_of(name: str) -> int | None:
+    """Return the rank that wrote a file; `None` for an entry's index, and for all that a single process wrote."""
+    match = _RANK.search(name)
+    return int(match[1]) if match else None
 
 
 def _lower_case_first(name: str) -> tuple[bool, str]:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchkeep.errors import DamagedError, UnsupportedError
+from torchkeep.errors import DamagedError, PartError, UnsupportedError
 from torchkeep.manifest import filenames
 from torchkeep.manifest.checksummed import CHECKED_FROM, OPENING, matches_its_checksum, with_checksum
 from torchkeep.storage.store import Location, Store, join, read_bytes
@@ -168,7 +168,10 @@ def read_manifest(store: Store, folder: str) -> Manifest:
         raise DamagedError(f"{path} is damaged: it is empty.")
     if reader.size > _LIMITS.size:
         raise DamagedError(f"{path} is damaged: it is far too large.")
-    data = read_bytes(reader)
+    return parse_manifest(read_bytes(reader), path)
+
+
+def parse_manifest(data: bytes | bytearray, path: Location) -> Manifest:
     if not matches_its_checksum(data):
         if matches_its_checksum(data.replace(b"\r\n", b"\n")):
             raise DamagedError(
@@ -181,7 +184,7 @@ def read_manifest(store: Store, folder: str) -> Manifest:
     try:
         fields = json.loads(data)
         _refuse_newer(path, expect(fields["version"], int), expect(fields["requires"], list))
-        return _parse_manifest(fields)
+        return _from_fields(fields)
     except UnsupportedError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
@@ -199,10 +202,22 @@ def check_sizes(store: Store, folder: str, manifest: Manifest) -> None:
     for name, size in manifest.files.items():
         if sizes.get(name) == size:
             continue
+        if filenames.PART in sizes:
+            raise PartError(
+                f"{store.location(folder)} holds only this machine's part of step {manifest.step}, which was saved "
+                "with replicas=. Read the run's mirror, resume it on its machines with replicas=, or copy that "
+                "folder's files from every machine into one."
+            )
         path = store.location(join(folder, name))
         if name not in sizes:
             raise DamagedError(f"{path} is damaged: it is missing.")
         raise DamagedError(f"{path} is damaged: it has {sizes[name]:,} bytes instead of {size:,}.")
+
+
+def files_held(store: Store, folder: str, manifest: Manifest) -> list[str]:
+    """Return those of the manifest's files that are there, with the right size."""
+    sizes = store.sizes(folder)
+    return [name for name, size in manifest.files.items() if sizes.get(name) == size]
 
 
 def expect(value: Any, *types: type | None) -> Any:
@@ -233,7 +248,7 @@ def _unknown_fields(fields: dict[str, Any], kind: type[Manifest | Entry], *also_
     return {name: value for name, value in fields.items() if name not in known}
 
 
-def _parse_manifest(fields: dict[str, Any]) -> Manifest:
+def _from_fields(fields: dict[str, Any]) -> Manifest:
     return Manifest(
         **{name: expect(fields[name], *types) for name, types in _SIMPLE_FIELDS.items()},
         lineage=_parse_commits(fields["lineage"]),

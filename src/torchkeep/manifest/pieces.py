@@ -1,10 +1,11 @@
 """Reads a checkpoint's files from end to end and checks every byte, without torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from torchkeep.errors import DamagedError, NotFoundError
+from torchkeep.manifest.filenames import DATA, rank_of
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import Header, Index, read_index, reporting_damage
 from torchkeep.manifest.manifest import Entry
@@ -29,22 +30,33 @@ class _StoredChunk(NamedTuple):
     tensor_name: str
 
 
-def pieces_of(store: Store, folder: str, entry: Entry) -> dict[str, list[Piece]]:
-    """Return, for each of an entry's files, the pieces that it is made of, in order."""
+def pieces_of(store: Store, folder: str, entry: Entry, names: Container[str] | None = None) -> dict[str, list[Piece]]:
+    """Return, for each of an entry's files or of those among `names`, the pieces that it is made of, in order.
+
+    Only the indexes that describe those files are read.
+    """
+    wanted = {name: size for name, size in entry.files.items() if names is None or name in names}
+    files = {entry.index: [Piece(entry.files[entry.index], entry.hash, "it")]}
+    if names is not None and wanted.keys() <= files.keys():
+        return {name: files[name] for name in wanted}
+
     path = store.location(join(folder, entry.index))
     index = read_index(store, folder, entry)
-    files = {entry.index: [Piece(entry.files[entry.index], entry.hash, "it")]}
+    ranks_with_data = {rank_of(name) for name in wanted if name.endswith(DATA)}
     headers: dict[str, Header] = {}
     chunks_by_file: dict[str, list[_StoredChunk]] = defaultdict(list)
     with reporting_damage(path):
         _add_chunks(index, headers, chunks_by_file)
         for of_rank in filter(None, index.ranks):
             files[of_rank.name] = [Piece(entry.files[of_rank.name], of_rank.hash, "it")]
-            _add_chunks(read_index(store, folder, entry, of_rank), headers, chunks_by_file)
+            if names is None or rank_of(of_rank.name) in ranks_with_data:
+                _add_chunks(read_index(store, folder, entry, of_rank), headers, chunks_by_file)
         for name, header in headers.items():
-            files[name] = _data_pieces(header, chunks_by_file.pop(name, []), entry.files[name], index.block)
+            if name in wanted:
+                files[name] = _data_pieces(header, chunks_by_file.pop(name, []), entry.files[name], index.block)
+    files = {name: pieces for name, pieces in files.items() if name in wanted}
     sizes = {name: sum(piece.size for piece in pieces) for name, pieces in files.items()}
-    if sizes != entry.files or any(piece.size <= 0 for pieces in files.values() for piece in pieces):
+    if sizes != wanted or any(piece.size <= 0 for pieces in files.values() for piece in pieces):
         raise DamagedError(f"{path} is damaged: its chunks do not cover its files.")
     return files
 

@@ -12,7 +12,7 @@ from torchkeep.errors import ConcurrentJobError, StorageError
 from torchkeep.storage import file_locks
 from torchkeep.storage.atomic import DRAFT_PREFIX, put_in_place
 from torchkeep.storage.local_files import LocalReader, LocalWriter, create_file, explained, make_folders, sync_folder
-from torchkeep.storage.store import UNPUBLISHED
+from torchkeep.storage.store import UNPUBLISHED, Reader
 
 
 class LocalStore:
@@ -77,7 +77,7 @@ class LocalStore:
     def is_link(self, path: str) -> bool:
         return os.path.islink(self._root / path)
 
-    def open(self, path: str) -> LocalReader:
+    def open(self, path: str) -> Reader:
         return LocalReader(self._root / path)
 
     @contextmanager

@@ -49,7 +49,8 @@ def _wait_for_threads() -> None:
     global _exit_hook_has_run
     # Other threads may add and remove entries while this one waits.
     while _waits_at_exit:
-        for thread in list(_waits_at_exit):
+        # The newest first, since a last write has work for the mirror, whose thread may be older.
+        for thread in reversed(list(_waits_at_exit)):
             wait = _waits_at_exit.pop(thread, None)
             if wait is not None and thread.is_alive():
                 wait()

@@ -16,9 +16,10 @@ from torchkeep.catalog.listing import (
     search_at,
     store_of,
 )
-from torchkeep.errors import DamagedError, NotFoundError, StorageError
+from torchkeep.errors import DamagedError, NotFoundError, PartError, StorageError
 from torchkeep.manifest.filenames import MANIFEST
 from torchkeep.manifest.hashing import digest
+from torchkeep.manifest.manifest import files_held
 from torchkeep.manifest.pieces import Piece, pieces_of, verified
 from torchkeep.masking import masked
 from torchkeep.progress import Advance, bar
@@ -112,9 +113,16 @@ def _verify_ours(checkpoints: list[StoredCheckpoint]) -> list[Verification]:
 
 
 def _damage_in_checkpoint(checkpoint: StoredCheckpoint, advance: Advance) -> Iterator[Damage]:
+    held = None
+    if checkpoint.is_part():
+        held = set(files_held(checkpoint.store, checkpoint.folder, checkpoint.manifest))
+        try:
+            checkpoint.check_sizes()
+        except PartError as error:  # what is here is still read, but cannot vouch for the checkpoint
+            yield Damage(str(error))
     for entry in checkpoint.manifest.entries.values():
         try:
-            pieces_by_file = pieces_of(checkpoint.store, checkpoint.folder, entry)
+            pieces_by_file = pieces_of(checkpoint.store, checkpoint.folder, entry, held)
         except DamagedError as error:
             yield Damage(str(error))
             continue

@@ -35,6 +35,8 @@ class Checkpointer:
             next optimizer step waits for that. It has not been run on a real GPU.
         spare: A second directory, for the saves that `directory` cannot take.
         mirror: A place, such as a bucket, to which checkpoints are uploaded behind training.
+        mirror_every: The number of steps, or the time, between uploads. The job's last checkpoint is always uploaded.
+        replicas: Lets `directory` be a disk of each machine's own. That many other machines get a copy of each file.
         storage_options: For fsspec, wherever a place is a URL.
         config: A mapping, `Namespace`, dataclass or OmegaConf to store with each checkpoint.
         collective: Whether all ranks make each call together. `False` is for a script that saves on one rank alone.
@@ -66,6 +68,8 @@ class Checkpointer:
         overlap: bool = False,
         spare: PathLike | None = None,
         mirror: PathLike | None = None,
+        mirror_every: int | timedelta | None = None,
+        replicas: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         config: object = None,
         collective: bool = True,
@@ -81,6 +85,8 @@ class Checkpointer:
             overlap=overlap,
             spare=spare,
             mirror=mirror,
+            mirror_every=mirror_every,
+            replicas=replicas,
             storage_options=storage_options,
             config=config,
             collective=collective,

@@ -1,6 +1,6 @@
 """Warnings for a resume that may be passing over work: lines that have diverged, and what only looks like no run.
 
-Only rank 0 looks.
+Only rank 0 looks, unless each machine has a directory of its own.
 """
 
 from collections import deque
@@ -70,6 +70,13 @@ def warn_of_lost_manifests(locations: RunLocations) -> None:
             "If a copy or a clean-up left the manifests out, bring them back and resume again, or take the weights "
             "with load_weights. If a job of an earlier torchkeep was killed while writing there, delete the folder."
         )
+
+
+def warn_of_work_on_this_machine(locations: RunLocations) -> None:
+    """For a machine other than rank 0's, which is told only of the checkpoints that have a sound manifest."""
+    for error in locations.listing.unreadable.values():
+        warn(f"{error} No other machine has it, so that checkpoint is skipped, and left in place.")
+    warn_of_lost_manifests(locations)
 
 
 def warn_of_renamed_checkpoints(locations: RunLocations) -> None:

@@ -28,7 +28,7 @@ def _advice(manifest: Manifest, path: Location, locations: RunLocations) -> str:
             ancestors = scan(store_at(path.parent)).line_to(manifest)
     for checkpoint in reversed(ancestors):
         step = checkpoint.manifest.step
-        if checkpoint.manifest.finite and checkpoint.manifest.complete and checkpoint.has_its_files():
+        if checkpoint.manifest.finite and checkpoint.manifest.complete and checkpoint.is_whole_or_part():
             if not is_this_run:
                 return f"The last finite checkpoint of that run is step {step}, in {checkpoint.path}."
             place = locations.directory

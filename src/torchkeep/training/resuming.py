@@ -30,6 +30,7 @@ from torchkeep.checkpoint.restore_foreign import Corrections
 from torchkeep.checkpoint.restoring import Prepared, Request, prepare
 from torchkeep.checkpoint.writing import not_shared
 from torchkeep.distributed.communicator import Communicator
+from torchkeep.distributed.replicas import Replicas
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
@@ -73,13 +74,18 @@ def choose(
     *,
     step: int | None = None,
     epoch: int | None = None,
+    replicas: Replicas | None = None,
 ) -> Prepared | None:
-    """The first good checkpoint, verified and ready to apply; `None` for a fresh start."""
+    """The first good checkpoint, verified and ready to apply; `None` for a fresh start.
+
+    With `replicas`, call this and apply the result inside its `reading`.
+    """
     with request.communicator.together("resuming"):
         corrections = _checked_corrections(source, initial, step, epoch)
         _paths_in(initial)
     attempts = itertools.count()
-    return looking_again(lambda: _choose(locations, source, initial, request, options, corrections, next(attempts) > 0))
+    choose_once = partial(_choose, locations, replicas, source, initial, request, options, corrections)
+    return looking_again(lambda: choose_once(next(attempts) > 0))
 
 
 def names_own_run(source: Source | None, locations: RunLocations) -> bool:
@@ -126,6 +132,7 @@ def _nothing_to_correct() -> UsageError:
 
 def _choose(
     locations: RunLocations,
+    replicas: Replicas | None,
     source: Source | None,
     initial: Initial | None,
     request: Request,
@@ -147,8 +154,11 @@ def _choose(
         request = replace(request, without=(), parts={})
 
     if not is_path(source):
-        return _first_good(locations, locations.all, partial(_search_run, locations, source), request)
-    chosen = _choose_at_path(locations, source, request, options, corrections)
+        return _first_good(locations, locations.all, partial(_search_run, locations, source), request, replicas)
+    if replicas and request.communicator.ask_rank_0("resuming", lambda: bool(_search_parts(locations, source)[0])):
+        chosen = _first_good(locations, locations.all, partial(_search_parts, locations, source), request, replicas)
+    else:
+        chosen = _choose_at_path(locations, source, request, options, corrections)
     if chosen.manifest is not None and corrections != Corrections():  # it may be this run's, whose steps are fixed
         raise _nothing_to_correct()
     return chosen
@@ -199,7 +209,11 @@ def _corrected(chosen: Prepared, request: Request, corrections: Corrections) -> 
 
 
 def _first_good(
-    locations: RunLocations, stores: list[Store], find_candidates: Callable[[], Candidates], request: Request
+    locations: RunLocations,
+    stores: list[Store],
+    find_candidates: Callable[[], Candidates],
+    request: Request,
+    replicas: Replicas | None = None,
 ) -> Prepared:
     """Try each candidate in turn. Damage that any rank meets moves all of them on to the next."""
     communicator = request.communicator
@@ -224,16 +238,19 @@ def _first_good(
                     fetch_it = partial(fetch, stores[place], folder)
                     place, folder = communicator.ask_rank_0("fetching a checkpoint", fetch_it)
             with noticing_pruning(stores[place], folder, communicator):
-                with communicator.together("opening a checkpoint"):
-                    checkpoint = _open(stores[place], folder, communicator)
-                prepared = prepare(checkpoint, request)
+                if replicas and not is_mirrored:
+                    prepared = replicas.read(folder, partial(prepare, request=request))
+                else:
+                    with communicator.together("opening a checkpoint"):
+                        checkpoint = _open(stores[place], folder, communicator)
+                    prepared = prepare(checkpoint, request)
         except DamagedError as error:
             damage.append(str(error))
             locations.damaged.add(str(stores[place].location(folder)))
             continue
         outcome = ", taken from the mirror" if is_mirrored else "; the damaged checkpoint is left in place"
         for fact in damage:
-            warn(f"{fact} Resuming from step {checkpoint.manifest.step}{outcome}.")
+            warn(f"{fact} Resuming from step {prepared.step}{outcome}.")
         return prepared
     raise DamagedError(
         "\n".join(damage) + "\nNo good checkpoint is left to resume from. Bring one back from a copy, "
@@ -294,6 +311,13 @@ def _search_run(locations: RunLocations, which: Source | None) -> Candidates:
             "or take what one of them has with resume(step, strict=False)."
         )
     raise NotFoundError(f"{locations.directory.location()} has no checkpoint {wanted}. {advice}")
+
+
+def _search_parts(locations: RunLocations, path: PathLike | CheckpointInfo) -> Candidates:
+    """The checkpoint in the run's own directory that a path names, if it names one."""
+    spelt = path.path if isinstance(path, CheckpointInfo) else os.path.expanduser(path)
+    checkpoints = locations.listing.committed.values()
+    return Candidates([each for each in checkpoints if os.path.realpath(each.path) == os.path.realpath(spelt)], {})
 
 
 def _search_path(store: Store) -> Candidates:

@@ -19,8 +19,9 @@ from torchkeep.catalog.listing import Source
 from torchkeep.catalog.retention import whole_number
 from torchkeep.checkpoint.restoring import Prepared, Request
 from torchkeep.checkpoint.writing import Layouts, RankContents, is_sharded, wait_for_devices
-from torchkeep.distributed.communicator import ranks_of
+from torchkeep.distributed.communicator import Communicator, ranks_of
 from torchkeep.distributed.ranks import Ranks, Vote
+from torchkeep.distributed.replicas import Replicas, find_machines
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.masking import masked_config
@@ -87,11 +88,13 @@ class Session:
         self._entries = Entries(state, settings.rules)
         self._environment = provenance.environment()
         self._ranks = Ranks(settings.collective, settings.group, settings.timeout)
+        self._replicas: Replicas | None = None
+        self._has_found_machines = False
         self._lineage = Lineage()
         self._best = BestTracker(settings.rules, framework.checked_metrics if framework else ())
         self._buffer = SnapshotBuffer() if settings.background else None
         self._layouts: Layouts = {}
-        self._writer = BackgroundWriter(self._locations, settings.timeout)
+        self._writer = BackgroundWriter(self._locations, settings.timeout, settings.mirror_every)
         weakref.finalize(self, self._writer.release_when_idle).atexit = False  # a notebook may never close it
         self.timings: deque[Timing] = deque(maxlen=1000)
         self._has_begun = False
@@ -125,7 +128,7 @@ class Session:
     ) -> Resumed:
         """One resume, from top to bottom."""
         self._refuse_if_closed()
-        communicator = self._ranks.connect()
+        communicator = self._connect()
 
         # 1. Let any write finish, and say what is to be restored.
         with communicator.together("resuming"):
@@ -150,25 +153,16 @@ class Session:
         if self._buffer is not None:
             self._buffer.stop_preparing()  # reading needs the cores
 
-        # 2. Find the newest good checkpoint, match it to the live objects and verify it. Nothing live changes yet.
-        with _garbage_collection_paused():
-            options = self._settings.storage_options
-            chosen = resuming.choose(self._locations, source, initial, request, options, step=step, epoch=epoch)
+        with self._reading():
+            # 2. Find the newest good checkpoint, match it to the live objects and verify it. Nothing live changes yet.
+            with _garbage_collection_paused():
+                chosen = self._choose(source, initial, request, step=step, epoch=epoch)
+            # 3. Copy it in.
+            if chosen is not None:
+                self._load(chosen)
         if chosen is None:
             self._continue_from(None, step=0)
             return Resumed()
-        if chosen.manifest is not None:
-            provenance.warn_of_config_changes(chosen.manifest.config, self._settings.config, chosen.path)
-            warn_if_not_finite(chosen.manifest, chosen.path, self._locations, communicator)
-
-        # 3. Copy it in. If that fails halfway, nothing may be saved until a resume succeeds.
-        for ddp, order in chosen.plan.bucket_orders:
-            if ddp.process_group.size() <= communicator.size:
-                impose_bucket_order(ddp, order)
-        self._half_loaded_from = chosen.path
-        with communicator.together("loading a checkpoint"), _garbage_collection_paused():
-            chosen.plan.apply()
-        self._half_loaded_from = None
 
         # 4. Make it the parent of the next checkpoint.
         self._continue_from(chosen.manifest, chosen.step, is_rewind=source not in (None, "last"))
@@ -192,23 +186,26 @@ class Session:
             self._locations.look_at_mirror()
             return self._locations.listing_with_mirror.has_checkpoints
 
+        communicator = self._connect()
         self._writer.wait_for_other_sessions()
-        return self._ranks.connect().ask_rank_0("resuming", look)
+        with self._reading():
+            return communicator.ask_rank_0("resuming", look)
 
     @_one_call_at_a_time
     def restore_only(self, names: Collection[str], source: Source | None, strict: bool) -> Prepared:
         """Restore some entries from the checkpoint that `resume(source)` would try first. The run stays where it is."""
-        communicator = self._ranks.connect()
+        communicator = self._connect()
         with communicator.together("resuming"):
             self.wait()
             entries = self._entries.now()
             others = [name for name in entries if name not in names]
             request = Request(entries, others, {}, strict, self._entries.gradients, communicator, self._ranks.rank)
         which = "last" if source is None else source
-        chosen = resuming.choose(self._locations, which, None, request, self._settings.storage_options)
-        assert chosen is not None  # only a resume without a source may start afresh
-        with communicator.together("loading a checkpoint"):
-            chosen.plan.apply()
+        with self._reading():
+            chosen = self._choose(which, None, request)
+            assert chosen is not None  # only a resume without a source may start afresh
+            with communicator.together("loading a checkpoint"):
+                chosen.plan.apply()
         return chosen
 
     @_one_call_at_a_time
@@ -219,14 +216,15 @@ class Session:
     @_one_call_at_a_time
     def continue_without_loading(self) -> None:
         """Go on from the newest checkpoint, for a caller whose state is known to be that checkpoint's."""
-        self._ranks.connect()
-        newest = self._locations.look().candidates("last")[0]
+        self._connect()
+        with self._reading():
+            newest = self._locations.look().candidates("last")[0]
         self._continue_from(newest.manifest, newest.manifest.step)
 
     @_one_call_at_a_time
     def save(self, step: int, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> None:
         self._refuse_if_closed()
-        numbers = self._ranks.connect().ask_rank_0("reporting metrics", lambda: as_numbers(metrics))
+        numbers = self._connect().ask_rank_0("reporting metrics", lambda: as_numbers(metrics))
         self._save(step, epoch, numbers)
 
     @_one_call_at_a_time
@@ -234,9 +232,9 @@ class Session:
         """Runs at every step, so it does little unless a save is due or metrics are given."""
         self._refuse_if_closed()
         self._signals.script_polls = True
-        communicator = self._ranks.connect()
+        communicator = self._connect()
         self._take_write_result()
-        if self._has_begun and communicator.is_rank_0:
+        if self._has_begun and self._writer.keeps_directory:
             self._writer.keep_others_out()
 
         # DeepSpeed's gradients cannot be stored, so a save that is due waits for its next step.
@@ -268,7 +266,7 @@ class Session:
         if numbers:
             self._report(step, self._epoch_to_record(epoch), numbers)
             self._best.warn_of_absent_metrics(closing=False)
-            if communicator.is_rank_0 and self._has_begun:
+            if self._writer.keeps_directory and self._has_begun:
                 self._writer.flush_metrics_if_due()
         return False
 
@@ -396,6 +394,51 @@ class Session:
         is_a_clean_exit = isinstance(error, SystemExit) and not error.code
         self.close(None if is_a_clean_exit else error)
 
+    def _connect(self) -> Communicator:
+        """Call this first in each collective call. The first time, it finds out which ranks share a machine."""
+        communicator = self._ranks.connect()
+        if not self._has_found_machines:
+            machines, self._replicas = find_machines(self._locations, self._settings.replicas, self._ranks)
+            self._writer.connect(communicator, machines, self._replicas)
+            self._has_found_machines = True
+        return communicator
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """In this block, the checkpoints of all machines are listed in the directory, and can be read."""
+        if self._replicas is None:
+            yield
+            return
+        self._writer.wait()
+        communicator = self._ranks.communicator
+        with self._replicas.reading():
+            with communicator.together("resuming"):
+                if self._writer.keeps_directory and not communicator.is_rank_0:
+                    earlier_work.warn_of_work_on_this_machine(self._locations)
+            yield
+
+    def _choose(
+        self, source: Source | None, initial: Initial | None, request: Request, **corrections: int | None
+    ) -> Prepared | None:
+        options = self._settings.storage_options
+        return resuming.choose(
+            self._locations, source, initial, request, options, replicas=self._replicas, **corrections
+        )
+
+    def _load(self, chosen: Prepared) -> None:
+        """If this fails halfway, nothing may be saved until a resume succeeds."""
+        communicator = self._ranks.communicator
+        if chosen.manifest is not None:
+            provenance.warn_of_config_changes(chosen.manifest.config, self._settings.config, chosen.path)
+            warn_if_not_finite(chosen.manifest, chosen.path, self._locations, communicator)
+        for ddp, order in chosen.plan.bucket_orders:
+            if ddp.process_group.size() <= communicator.size:
+                impose_bucket_order(ddp, order)
+        self._half_loaded_from = chosen.path
+        with communicator.together("loading a checkpoint"), _garbage_collection_paused():
+            chosen.plan.apply()
+        self._half_loaded_from = None
+
     def _copy(self, contents: RankContents, share: Mapping[str, Captured]) -> bool:
         """Give the contents a snapshot, and return whether there is one."""
         if self._buffer is None:
@@ -414,10 +457,11 @@ class Session:
         if self._buffer is not None:  # a fork leaves its memory blank
             self._buffer = SnapshotBuffer()
         self._take_write_result()
-        self._writer = BackgroundWriter(self._locations, self._settings.timeout)
+        self._writer = BackgroundWriter(self._locations, self._settings.timeout, self._settings.mirror_every)
         self._signals.received.clear()
         if self._ranks.communicator.size > 1:  # the connections are the parent's
             self._closed = self._is_forked_rank = True
+        self._has_found_machines = False
 
     def _continue_from(self, manifest: Manifest | None, step: int, *, is_rewind: bool = False) -> None:
         """Start a new lineage. Only rank 0 has looked at the directory, so it says which run that holds."""
@@ -442,6 +486,8 @@ class Session:
         self._entries.note_bases()
         self._has_begun = True
         self._prepare_buffer()
+        if parent is not None:
+            self._writer.start_mending(parent)
 
     def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         parent, config = self._lineage.parent, self._settings.config
@@ -503,7 +549,7 @@ class Session:
 
     def _report(self, step: int, epoch: int | None, metrics: dict[str, float]) -> None:
         self._best.report(metrics, step, epoch)
-        if self._ranks.communicator.is_rank_0:
+        if self._writer.keeps_directory:
             self._writer.metrics_log.add(step, epoch, metrics)
 
     def _epoch_to_record(self, given: int | None) -> int | None:
@@ -530,7 +576,7 @@ class Session:
         saves_alone_among_several = communicator.size == 1 and len(ranks_of()) > 1
         if saves_alone_among_several and is_sharded(entries):
             raise UsageError("The state is sharded, so one rank cannot save it. Leave collective=False out.")
-        if communicator.is_rank_0 and not self._has_begun:
+        if self._writer.keeps_directory and not self._has_begun:
             if self._locations.look().has_checkpoints:
                 raise UsageError(
                     f"{directory} already holds checkpoints. Call resume() to continue that run, "

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from torchkeep.catalog.identify import run_at
 from torchkeep.catalog.locations import RunLocations
-from torchkeep.catalog.retention import Rule, as_rules
+from torchkeep.catalog.retention import Rule, as_rules, whole_number
 from torchkeep.distributed.communicator import TIMEOUT, Communicator
 from torchkeep.errors import StorageError, UsageError
 from torchkeep.state.unsaved import LossWarning
@@ -41,6 +41,8 @@ class Settings:
     directory: Store
     spare: Store | None
     mirror: Store | None
+    mirror_every: int | timedelta | None
+    replicas: int | None
     storage_options: Mapping[str, Any] | None
     rules: tuple[Rule, ...] | None
     every: int | timedelta | None
@@ -71,6 +73,8 @@ def checked_settings(
     overlap: bool = False,
     spare: PathLike | None = None,
     mirror: PathLike | None = None,
+    mirror_every: int | timedelta | None = None,
+    replicas: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
     config: object = None,
     collective: bool = True,
@@ -85,6 +89,8 @@ def checked_settings(
         directory=store_at(directory, storage_options),
         spare=None if spare is None else store_at(spare, storage_options),
         mirror=None if mirror is None else store_at(mirror, storage_options),
+        mirror_every=checked_every(mirror_every, "mirror_every="),
+        replicas=None if replicas is None else whole_number("replicas=", replicas, least=0),
         storage_options=storage_options,
         rules=as_rules(keep),
         every=checked_every(every),
@@ -96,18 +102,33 @@ def checked_settings(
         timeout=_checked_timeout(timeout),
         signals=checked_signals(signals),
     )
+    _refuse_places_that_clash(settings)
     if os.environ.get(OBSERVER_VARIABLE):
         return pkgutil.resolve_name(os.environ[OBSERVER_VARIABLE])(settings)
     return settings
 
 
-def checked_every(every: object) -> int | timedelta | None:
+def _refuse_places_that_clash(settings: Settings) -> None:
+    if settings.mirror_every is not None and settings.mirror is None:
+        raise UsageError("mirror_every= spaces out the uploads to a mirror. Give mirror= too, or leave it out.")
+    if settings.replicas is None:
+        return
+    if settings.directory.local_path is None:
+        raise UsageError(
+            f"replicas= is for a directory on each machine's own disk, and {settings.directory.location()} is a URL. "
+            "Give a local directory, and that URL as mirror=."
+        )
+    if settings.spare is not None:
+        raise UsageError("A run with replicas= cannot have a spare. Leave spare= out, or give that place as mirror=.")
+
+
+def checked_every(every: object, name: str = "every=") -> int | timedelta | None:
     if every is None or (isinstance(every, timedelta) and every > timedelta(0)):
         return every
     if isinstance(every, Integral) and not isinstance(every, bool) and int(every) > 0:
         return int(every)
     raise UsageError(
-        f"every= is a whole number of steps or a timedelta, above zero, as in timedelta(minutes=10); not {every!r:.40}."
+        f"{name} is a whole number of steps or a timedelta, above zero, as in timedelta(minutes=10); not {every!r:.40}."
     )
 
 

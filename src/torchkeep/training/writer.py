@@ -13,8 +13,12 @@ from torchkeep.catalog import recorded_places
 from torchkeep.catalog.locations import RunLocations
 from torchkeep.catalog.metrics_log import MetricsLog
 from torchkeep.catalog.mirror import Mirror
+from torchkeep.catalog.pruning import Decision
 from torchkeep.checkpoint.writing import RankContents
 from torchkeep.distributed.communicator import Communicator
+from torchkeep.distributed.machines import Machines
+from torchkeep.distributed.replicas import Replicas
+from torchkeep.distributed.uploaders import Uploaders
 from torchkeep.errors import ConcurrentJobError, StorageError, TorchkeepError, TorchkeepWarning, warn
 from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
 from torchkeep.storage import threads
@@ -72,18 +76,25 @@ class WriteResult:
 class BackgroundWriter:
     """Writes one checkpoint at a time, on a thread. It has the use of `locations` for as long as it is busy.
 
-    Every rank writes its own data. Rank 0 alone commits, prunes and mirrors, and tells the others how that went. The
-    training thread learns the outcome from `take_result` and `raise_failure`.
+    Every rank writes its own data. Rank 0 alone commits, prunes and mirrors, and tells the others how that went. With
+    replicas, the first rank of each machine commits and prunes in its own directory, as rank 0 decides. The training
+    thread learns the outcome from `take_result` and `raise_failure`.
 
     Attributes:
+        keeps_directory: Whether this rank is the one that locks its directory, and commits and prunes there.
         failure: What a write hit, until `raise_failure` has raised it.
         step: That of the latest save.
         reported: The extremes of the run's reports as of the last write or resume. All ranks have the same.
         abandoned: Whether a second Ctrl-C has given up the write in flight.
     """
 
-    def __init__(self, locations: RunLocations, mirror_timeout: timedelta) -> None:
-        self._locations = locations
+    def __init__(
+        self, locations: RunLocations, mirror_timeout: timedelta, mirror_every: int | timedelta | None
+    ) -> None:
+        self._locations, self._timeout = locations, mirror_timeout
+        self.keeps_directory = self._is_rank_0 = True
+        self._replicas: Replicas | None = None
+        self._uploaders: Uploaders | None = None
         self._directory = place_of(locations.directory)
         self._has_tried_lock = self._is_ownerless = False
         self.step: int | None = None
@@ -91,8 +102,8 @@ class BackgroundWriter:
         self.metrics_log = MetricsLog(locations.directory)
         self._mirror = None
         if locations.mirror is not None:
-            seconds = mirror_timeout.total_seconds()
-            self._mirror = Mirror(locations.mirror.impatient(), locations.rules, locations.damaged, self._warn, seconds)
+            store, seconds = locations.mirror.impatient(), mirror_timeout.total_seconds()
+            self._mirror = Mirror(store, locations.rules, locations.damaged, self._warn, seconds, mirror_every)
         self.failure: BaseException | None = None
         self.abandoned = False
         self._results: deque[WriteResult] = deque()
@@ -101,10 +112,26 @@ class BackgroundWriter:
         self._idle.set()
         self._last_was_finite = True
 
+    def connect(self, communicator: Communicator, machines: Machines | None, replicas: Replicas | None) -> None:
+        """Take this rank's place among the others. All ranks call it, before anything is written."""
+        self._replicas, self._is_rank_0 = replicas, communicator.is_rank_0
+        self.keeps_directory = replicas.is_keeper if replicas else communicator.is_rank_0
+        if self._mirror is not None and machines is not None and machines.is_first_rank:
+            self._uploaders = Uploaders(self._locations, self._mirror, machines, communicator, self._timeout)
+
+    def start_mending(self, end: Manifest) -> None:
+        """After a resume, make up for the copies that the machines have lost. All ranks call it."""
+        replicas = self._replicas
+        if replicas is not None:
+            writers_by_place[self._directory] = self
+            self._run_on_thread(
+                lambda: replicas.mend_after_resume(end, self._warn), "Copying checkpoints between machines"
+            )
+
     def start(self, job: WriteJob) -> None:
         self.step, self._has_tried_lock = job.manifest.step, True
         writers_by_place[self._directory] = self
-        if job.communicator.is_rank_0:  # the write takes it too, but training may call `rewind` before that
+        if self.keeps_directory:  # the write takes it too, but training may call `rewind` before that
             self._locations.locks[self._locations.directory].take_if_free()
         self._run_on_thread(lambda: self._write(job), f"Saving step {job.manifest.step}")
 
@@ -177,11 +204,13 @@ class BackgroundWriter:
                 self.wait_through_ctrl_c(pressed_already=isinstance(leaving_by, KeyboardInterrupt))
             except TorchkeepError as error:  # it was logged when it happened, and the mirror is still worth waiting for
                 failure = error
-            if self._flush_metrics():
+            if self._flush_metrics() and self._is_rank_0:
                 self.update_mirror()
             self._release_locks()  # the next job need not wait for this one's uploads
             if self._mirror is not None:
                 self._mirror.follow_reports(lambda: self._locations.reports(look=True))
+                if self._uploaders is not None and not self._is_rank_0:
+                    self._uploaders.finish(is_told_to_stop)
                 self._mirror.finish(is_told_to_stop)
             self.raise_failure()
         except StorageError as error:
@@ -192,6 +221,8 @@ class BackgroundWriter:
             self._release_locks()
             if self._mirror is not None:
                 self._mirror.stop()
+            if self._uploaders is not None:
+                self._uploaders.stop()
             threads.note_reported(self)
         if failure and leaving_by is None:
             raise failure
@@ -200,7 +231,12 @@ class BackgroundWriter:
         """Let other jobs have the run, now or after the write in flight. For a session that was dropped unclosed."""
         self._is_ownerless = True
         if not self.is_busy():
-            self._release_locks()
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._release_locks()
+        if self._uploaders is not None:
+            self._uploaders.end_when_idle()
 
     def _release_locks(self) -> None:
         for lock in self._locations.locks.values():
@@ -242,15 +278,25 @@ class BackgroundWriter:
             self._results.append(result)
 
     def _write_to(self, store: Store, job: WriteJob, result: WriteResult) -> None:
-        communicator, timing = job.communicator, job.timing
+        communicator, timing, replicas = job.communicator, job.timing, self._replicas
         with ExitStack() as until_pruned:
 
-            def lock_and_make_folder() -> str:
-                return until_pruned.enter_context(self._locations.adding(store, job.manifest))
+            def lock_and_make_folder(name: str | None = None) -> str:
+                return until_pruned.enter_context(self._locations.adding(store, job.manifest, name))
 
             folder = communicator.ask_rank_0("starting a write", lock_and_make_folder)
-            manifest = job.contents.write(store, folder, job.manifest)
-            timing.size = communicator.ask_rank_0("committing", lambda: self._commit(store, folder, manifest))
+            if replicas is None:
+                manifest = job.contents.write(store, folder, job.manifest)
+            else:
+                with communicator.together("starting a write"):
+                    if self.keeps_directory and not communicator.is_rank_0:
+                        lock_and_make_folder(folder)
+                manifest = job.contents.write(store, folder, job.manifest, is_shared=False)
+                manifest = replicas.send_copies(folder, manifest)
+            with communicator.together("committing"):
+                if self.keeps_directory:
+                    self._commit(store, folder, manifest)
+            timing.size = communicator.broadcast(manifest.size)  # only rank 0 need know the files
             timing.durable = time.perf_counter() - job.started
             result.committed = manifest
             if communicator.is_rank_0:
@@ -261,25 +307,42 @@ class BackgroundWriter:
                     timing.blocked or timing.durable,
                     timing.durable,
                 )
-            communicator.ask_rank_0("pruning", lambda: self._prune_and_mirror(store, folder, manifest))
+            self._prune_and_mirror(store, folder, manifest, communicator)
         self.share_reports(manifest, communicator)
 
-    def _commit(self, store: Store, folder: str, manifest: Manifest) -> int:
-        """Returns the checkpoint's size, which only rank 0 knows."""
+    def _commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         if self.abandoned:  # it may have been written from live tensors, which have changed since
             raise StorageError("It was abandoned.")
         self._locations.commit(store, folder, manifest)
-        return manifest.size
 
-    def _prune_and_mirror(self, store: Store, folder: str, manifest: Manifest) -> None:
-        self._locations.refuse_other_jobs(manifest)  # without locks, another job may have committed at the same moment
-        self.metrics_log.flush()
-        try:
-            being_uploaded = self._mirror.needs_kept() if self._mirror else []
-            for message in self._locations.prune(store, manifest, being_uploaded):
-                self._warn(message)
-        finally:
-            self.update_mirror()
+    def _prune_and_mirror(self, store: Store, folder: str, manifest: Manifest, communicator: Communicator) -> None:
+        replicas, decisions = self._replicas, []
+        with communicator.together("pruning"):
+            if self.keeps_directory:
+                # Without locks, another job may have committed at the same moment.
+                self._locations.refuse_other_jobs(manifest)
+                self.metrics_log.flush()
+        protected = replicas.keep_level(manifest, self._warn) if replicas else []
+        with communicator.together("pruning"):
+            if communicator.is_rank_0:
+                try:
+                    protected += self._mirror.needs_kept() if self._mirror else []
+                    decisions = self._locations.plan_pruning(manifest, protected)
+                    self._prune(store, manifest, decisions)
+                finally:
+                    self.update_mirror()
+                self._warn_if_no_longer_finite(store, folder, manifest)
+        if replicas is not None:
+            decisions = replicas.decided_by_rank_0(decisions)
+            with communicator.together("pruning"):
+                if self.keeps_directory and not communicator.is_rank_0:
+                    self._prune(store, manifest, decisions)
+
+    def _prune(self, store: Store, newest: Manifest, decisions: list[Decision]) -> None:
+        for message in self._locations.prune(store, newest, decisions):
+            self._warn(message)
+
+    def _warn_if_no_longer_finite(self, store: Store, folder: str, manifest: Manifest) -> None:
         if self._last_was_finite and not manifest.finite:
             self._warn(
                 f"{store.location(folder)} has parameters that are NaN or infinite. The last finite "
@@ -302,7 +365,7 @@ class BackgroundWriter:
             finally:
                 idle.set()
                 if self._is_ownerless:
-                    self._release_locks()
+                    self._let_go()
 
         def keep_process_alive() -> None:
             # Until the very end: a daemon that frees a tensor while the interpreter shuts down aborts the process.
