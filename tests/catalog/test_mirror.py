@@ -3,11 +3,13 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 
 import torchkeep as tk
+from tests.processes import in_new_process
 from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked, save_steps, steps_in
 from torchkeep.storage import open_files
 from torchkeep.storage.local import LocalStore
@@ -396,3 +398,43 @@ def test_a_checkpoint_that_another_job_prunes_before_its_upload_is_made_up_for(r
         finally:
             go.set()
     assert resumed(mirror) == 2
+
+
+def test_mirror_every_sends_the_newest_at_each_multiple_with_the_best_and_always_the_last(run, mirror):
+    state, keep = marked(), [tk.Last(9), tk.Best("loss", mode="min")]
+    with tk.Checkpointer(run, state, keep=keep, mirror=mirror, mirror_every=4) as ckpt:
+        for step, expected in enumerate([[], [], [], [2, 4], [2, 4], [2, 4]], start=1):
+            ckpt.save(step, metrics={"loss": abs(step - 2)})
+            ckpt.wait()
+            until(lambda expected=expected: steps_in(mirror) == expected)
+    assert steps_in(mirror) == [2, 4, 6]
+
+
+def test_mirror_every_counts_time_from_what_the_mirror_holds(run, mirror):
+    state = marked()
+    for steps in ([1, 2, 3], [4, 5]):
+        with tk.Checkpointer(run, state, mirror=mirror, mirror_every=timedelta(hours=1)) as ckpt:
+            ckpt.resume()
+            for step in steps:
+                ckpt.save(step)
+                until(lambda: steps_in(mirror))
+    assert steps_in(mirror) == [1, 3, 5]
+
+
+def test_mirror_every_does_not_hold_back_the_first_checkpoint_after_going_back(run, mirror):
+    save_steps(run, [10, 20], mirror=mirror)
+    with tk.Checkpointer(run, marked(), mirror=mirror, mirror_every=100) as ckpt:
+        ckpt.resume(10)
+        ckpt.save(11)
+        until(lambda: steps_in(mirror) == [10, 11])
+
+
+def save_and_never_close(run, mirror):
+    save_and_never_close.ckpt = ckpt = tk.Checkpointer(run, marked(), mirror=mirror, mirror_every=100)
+    for step in (1, 2, 3):
+        ckpt.save(step)
+
+
+def test_the_last_checkpoint_goes_when_the_process_ends_without_closing(run, mirror):
+    in_new_process(save_and_never_close, run, mirror)
+    assert steps_in(mirror) == [3]

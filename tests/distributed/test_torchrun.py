@@ -33,7 +33,7 @@ def build(layout):
     if layout == "ddp":
         model = DistributedDataParallel(model)
     else:
-        mesh = init_device_mesh("cpu", (2,))
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for part in (model[0], model):
             fully_shard(part, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
