@@ -4,11 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 DEEPSPEED ?= deepspeed==0.20.4
 
+# Tests that need no extra, and take a few minutes in all.
+CORE_TESTS ?= tests/frozen
+
 BIN := $(VENV)/bin
 # Compiling every module of every package would take longer than the rest of the installation.
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test quick lint bench gpu fuzz torture s3-server deepspeed oldest-transformers always
+.PHONY: demo test quick lint docs installs oldest newest core-tests bench gpu fuzz torture
+.PHONY: s3-server deepspeed oldest-transformers always
 
 demo: $(VENV)/.core
 	$(BIN)/python demo/kill_and_resume.py $(ARGS)
@@ -16,7 +20,7 @@ demo: $(VENV)/.core
 # The tests start thousands of processes, and each would compile torchkeep again if it could not keep bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-test: lint s3-server deepspeed oldest-transformers
+test: lint docs s3-server deepspeed oldest-transformers
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 quick: lint s3-server
@@ -27,6 +31,40 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning fails the build, and a link to a page or a heading that does not exist is one.
+docs: $(VENV)/.dev
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --doctree-dir build/doctrees docs build/site
+	@echo "The site is in build/site/index.html"
+
+# A wheel, and a git URL, each go into a clean environment that then follows the README and the tutorial.
+# The URL gives what is committed.
+installs: | $(BIN)/python
+	rm -rf build/installs
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir build/installs .
+	set -e; for source in build/installs/*.whl "git+file://$(CURDIR)"; do \
+		echo "Installing $$source"; \
+		$(PYTHON) -m venv --clear build/installs/env; \
+		build/installs/env/bin/python -m pip install --quiet --disable-pip-version-check "$(TORCH)" "$$source"; \
+		env -u PYTHONPATH build/installs/env/bin/python tests/transcripts.py README.md docs/tutorial.md; \
+	done
+	rm -rf build/installs/env
+
+# The core tests at each end of what the package takes, in environments of their own. The oldest also has the oldest
+# release of each dependency that pyproject.toml allows. On Linux, each downloads several gigabytes with its torch.
+oldest: $(VENV)/python-3.10
+	$(MAKE) core-tests PYTHON=$</bin/python VENV=$(VENV)/$@ TORCH=torch==2.6.0 \
+		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
+
+newest: $(VENV)/python-3.14
+	$(MAKE) core-tests PYTHON=$</bin/python VENV=$(VENV)/$@ TORCH=torch==2.14.1
+
+$(VENV)/python-%:
+	micromamba create -q -y -p $(abspath $@) -c conda-forge python=$*
+
+core-tests: $(VENV)/.core
+	$(PIP) "pytest>=8.4" pytest-timeout hypothesis safetensors $(PINS)
+	$(BIN)/pytest -q -m "not slow" $(CORE_TESTS) $(ARGS)
 
 bench: $(VENV)/.dev s3-server deepspeed
 	$(BIN)/python -m benchmarks $(ARGS)

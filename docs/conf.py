@@ -1,5 +1,9 @@
 """How Sphinx builds the manual as a site: `make docs`. Neither building it nor reading it uses the network."""
 
+from importlib import import_module
+
+from sphinx.util import logging
+
 project = "torchkeep"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
@@ -19,3 +23,16 @@ html_theme = "furo"
 html_title = project
 html_show_copyright = False
 html_copy_source = False
+
+
+def setup(app):
+    app.connect("env-check-consistency", warn_of_missing_names)
+
+
+def warn_of_missing_names(app, env):
+    """autodoc passes over a name without a word if it cannot see it."""
+    documented = env.get_domain("py").objects
+    for package in ("torchkeep", "torchkeep.lightning", "torchkeep.transformers"):
+        for name in import_module(package).__all__:
+            if f"{package}.{name}" not in documented:
+                logging.getLogger(__name__).warning("%s.%s is missing from reference.rst", package, name)
