@@ -50,8 +50,10 @@ def moments_of(state):
 
 
 def resumed(run, state, source):
-    with tk.Checkpointer(run, state) as checkpointer, pytest.warns(tk.InexactWarning):
-        return checkpointer.resume(initial=source).step
+    with tk.Checkpointer(run, state) as checkpointer, pytest.warns(tk.InexactWarning) as said:
+        step = checkpointer.resume(initial=source).step
+    assert not any("the optimizer's own count" in str(warning.message) for warning in said)
+    return step
 
 
 def assert_continues(model, optimizer, expected):

@@ -130,6 +130,29 @@ def test_deepspeed_latest_is_followed(tmp_path):
         tk.read(put(tmp_path, {"latest": "../step2"}))
 
 
+def test_a_file_called_latest_is_damage_only_in_a_folder_of_deepspeeds(tmp_path):
+    same(tk.read(put(tmp_path, {"net.pt": WEIGHTS, "latest": "1000"})), WEIGHTS)
+    with pytest.raises(tk.DamagedError, match="`latest` names 1000"):
+        tk.read(put(tmp_path, {"zero_to_fp32.py": ""}))
+
+
+@pytest.mark.parametrize(("updates", "skipped", "is_doubted"), [(11, 0, False), (7, 3, False), (5, 0, True)])
+def test_deepspeeds_first_and_skipped_updates_cast_no_doubt_on_its_step(tmp_path, run, updates, skipped, is_doubted):
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    for _ in range(updates):
+        optimizer.step()
+    states = {"module": model.state_dict(), "optimizer": optimizer.state_dict(), "buffer_names": []}
+    put(tmp_path, {"tag/mp_rank_00_model_states.pt": states | {"global_steps": 10, "skipped_steps": skipped}})
+    with (
+        tk.Checkpointer(run, {"model": model, "optimizer": optimizer}) as ckpt,
+        pytest.warns(tk.InexactWarning) as said,
+    ):
+        assert ckpt.resume(initial=tmp_path / "tag").step == 10
+    assert ("the optimizer's own count" in str(said[0].message)) == is_doubted
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -25,19 +25,21 @@ from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.lazy import LazyTensor, Read
 
 FORMAT = "DeepSpeed folder"
+ENGINE_PROGRESS = "deepspeed"
+"""The key of the engine's counters and loss scale in the optimizer's `state_dict`."""
 
 _MODEL_STATES = "model_states.pt"
 _OPTIMIZER_STATES = "optim_states.pt"
 _RANK_FILE = re.compile(
     r"(?P<prefix>(bf16_)?zero_pp_rank_)(?P<rank>\d{1,9})(?P<suffix>_?mp_rank_\d+_(model|optim)_states\.pt)"
 )
-_PROGRESS = "deepspeed"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _NVME_FOLDER = "offloaded_tensors"
 _CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."
 """Activation checkpointing adds this to a parameter's name, but leaves it out of the `state_dict`."""
 _COPY_ALL = "Copy the files of every rank into one folder, or give the folder of another step."
+_VIA_THE_ENGINE = "To get everything, have DeepSpeed load it, and save the engine and its optimizer with torchkeep."
 
 
 def recognises(names: Collection[str]) -> bool:
@@ -96,20 +98,21 @@ class _TagFolder:
         named = zero_stage_0.named_state(optimizer, _distinct_parameters(states))
         if named is not None:
             return self._whole(states, named, optimizer)
-        warn(
-            f"{self._location} does not say which master belongs to which weight, and some weights look alike. "
-            "The weights are taken in 16 bits, and the optimizer's state has no names."
-        )
+        by_position, fate = None, "is left out"
         if "fp32_groups" in optimizer:  # The optimizer inside has one position for each parameter, as usual.
-            return states | {"optimizer": _with_progress(optimizer["optimizer_state_dict"], states, optimizer)}
-        return states | {"optimizer": None}
+            by_position, fate = optimizer["optimizer_state_dict"], "goes by position"
+        warn(
+            f"{self._location} does not say which of the optimizer's fp32 copies belongs to which weight, and some "
+            f"weights look alike. The weights are taken in 16 bits, and the optimizer's state {fate}. {_VIA_THE_ENGINE}"
+        )
+        return states | {"optimizer": _with_progress(by_position, states, optimizer)}
 
     def _read_stage_1_or_2(self, states: dict[str, Any]) -> dict[str, Any]:
         """The model states have all the weights, if only in 16 bits."""
         if not self._optimizer_files or states.get("param_shapes") is None:
             warn(
                 f"{self._location} has no *{_OPTIMIZER_STATES} that can be read, so it gives the weights as the model "
-                "had them, without the fp32 masters or the optimizer's state."
+                "had them, without the fp32 masters or the optimizer's state. If you have those files, copy them there."
             )
             return _without_fragments(states)
         ranks = self._read_optimizers()
@@ -143,7 +146,7 @@ class _TagFolder:
         if named.optimizer is None:
             warn(
                 f"The optimizer's state in {self._location} is missing, or is not one value for each element of the "
-                "weights, so it is left out."
+                "weights, so it is left out. A resume starts the optimizer afresh."
             )
         module = _with_masters(states["module"], named.masters, _ties_in(states))
         optimizer = _with_progress(named.optimizer, states, wrapper)
@@ -160,7 +163,8 @@ class _TagFolder:
         if lost:
             warn(
                 f"{self._location} has only placeholders for {listed(lost)}, so they are left out. "
-                "ZeRO-3 does not save a parameter that is neither frozen nor in the optimizer."
+                "ZeRO-3 does not save a parameter that is neither frozen nor in the optimizer. Take those from the "
+                "weights that training began with."
             )
 
     def _read_optimizers(self) -> list[dict[str, Any]]:
@@ -220,7 +224,7 @@ def _with_progress(optimizer: Any, states: Mapping[str, Any], wrapper: Mapping[s
     progress: dict[str, Any] = _numbers_in(states, _COUNTERS)
     scaler = wrapper.get("loss_scaler")  # Without ZeRO, its fields are the wrapper's own.
     progress["loss_scale"] = _numbers_in(scaler.fields if isinstance(scaler, Record) else wrapper, _LOSS_SCALE)
-    return optimizer | {_PROGRESS: progress}
+    return optimizer | {ENGINE_PROGRESS: progress}
 
 
 def _numbers_in(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:

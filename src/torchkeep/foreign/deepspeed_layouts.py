@@ -15,6 +15,8 @@ from torchkeep.storage.store import Store, read_bytes
 
 _LATEST = "latest"
 _MAX_TAG_BYTES = 255
+_RECOVERY_SCRIPT = "zero_to_fp32.py"
+_DEFAULT_TAG = re.compile(r"global_step\d+")
 _ACCELERATE_TAG = re.compile(r"pytorch_model(_[1-9]\d*)?")
 _TRAINER_KEYS = {"module": "model", "optimizer": "optimizer", "lr_scheduler": "scheduler"}
 """The key in a Trainer's folder for each of DeepSpeed's."""
@@ -45,9 +47,9 @@ def latest_is_sound_choice(store: Store, others: list[str]) -> bool:
 
 
 def refuse_broken_latest(store: Store) -> None:
-    """For a folder that has no `latest_tag`, raise if it has a file `latest` all the same."""
+    """For a folder that has no `latest_tag`, raise if DeepSpeed has left a file `latest` in it all the same."""
     tag = _text_of_latest(store)
-    if tag is not None:
+    if tag is not None and _was_written_by_deepspeed(store, tag):
         raise DamagedError(
             f"{store.location()} is damaged: its file `latest` names {inner_path(tag, store.location(_LATEST))}, "
             "which holds no *model_states.pt. Give the folder of another step."
@@ -73,6 +75,14 @@ def parse(store: Store, tag: str, beside: Parsed, weights_file: str | None) -> P
         for key in ("module", "optimizer", "lr_scheduler"):
             tree[f"{key}_{number}"] = other.tree.get(key)
     return combined(first.format, tree | beside.tree, [first, *others, beside])
+
+
+def _was_written_by_deepspeed(store: Store, tag: str) -> bool:
+    """A script of any kind may note its last step in a file of that name."""
+    files = store.sizes()
+    if _RECOVERY_SCRIPT in files or _DEFAULT_TAG.fullmatch(tag):
+        return True
+    return any(deepspeed_folders.recognises(store.sizes(name)) for name in store.names() if name not in files)
 
 
 def _text_of_latest(store: Store) -> str | None:

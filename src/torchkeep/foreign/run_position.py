@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from torchkeep.foreign import nesting, series_names
+from torchkeep.foreign.deepspeed_folders import ENGINE_PROGRESS
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import children, dotted
 
@@ -107,15 +108,31 @@ def _evidence_in(files: Iterable[Mapping[str, Any]]) -> _Evidence:
     for path, node in chain.from_iterable(places.items() for places in files):
         inside = children(node)
         if "param_groups" in inside:
-            # A parameter that had no gradient at some steps has a lower count, but one of the first few will not be.
-            states = list(children(inside.get("state")).values())
-            updates += [_as_counter(children(state).get("step")) for state in states[:_STATES_READ]]
+            updates.append(_updates_of(inside))
         elif "last_epoch" in inside and ("sched" in path.lower() or not _SCHEDULER_KEYS.isdisjoint(inside)):
             schedulers.append(_times_stepped(inside))
     return _Evidence(
         schedulers=[int(count) for count in schedulers if count is not None],
         updates=max((int(count) for count in updates if count is not None), default=None),
     )
+
+
+def _updates_of(optimizer: Mapping[Any, Any]) -> float | None:
+    """Return how many of the run's steps an optimizer's `state_dict` has been through."""
+    # A parameter that had no gradient at some steps has a lower count, but one of the first few will not be.
+    states = list(children(optimizer.get("state")).values())[:_STATES_READ]
+    counts = [_as_counter(children(state).get("step")) for state in states]
+    count = max((count for count in counts if count is not None), default=None)
+
+    engine = children(optimizer.get(ENGINE_PROGRESS))
+    engine_steps = _as_counter(engine.get("global_steps"))
+    if count is None or engine_steps is None:
+        return count
+    # DeepSpeed may step the optimizer once before training, to make its state, and skips a step that overflows.
+    taken = engine_steps - (_as_counter(engine.get("skipped_steps")) or 0)
+    if count in (taken, taken + 1):
+        return engine_steps
+    return count
 
 
 def _times_stepped(scheduler: Mapping[Any, Any]) -> float | None:
