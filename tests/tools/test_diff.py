@@ -54,6 +54,24 @@ def test_each_difference_has_its_kind_and_a_larger_change_a_longer_bar(tmp_path)
     assert torchkeep("diff", paths[0], paths[0]).status == 0
 
 
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "module.", "module._orig_mod."])
+@pytest.mark.parametrize("entry", ["", "model"])
+def test_what_wrappers_add_to_names_is_no_difference(tmp_path, wrapper, entry):
+    plain = {"head.weight": torch.ones(2, 2), "head.bias": torch.ones(2)}
+    wrapped = {f"{wrapper}head.weight": torch.ones(2, 2), f"{wrapper}head.bias": torch.zeros(2)}
+    for name, weights in (("a.pt", wrapped), ("b.pt", plain)):
+        torch.save({entry: weights, "epoch": 3} if entry else weights, tmp_path / name)
+    [found] = differences(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert (found.name, found.kind) == (f"{entry}.head.bias".lstrip("."), "values")
+
+
+def test_a_child_called_module_is_not_mixed_up_with_its_parent(tmp_path):
+    torch.save({"weight": torch.ones(2), "module.weight": torch.zeros(2)}, tmp_path / "a.pt")
+    torch.save({"weight": torch.ones(2)}, tmp_path / "b.pt")
+    [found] = differences(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert (found.name, found.kind) == ("module.weight", "removed")
+
+
 def test_configs_are_compared(tmp_path):
     model = nn.Linear(2, 2)
     for name, rate in (("a", 0.1), ("b", 0.2)):

@@ -14,12 +14,12 @@ from torch import nn
 from torchkeep.errors import MismatchError
 from torchkeep.foreign.safetensors import SafetensorsTensor
 from torchkeep.names import listed
-from torchkeep.state.wrappers import WRAPPERS, name_cleaner
+from torchkeep.state.wrappers import name_cleaner
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Trainable, as_tensor, children, dotted, key_text
 from torchkeep.weights import accounting, finding
 from torchkeep.weights.finding import Weights
-from torchkeep.weights.matching import last_segment
+from torchkeep.weights.matching import last_segment, without_any_wrapper
 from torchkeep.weights.ties import ties_in, with_ties_filled
 
 _UNAVERAGED_LISTS = ("collected_params", "temp_stored_params", "backup")
@@ -172,13 +172,9 @@ def _optimised(tree: Any, shapes: Mapping[str, Shape]) -> list[str]:
             named.update(name for name in (*names, group.get("name")) if isinstance(name, str))
         with_state.update(key for key, values in state.items() if isinstance(key, str) and children(values))
     # An optimizer may be given frozen parameters too, and never makes a state for those.
-    plain = {_without_wrappers(name) for name in with_state or named}
+    plain = {without_any_wrapper(name) for name in with_state or named}
     found = {name if name in shapes else name.partition(".")[2] for name in plain}  # ours begin with the entry's name
     return [name for name in shapes if name in found]
-
-
-def _without_wrappers(name: str) -> str:
-    return ".".join(segment for segment in name.split(".") if segment not in WRAPPERS)
 
 
 def _parameters_of(model: nn.Module, *, with_ties: bool) -> dict[str, nn.Parameter]:

@@ -265,6 +265,11 @@ def after_prefix(name: str, prefix: str) -> str | None:
     return ".".join(rest)
 
 
+def without_any_wrapper(name: str) -> str:
+    """Take out every segment that a wrapper may have added, though a real child may be called "module" too."""
+    return ".".join(segment for segment in name.split(".") if segment not in WRAPPERS)
+
+
 def parent(name: str) -> str:
     return name.rpartition(".")[0]
 
