@@ -40,6 +40,20 @@ def test_a_part_is_renamed_and_filtered(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "out.pt"), {"head.w": ema["b.w"], "head.t": ema["b.t"]})
 
 
+@pytest.mark.parametrize("other", ["ema", "critic"])
+def test_a_model_that_is_left_behind_is_named_unless_the_part_was_chosen(tmp_path, other):
+    model, source = torch.nn.Linear(2, 2), tmp_path / "run"
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "replay": {"seen": torch.ones(3, 2)}}
+    others = {"ema": [parameter.detach().clone() for parameter in model.parameters()], "critic": torch.nn.Linear(2, 1)}
+    save_once(source, state | {other: others[other]})
+    with pytest.warns(tk.TorchkeepWarning, match=rf"also has some under {other}\. .* --part {other}"):
+        tk.convert(source, tmp_path / "model.pt")
+    with pytest.warns(tk.TorchkeepWarning, match=f"also has some under {other}") as said:
+        tk.average([source, source], tmp_path / "mean.pt")
+    assert len(said) == 1
+    assert list(tk.read(tk.convert(source, tmp_path / "chosen.pt", part="model"))) == ["weight", "bias"]
+
+
 def test_a_torchkeep_checkpoint_keeps_every_entry(tmp_path):
     state, other = training(), training()
     train(state)

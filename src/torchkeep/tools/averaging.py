@@ -21,7 +21,7 @@ from torchkeep.tensors.computed_tensors import ComputedTensor, have_equal_values
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tools import computed, pretrained_files
 from torchkeep.tools.destinations import ConfigSource, plan_destination
-from torchkeep.tools.taking import take_weights
+from torchkeep.tools.taking import take_weights, warn_of_other_models
 from torchkeep.weights import accounting
 from torchkeep.weights.finding import is_extra_state
 from torchkeep.weights.lining_up import line_up
@@ -91,6 +91,8 @@ def average(
 
     opened = [open_checkpoint(store) for store in stores]
     selections = [take_weights(checkpoint, part, rename, only, skip) for checkpoint in opened]
+    if not part:
+        warn_of_other_models(opened[-1], selections[-1])
     configs = [pretrained_files.config_beside(checkpoint) for checkpoint in opened]
     # The config and the tokenizer are those of the last source that has any.
     described = max((index for index, config in enumerate(configs) if config is not None), default=-1)

@@ -12,7 +12,7 @@ from torchkeep.errors import warn
 from torchkeep.storage.locate import PathLike
 from torchkeep.tools import computed, importing
 from torchkeep.tools.destinations import ConfigSource, Destination, plan_destination
-from torchkeep.tools.taking import take_weights
+from torchkeep.tools.taking import take_weights, warn_of_other_models
 from torchkeep.weights.matching import Rename
 from torchkeep.weights.selecting import Patterns
 
@@ -85,6 +85,8 @@ def convert(
             _copy_foreign_entries(checkpoint, target)
         else:
             selection = take_weights(checkpoint, part, rename, only, skip)
+            if not part:
+                warn_of_other_models(checkpoint, selection)
             target.write_weights(selection, float_dtype, checkpoint, source)
 
     use_checkpoint(store, None, write)

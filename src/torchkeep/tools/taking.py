@@ -8,7 +8,7 @@ from torchkeep.names import listed
 from torchkeep.tools import computed, leaves
 from torchkeep.weights import accounting, finding
 from torchkeep.weights.matching import Rename, last_segment
-from torchkeep.weights.selecting import Patterns, Selection, select
+from torchkeep.weights.selecting import Patterns, Selection, other_models, select
 
 
 def take_weights(
@@ -25,6 +25,16 @@ def take_weights(
     values = {name: by_identity[id(value)] for name, value in selection.values.items()}
     accounting.refuse_stand_ins(values, checkpoint.label)  # a tensor on the meta device may show only now
     return replace(selection, values=values)
+
+
+def warn_of_other_models(checkpoint: OpenedCheckpoint, taken: Selection) -> None:
+    """For a model that the user did not choose, name those that could have been meant."""
+    others = other_models(checkpoint.tree, taken.path)
+    if others:
+        warn(
+            f"Only the weights under {taken.path} are written, and {checkpoint.label} also has some under "
+            f"{listed(others)}. Say which you mean with --part {taken.path} or --part {others[0]} (part= in Python)."
+        )
 
 
 def _warn_of_other_ranks(checkpoint: OpenedCheckpoint, path: str) -> None:

@@ -40,7 +40,7 @@ _USUAL = re.compile(r"(model|net|network|module|weights|params|state)?_?(state_d
 _AVERAGED = re.compile(r"(^|[._\W])(ema|swa|shadow|averaged?)(\d|[._\W]|$)", re.IGNORECASE)
 # Top-level keys whose values hold tensors, but no weights.
 _NO_WEIGHTS = re.compile(r"optim(?!al|um).*|.*rng.*|random_states.*|.*schedulers?(_state_dict)?|loops|hyper_parameters")
-_LIGHTNINGS_WEIGHTS = "trainer.state_dict"
+LIGHTNINGS_WEIGHTS = "trainer.state_dict"
 _DEEPEST_CANDIDATE = 4
 _DEEPEST_NAME = 64
 
@@ -169,10 +169,10 @@ def as_lightning_loads(tree: Any, weights: Weights) -> Weights:
     """
     if weights.path != "model" or lookup(tree, "trainer.pytorch-lightning_version").rest:
         return weights
-    node, rest = lookup(tree, _LIGHTNINGS_WEIGHTS)
+    node, rest = lookup(tree, LIGHTNINGS_WEIGHTS)
     if rest or not members(node):
         return weights
-    return _flatten(node, _LIGHTNINGS_WEIGHTS)
+    return _flatten(node, LIGHTNINGS_WEIGHTS)
 
 
 def outermost(options: list[Weights]) -> list[Weights]:

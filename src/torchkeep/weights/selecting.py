@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.names import as_names, has_prefix, listed, matches
-from torchkeep.tree import Assembled, Saved, dotted
+from torchkeep.tree import Assembled, Saved, dotted, key_text
 from torchkeep.weights import accounting, finding, listed_averages, matching
 from torchkeep.weights.finding import AVERAGE_COUNTER, Weights
 from torchkeep.weights.fitting import Fitting
@@ -153,6 +153,23 @@ def select(
         warn(f"{listed(left_out)} in {label} is no weight, and is left out. Say so with --skip or skip=.")
     is_changed = any(option is not None for option in (rename, only, skip))
     return Selection(selected, weights.path, weights.is_subset, class_names(tree, weights.path), is_changed)
+
+
+def other_models(tree: Any, taken_path: str) -> list[str]:
+    """Return the entries beside the one that was taken which hold another model, or an average of this one."""
+    if taken_path == finding.LIGHTNINGS_WEIGHTS:  # a callback of the run has chosen these over the model's own
+        return []
+    paths = [weights.path for weights in finding.outermost(_candidates(tree)) if _has_layers(weights)]
+    for key, value in finding.members(tree).items():  # an average may be a list of tensors, without names
+        if finding.is_averaged_name(key_text(key)) and finding.members(value) and accounting.holds_tensors(value):
+            paths.append(key_text(key))
+    apart = [path for path in paths if not has_prefix(path, taken_path) and not has_prefix(taken_path, path)]
+    return list(dict.fromkeys(apart))
+
+
+def _has_layers(weights: Weights) -> bool:
+    """A loader's state or a replay buffer holds tensors too, but none that is called a weight."""
+    return any(matching.last_segment(name) == "weight" for name in weights.values.keys() - weights.extras)
 
 
 def class_names(tree: Any, path: str) -> list[str]:
