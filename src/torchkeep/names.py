@@ -1,5 +1,6 @@
 """Checks, matches and lists dotted names, such as those of a model's weights."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -31,6 +32,11 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
         has_prefix(name, pattern) or fnmatchcase(name, pattern) or fnmatchcase(name, pattern + ".*")
         for pattern in patterns
     )
+
+
+def in_natural_order(path: str) -> list[str]:
+    """Return a sort key that puts "run-2" before "run-10", and keeps the paths in one folder together."""
+    return re.sub(r"\d+", lambda digits: digits.group().zfill(20), path).split("/")
 
 
 def listed(names: Iterable[object], most: int = 5) -> str:

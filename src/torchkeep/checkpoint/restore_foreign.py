@@ -13,7 +13,7 @@ from torchkeep.checkpoint.entry_sources import LiveEntries, Source, SourceFile
 from torchkeep.checkpoint.restoring import Prepared, check_plan
 from torchkeep.errors import MismatchError, UsageError, warn_inexact
 from torchkeep.foreign import run_position, series_names
-from torchkeep.foreign.run_position import Count, Position
+from torchkeep.foreign.run_position import Count, Position, value_of
 from torchkeep.loader.resumable import ResumableLoader, start_at_epoch
 from torchkeep.names import listed
 from torchkeep.state.plan import RestorePlan
@@ -90,7 +90,7 @@ def prepare(saves: Sequence[Save], entries: LiveEntries, corrections: Correction
     warn_inexact("\n  ".join([f"Continuing from {label}, {what}, so not exactly:", *notes]) + problems)
 
     step, epoch = inferred.position.step, inferred.position.epoch
-    return Prepared(plan, main.store.location(), step.value if step else 0, epoch.value if epoch else None)
+    return Prepared(plan, main.store.location(), value_of(step) or 0, value_of(epoch))
 
 
 def plan_epoch(plan: RestorePlan, wanted: Mapping[str, Any], epoch: int) -> list[str]:
@@ -169,7 +169,7 @@ def _batches_per_epoch(entries: LiveEntries) -> int | None:
 
 
 def _plan_entries(plan: RestorePlan, entries: LiveEntries, inferred: _Inferred) -> None:
-    step = inferred.position.step.value if inferred.position.step else None
+    step = value_of(inferred.position.step)
     pairs = {}
     for name, source in inferred.sources.items():
         saved = source.saved
@@ -203,7 +203,7 @@ def _plan_module(plan: RestorePlan, name: str, source: Source, entries: LiveEntr
 def _notes(plan: RestorePlan, inferred: _Inferred, lacking: list[str], is_mapped: bool) -> list[str]:
     step, epoch, updates, _ = inferred.position
     notes = [_count_note("step", step), _count_note("epoch", epoch), *inferred.other_steps]
-    if updates and updates != (step.value if step else 0):
+    if updates and updates != value_of(step):
         notes.append(f"the optimizer's own count is {updates}; if that is the run's step, pass step={updates}")
     has_several_files = len(_files_of(inferred.sources.values())) > 1
     for name, source in inferred.sources.items():

@@ -73,7 +73,7 @@ class SeriesFile:
         """How far it is, on each of the scales that it has."""
         step, epoch, updates, _ = self.position
         saves = series_names.save_number_in(series_names.last_name(self.path))
-        counts = step and step.value, epoch and epoch.value, updates, saves
+        counts = run_position.value_of(step), run_position.value_of(epoch), updates, saves
         return {scale: count for scale, count in zip(_SCALES, counts, strict=True) if count is not None}
 
 

@@ -13,6 +13,22 @@ from torchkeep.errors import UsageError
 if TYPE_CHECKING:
     from torchkeep.tools.importing import Original
 
+_DESTINATION_HELP = "A .safetensors or .pt file, or a folder: see --to."
+
+Force = Annotated[bool, typer.Option("--force", help="Replace the destination if it exists.")]
+
+# The options that `convert` and `average` share.
+Part = Annotated[str | None, typer.Option(metavar="ENTRY", help="The entry to take, such as ema. [default: the model]")]
+Rename = Annotated[list[str] | None, typer.Option(metavar="OLD=NEW", help="Change a prefix. Repeatable.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A prefix or glob to keep. Repeatable.")]
+Skip = Annotated[list[str] | None, typer.Option(metavar="NAME", help="A prefix or glob to leave out. Repeatable.")]
+Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Cast floats, as to bfloat16.")]
+To = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="safetensors, pt, hf or torchkeep. [default: by suffix, or torchkeep]"),
+]
+Config = Annotated[str | None, typer.Option(metavar="PATH", help="The config.json or adapter_config.json to use.")]
+ShardSize = Annotated[str | None, typer.Option(metavar="SIZE", help="For a Hugging Face folder. [default: 5GB]")]
 Like = Annotated[
     str | None,
     typer.Option(metavar="BASE", help="A Hugging Face folder or hf:// name, to take the config and tokenizer from."),
@@ -22,18 +38,18 @@ Merge = Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into t
 
 def convert(
     source: Annotated[str, typer.Argument(metavar="SRC", help=arguments.CHECKPOINT_HELP)],
-    destination: Annotated[str, typer.Argument(metavar="DST", help=arguments.DESTINATION_HELP)],
-    part: arguments.Part = None,
-    rename: arguments.Rename = None,
-    only: arguments.Only = None,
-    skip: arguments.Skip = None,
-    dtype: arguments.Dtype = None,
-    to: arguments.To = None,
-    config: arguments.Config = None,
+    destination: Annotated[str, typer.Argument(metavar="DST", help=_DESTINATION_HELP)],
+    part: Part = None,
+    rename: Rename = None,
+    only: Only = None,
+    skip: Skip = None,
+    dtype: Dtype = None,
+    to: To = None,
+    config: Config = None,
     like: Like = None,
     merge: Merge = False,
-    shard_size: arguments.ShardSize = None,
-    force: arguments.Force = False,
+    shard_size: ShardSize = None,
+    force: Force = False,
     json: arguments.Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
@@ -43,7 +59,7 @@ def convert(
         arguments.parse_checkpoint(source),
         destination,
         part=part,
-        rename=arguments.parse_renames(rename),
+        rename=_parse_renames(rename),
         only=only or None,
         skip=skip or None,
         dtype=dtype,
@@ -66,22 +82,22 @@ def average(
     sources: Annotated[
         list[str], typer.Argument(metavar="SRC...", help="Checkpoints, or a run with --last or --best.")
     ],
-    destination: Annotated[str, typer.Option("--output", "-o", metavar="DST", help=arguments.DESTINATION_HELP)],
+    destination: Annotated[str, typer.Option("--output", "-o", metavar="DST", help=_DESTINATION_HELP)],
     last: Annotated[int | None, typer.Option(metavar="K", help="Take the run's newest K.")] = None,
     best: Annotated[int | None, typer.Option(metavar="K", help="Take the run's best K.")] = None,
     metric: Annotated[str | None, typer.Option(metavar="NAME", help="For --best. [default: the run's rule]")] = None,
     mode: Annotated[str | None, typer.Option(metavar="min|max", help="Which end of --metric is best.")] = None,
-    part: arguments.Part = None,
-    rename: arguments.Rename = None,
-    only: arguments.Only = None,
-    skip: arguments.Skip = None,
-    dtype: arguments.Dtype = None,
-    to: arguments.To = None,
-    config: arguments.Config = None,
+    part: Part = None,
+    rename: Rename = None,
+    only: Only = None,
+    skip: Skip = None,
+    dtype: Dtype = None,
+    to: To = None,
+    config: Config = None,
     like: Like = None,
     merge: Merge = False,
-    shard_size: arguments.ShardSize = None,
-    force: arguments.Force = False,
+    shard_size: ShardSize = None,
+    force: Force = False,
     json: arguments.Json = False,
 ) -> None:
     """Write the mean of checkpoints' weights."""
@@ -102,7 +118,7 @@ def average(
         chosen,
         destination,
         part=part,
-        rename=arguments.parse_renames(rename),
+        rename=_parse_renames(rename),
         only=only or None,
         skip=skip or None,
         dtype=dtype,
@@ -121,10 +137,23 @@ def average(
         output.print_line("  ", name)
 
 
+def _parse_renames(pairs: list[str] | None) -> dict[str, str] | None:
+    """Turn the OLD=NEW values of --rename into a mapping."""
+    if not pairs:
+        return None
+    renames = {}
+    for pair in pairs:
+        if "=" not in pair:
+            raise UsageError(f"--rename takes OLD=NEW, as in encoder=backbone, not {pair!r}.")
+        old, new = pair.split("=", 1)
+        renames[old] = new
+    return renames
+
+
 def import_(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="Another tool's folder of checkpoints.")],
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run to make.")],
-    force: arguments.Force = False,
+    force: Force = False,
     json: arguments.Json = False,
 ) -> None:
     """Turn another tool's checkpoints into a run. The originals stay."""

@@ -1,6 +1,5 @@
 """`ls` for several runs, as of a sweep: one row for each, and the config values in which they differ."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -15,6 +14,7 @@ from torchkeep.catalog.listing import Listing, StoredCheckpoint, looking_again, 
 from torchkeep.cli import charts, output
 from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, warn
 from torchkeep.masking import masked_config
+from torchkeep.names import in_natural_order
 from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
 from torchkeep.storage.threads import run_all
@@ -70,9 +70,8 @@ def find_runs(paths: Sequence[str], problems: list[TorchkeepError]) -> dict[str,
         if place.is_run:
             found[shown.removesuffix(f"/{WORKSPACE_CHECKPOINTS}")] = place.store
         elif place.kind is Kind.OTHER:
-            for inner in sorted(
-                runs_under(place.store, deepest=_DEEPEST_RUN, problems=problems), key=_in_natural_order
-            ):
+            inside = runs_under(place.store, deepest=_DEEPEST_RUN, problems=problems)
+            for inner in sorted(inside, key=in_natural_order):
                 found[f"{shown}/{inner}".removesuffix(f"/{WORKSPACE_CHECKPOINTS}")] = place.store.at(inner)
         if not found:
             without_runs.append(location)
@@ -223,8 +222,3 @@ def _shortened(value: str) -> str:
     if len(value) <= _MAX_VALUE_WIDTH:
         return value
     return f"…{value[1 - _MAX_VALUE_WIDTH :]}"
-
-
-def _in_natural_order(path: str) -> list[str]:
-    """Puts "run-2" before "run-10"."""
-    return re.sub(r"\d+", lambda digits: digits.group().zfill(20), path).split("/")

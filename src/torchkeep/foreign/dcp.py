@@ -20,7 +20,7 @@ from torchkeep.errors import DamagedError, UnsupportedError, warn
 from torchkeep.foreign import dcp_safetensors, hugging_face, safetensors, single_file, torch_files
 from torchkeep.foreign.documents import MAX_DEPTH, inner_path
 from torchkeep.foreign.joined_tensors import JoinedBoxes, cover_exactly
-from torchkeep.foreign.parsing import Parsed, reporting_damage
+from torchkeep.foreign.parsing import Parsed, damaged, reporting_damage
 from torchkeep.foreign.pickle_tree import parse_pickle
 from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, StridedTensor, is_shape
 from torchkeep.names import listed
@@ -189,7 +189,7 @@ class _Contents:
                 "Load it with torch.distributed.checkpoint, and save it again with the default writer."
             )
         if start + size > self._sizes[name]:
-            raise DamagedError(f"{location} is damaged: it is cut short, and has no byte {start + size:,}.")
+            raise damaged(location, f"it is cut short, and has no byte {start + size:,}")
         return _Container(path, location, start, size)
 
     def _add_tensor(self, name: str, entry: Record, containers: Mapping[tuple[Any, Shape], _Container]) -> None:
@@ -245,7 +245,7 @@ class _Contents:
         if isinstance(chunk, Trainable):
             chunk = chunk.tensor
         if not isinstance(chunk, LazyTensor) or chunk.dtype != dtype or tuple(chunk.shape) != box.shape:
-            raise DamagedError(f"{container.location} is damaged: its part of {name} is not what the metadata says.")
+            raise damaged(container.location, f"its part of {name} is not what the metadata says")
         return chunk
 
     def _parse_container(self, container: _Container) -> Parsed:

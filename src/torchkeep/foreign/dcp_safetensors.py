@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from torchkeep.errors import DamagedError, UnsupportedError, warn
 from torchkeep.foreign import safetensors
-from torchkeep.foreign.documents import parse_json
 from torchkeep.foreign.joined_tensors import JoinedBoxes, cover_exactly
 from torchkeep.foreign.parsing import Parsed, damaged, first_bytes
 from torchkeep.foreign.spans import are_counts, is_shape
@@ -27,7 +26,6 @@ _SHARD_NAME = re.compile(r"shard-(?P<rank>\d{1,9})-model-\d+-of-\d+\.safetensors
 """The ranks are counted from 1."""
 _OFFSETS_KEY = "DCP_SHARDING_INFO"
 _HEAD_BYTES = 4096
-_LENGTH_BYTES = 8
 _COPY_ALL = "Copy the files of every rank into one folder."
 
 
@@ -53,7 +51,7 @@ def chunks_in(reader: Reader) -> Iterator[StoredChunk]:
     if not safetensors.recognises(reader):
         raise damaged(reader.location, "it does not start as a safetensors file does")
     tensors = safetensors.parse(reader).tree
-    header = parse_json(reader, _LENGTH_BYTES, int.from_bytes(first_bytes(reader, _LENGTH_BYTES), "little"))
+    header, _ = safetensors.read_header(reader)
     try:
         places = json.loads(header["__metadata__"].get(_OFFSETS_KEY, "{}"))
         # A file that was converted since may have kept this metadata, with other names.

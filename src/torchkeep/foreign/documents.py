@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from torchkeep.errors import DamagedError, UnsupportedError
+from torchkeep.errors import UnsupportedError
+from torchkeep.foreign.parsing import damaged
 from torchkeep.storage.store import Location, Reader, read_bytes
 
 MAX_BYTES = 100_000_000
@@ -25,7 +26,7 @@ def parse_json(reader: Reader, start: int = 0, size: int | None = None) -> Any:
     try:
         value = json.loads(data.decode("utf-8-sig"), object_pairs_hook=_dict_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise DamagedError(f"{reader.location} is damaged: its JSON is not valid ({error}). Get it again.") from None
+        raise damaged(reader.location, f"its JSON is not valid ({error})") from None
     if _is_too_deep(value):
         raise UnsupportedError(f"{reader.location} is nested over {MAX_DEPTH} deep, which is the limit.")
     return value
@@ -41,7 +42,7 @@ def stays_inside(path: object) -> bool:
 def inner_path(path: Any, given_by: Location) -> str:
     """Return a path that the file `given_by` gives. That file is damaged if the path leads out of its folder."""
     if not stays_inside(path):
-        raise DamagedError(f"{given_by} is damaged: it names {path!r:.120}, which is not a path inside its folder.")
+        raise damaged(given_by, f"it names {path!r:.120}, which is not a path inside its folder")
     return path
 
 

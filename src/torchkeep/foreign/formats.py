@@ -14,6 +14,7 @@ from torchkeep.foreign import dcp, deepspeed_folders, deepspeed_layouts, hugging
 from torchkeep.foreign.archive_store import ArchiveStore, open_archive
 from torchkeep.foreign.documents import parse_json
 from torchkeep.foreign.parsing import Parsed, combined
+from torchkeep.names import in_natural_order
 from torchkeep.storage.store import Store
 
 _CHECKPOINT_NAME = re.compile(
@@ -288,7 +289,7 @@ def _may_hold_checkpoint(store: Store, folder: str) -> bool:
 
 
 def _pick_one_error(store: Store, names: list[str]) -> UsageError:
-    example = store.location(_sorted_by_numbers(names)[-1].rstrip("/"))
+    example = store.location(max(names, key=in_natural_order).rstrip("/"))
     if len(names) == 1:
         return UsageError(f"{store.location()} is not itself a checkpoint, but holds one. Pick it: {example}.")
     return UsageError(
@@ -296,17 +297,8 @@ def _pick_one_error(store: Store, names: list[str]) -> UsageError:
     )
 
 
-def _sorted_by_numbers(names: list[str]) -> list[str]:
-    """Sort names so that "step-9" comes before "step-10"."""
-
-    def with_padded_numbers(name: str) -> str:
-        return re.sub(r"\d+", lambda digits: digits.group().zfill(20), name)
-
-    return sorted(names, key=with_padded_numbers)
-
-
 def _abridged(names: list[str]) -> str:
-    names = _sorted_by_numbers(names)
+    names = sorted(names, key=in_natural_order)
     if len(names) > 6:
         names = [*names[:3], "...", *names[-2:]]
     return ", ".join(names)

@@ -8,7 +8,7 @@ from typing import Any
 from torchkeep.errors import DamagedError
 from torchkeep.foreign import single_file
 from torchkeep.foreign.documents import inner_path, parse_json
-from torchkeep.foreign.parsing import Parsed, combined, first_bytes
+from torchkeep.foreign.parsing import Parsed, combined, damaged, first_bytes
 from torchkeep.storage.store import Reader, Store
 
 _STEMS = (
@@ -98,7 +98,7 @@ def weight_map(index: Reader) -> dict[str, str]:
                 if not isinstance(shard, str) or shard not in checked:
                     checked.add(inner_path(shard, index.location))
             return shard_of
-    raise DamagedError(f"{index.location} is damaged: it has no weight_map. Download or copy it again.")
+    raise damaged(index.location, "it has no weight_map")
 
 
 def parse(store: Store, name: str) -> Parsed:
@@ -142,5 +142,5 @@ def _parse_shard(store: Store, name: str) -> Parsed:
         )
     shard = single_file.parse(store.open(name))
     if not isinstance(shard.tree, dict):
-        raise DamagedError(f"{store.location(name)} is damaged: it should be a shard, and holds no named weights.")
+        raise damaged(store.location(name), "it should be a shard, and holds no named weights")
     return shard

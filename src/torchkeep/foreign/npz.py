@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchkeep.errors import DamagedError, UnsupportedError
+from torchkeep.errors import UnsupportedError
 from torchkeep.foreign import archives
-from torchkeep.foreign.parsing import MemoryReader, Parsed, first_bytes
+from torchkeep.foreign.parsing import MemoryReader, Parsed, damaged, first_bytes
 from torchkeep.foreign.pickle_tree import parse_pickle
 from torchkeep.foreign.spans import Span, StridedTensor, nonzero_product
 from torchkeep.storage.store import Reader, read_bytes
@@ -71,7 +71,7 @@ def _parse_array(span: Span, name: str, whole_file: Reader) -> Parsed:
         pickled = parse_pickle(MemoryReader(span.location, span.contents()[start:]))
         return Parsed("npy", pickled.tree, classes=pickled.classes)
     if start + prod(shape) * dtype.itemsize > span.size:
-        raise DamagedError(f"{span.location} is damaged: it is cut short, within {name}. Get it again.")
+        raise damaged(span.location, f"it is cut short, within {name}")
 
     torch_dtype = None
     if dtype.kind in _NUMERIC_KINDS:
@@ -89,7 +89,7 @@ def _parse_array(span: Span, name: str, whole_file: Reader) -> Parsed:
 
 
 def _read_header(reader: Reader, name: str) -> _ArrayHeader:
-    invalid = DamagedError(f"{reader.location} is damaged: the header of {name} is not valid. Get it again.")
+    invalid = damaged(reader.location, f"the header of {name} is not valid")
     preamble = read_bytes(reader, 0, _PREAMBLE_BYTES)
     if not preamble.startswith(MAGIC):
         raise invalid

@@ -76,6 +76,12 @@ class _Evidence(NamedTuple):
     updates: int | None
 
 
+def value_of(count: Count | None) -> int | None:
+    if count is None:
+        return None
+    return count.value
+
+
 def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_epoch: int | None = None) -> Position:
     """Find a checkpoint's position in its contents or, failing that, in its name.
 
@@ -87,7 +93,7 @@ def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_ep
     evidence = _evidence_in([places, *map(nesting.places, beside)])
     counters = _dicts_with_counters(places)
     step, epoch = _written_step(counters), _written_epoch(counters)
-    written = (step.value if step else None, epoch.number if epoch else None)
+    written = (value_of(step), epoch.number if epoch else None)
 
     step_in_name, epoch_in_name = series_names.step_in(name), series_names.epoch_in(name)
     if step is None and step_in_name is not None and not _is_the_epoch(step_in_name, epoch, evidence):

@@ -7,7 +7,7 @@ import torch
 
 from torchkeep.errors import DamagedError, UnsupportedError
 from torchkeep.foreign.documents import parse_json
-from torchkeep.foreign.parsing import Parsed, first_bytes
+from torchkeep.foreign.parsing import Parsed, damaged, first_bytes
 from torchkeep.foreign.spans import MAX_DIMENSIONS, Span, StridedTensor, nonzero_product
 from torchkeep.storage.store import Reader, read_bytes
 from torchkeep.tensors import dtypes
@@ -40,30 +40,35 @@ def has_signature(head: bytes) -> bool:
 
 
 def parse(reader: Reader) -> Parsed:
-    header_size = int.from_bytes(read_bytes(reader, 0, _LENGTH_BYTES), "little")
-    data_start = _LENGTH_BYTES + header_size
-    if data_start > reader.size:
-        raise _cut_short(reader, data_start)
-    header = parse_json(reader, _LENGTH_BYTES, header_size)
+    header, data_start = read_header(reader)
     header.pop("__metadata__", None)
     entries = {name: _header_entry(reader, name, fields) for name, fields in header.items()}
 
     data_size = 0
     for start, stop in sorted((entry.start, entry.stop) for entry in entries.values()):
         if start != data_size:
-            raise _damaged(reader, "its tensors overlap or leave a gap")
+            raise damaged(reader.location, "its tensors overlap or leave a gap")
         data_size = stop
     expected_size = data_start + data_size
     if reader.size < expected_size:
         raise _cut_short(reader, expected_size)
     if reader.size > expected_size:
-        raise _damaged(reader, f"{reader.size - expected_size:,} bytes follow its last tensor")
+        raise damaged(reader.location, f"{reader.size - expected_size:,} bytes follow its last tensor")
 
     tree = {}
     for name, entry in entries.items():
         span = Span(reader, data_start + entry.start, entry.stop - entry.start)
         tree[name] = SafetensorsTensor(span, entry.dtype, entry.shape, name=name)
     return Parsed("safetensors", tree)
+
+
+def read_header(reader: Reader) -> tuple[dict[str, Any], int]:
+    """Return the header, and where the tensors' bytes begin."""
+    header_size = int.from_bytes(read_bytes(reader, 0, _LENGTH_BYTES), "little")
+    data_start = _LENGTH_BYTES + header_size
+    if data_start > reader.size:
+        raise _cut_short(reader, data_start)
+    return parse_json(reader, _LENGTH_BYTES, header_size), data_start
 
 
 def _header_entry(reader: Reader, name: str, fields: Any) -> _HeaderEntry:
@@ -73,7 +78,7 @@ def _header_entry(reader: Reader, name: str, fields: Any) -> _HeaderEntry:
         case _:
             is_valid = False
     if not is_valid:
-        raise _damaged(reader, f"its header does not describe {name:.200}")
+        raise damaged(reader.location, f"its header does not describe {name:.200}")
     dtype = _DTYPES.get(code)
     if dtype is None:
         raise UnsupportedError(
@@ -86,7 +91,7 @@ def _header_entry(reader: Reader, name: str, fields: Any) -> _HeaderEntry:
             )
         shape[-1] //= 2
     if stop - start != prod(shape) * dtype.itemsize:
-        raise _damaged(reader, f"the shape of {name:.200} does not fit its bytes")
+        raise damaged(reader.location, f"the shape of {name:.200} does not fit its bytes")
     return _HeaderEntry(dtype, tuple(shape), start, stop)
 
 
@@ -99,8 +104,4 @@ def _are_possible(shape: list[Any], start: Any, stop: Any) -> bool:
 
 
 def _cut_short(reader: Reader, needed: int) -> DamagedError:
-    return _damaged(reader, f"it is cut short, at {reader.size:,} of at least {needed:,} bytes")
-
-
-def _damaged(reader: Reader, fact: str) -> DamagedError:
-    return DamagedError(f"{reader.location} is damaged: {fact}. Download or copy it again.")
+    return damaged(reader.location, f"it is cut short, at {reader.size:,} of at least {needed:,} bytes")

@@ -3,7 +3,8 @@
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torchkeep.catalog.retention import whole_number
 from torchkeep.errors import UsageError, warn
 from torchkeep.lightning import lightning_private
 from torchkeep.lightning.packages import Callback, accepts, package_of
-from torchkeep.state.randomness import GlobalGenerators
+from torchkeep.state.randomness import generators_kept
 from torchkeep.storage.local_files import explain
 from torchkeep.storage.locate import PathLike
 
@@ -83,17 +84,8 @@ class ImageLogger(Callback):
         arguments = dict(self.log_images_kwargs)
         if accepts(model.log_images, "split"):
             arguments.setdefault("split", "train")
-        generators = GlobalGenerators()
-        state, modes = generators.state_dict(), [(module, module.training) for module in model.modules()]
-        try:
-            model.eval()
-            with torch.no_grad(), trainer.precision_plugin.forward_context():
-                shown = model.log_images(batch, **arguments)
-        finally:
-            model.train(modes[0][1])
-            for module, mode in modes:
-                module.training = mode
-            generators.load_state_dict(state)
+        with generators_kept(), _evaluating(model), torch.no_grad(), trainer.precision_plugin.forward_context():
+            shown = model.log_images(batch, **arguments)
         if not isinstance(shown, Mapping | None):
             raise UsageError(f"log_images must return a mapping of names to images, not a {type(shown).__name__}.")
         return shown or {}
@@ -130,6 +122,19 @@ class ImageLogger(Callback):
             low, high = values.min().clamp(max=0), values.max().clamp(min=1)
             values = (values - low) / (high - low)
         return (values.clamp(0, 1) * 255).round().byte()
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Put the model in evaluation mode for the block, and then each of its modules back in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(modes[model])  # a model's own `train` may do more than set the flags
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _grid(images: torch.Tensor) -> Image.Image:

@@ -139,7 +139,8 @@ def export_merged(
         if homeless := [name for name in merged if name not in base]:
             warn(f"The adapter has {listed(homeless)}, which {label} lacks. Check that the config fits the export.")
         return Export(cast_floats(merged, dtype), with_dtype(config, dtype), files)
-    return as_save_pretrained(architecture, architecture.from_file(merged), dtype, config, files, options, True)
+    merged = architecture.from_file(merged)
+    return as_save_pretrained(architecture, merged, dtype, config, files, options, is_strict=True)
 
 
 def _whole_weights(weights: Mapping[str, Any], config: Config) -> tuple[dict[str, Any], dict[str, Any]]:

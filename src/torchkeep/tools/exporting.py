@@ -38,17 +38,10 @@ def assemble(
     if model_config is not None and has_likes_config:
         model_config = overridden.with_labels_of(own.model_config, model_config)
 
-    is_adapted = any(map(adapter_names.is_low_rank, selection.values)) or adapter_names.is_of_a_peft_model(
-        selection.values
-    )
     files = pretrained_files.files_of(options.like, own)
-    is_adapter = given.adapter_config is not None or (
-        given.model_config is None and adapter_config is not None and (is_adapted or own.model_config is None)
-    )
     if options.merge:
         export = export_merged(selection, dtype, model_config, adapter_config, own, options)
-    elif is_adapter:
-        assert adapter_config is not None
+    elif adapter_config is not None and _is_an_adapter(selection, given, own):
         export = Export(cast_floats(adapter_weights(selection, adapter_config, options), dtype), adapter_config, files)
     elif adapter_names.is_of_a_peft_model(selection.values):
         raise no_adapter_config_error()
@@ -66,6 +59,15 @@ def assemble(
 
 def _first(*configs: Config | None) -> Config | None:
     return next((config for config in configs if config is not None), None)
+
+
+def _is_an_adapter(selection: Selection, given: Pretrained, own: Pretrained) -> bool:
+    """With an adapter's config at hand, the config that the user gave decides, and otherwise the weights do."""
+    if given.config is not None:
+        return given.adapter_config is not None
+    names = selection.values.keys()
+    is_adapted = any(map(adapter_names.is_low_rank, names)) or adapter_names.is_of_a_peft_model(names)
+    return is_adapted or own.model_config is None
 
 
 def _is_as_transformers_wrote_it(

@@ -103,7 +103,7 @@ def position_of(tree: Any, name: str) -> FileProgress:
 
 
 def _progress(tree: Any, name: str, position: run_position.Position) -> FileProgress:
-    step, epoch = _value_of(position.step), _value_of(position.epoch)
+    step, epoch = run_position.value_of(position.step), run_position.value_of(position.epoch)
     metrics = {key: float(value) for key, value in _METRIC_IN_NAME.findall(name)}
     if not is_bare(tree):
         for key, value in _possible_metrics(members(tree), step):
@@ -112,12 +112,6 @@ def _progress(tree: Any, name: str, position: run_position.Position) -> FileProg
             if isinstance(value, Real) and not isinstance(value, bool) and key not in ("step", "epoch"):
                 metrics[str(key)] = float(value)
     return FileProgress(step, epoch, metrics)
-
-
-def _value_of(count: run_position.Count | None) -> int | None:
-    if count is None:
-        return None
-    return count.value
 
 
 def _possible_metrics(top: Mapping[Any, Any], step: int | None) -> Iterator[tuple[Any, Any]]:

@@ -44,7 +44,7 @@ def export_model(
     # Weights may be left out on purpose. But if others then have no place, they have only been given wrong names.
     has_misfits = bool(architecture.unexpected(weights) or architecture.misshapen(weights))
     is_strict = options.like_source is not None and (has_misfits or not selection.is_changed)
-    return as_save_pretrained(architecture, weights, dtype, config, files, options, is_strict)
+    return as_save_pretrained(architecture, weights, dtype, config, files, options, is_strict=is_strict)
 
 
 def _warn_without_transformers(config: Config | None) -> None:
@@ -71,6 +71,7 @@ def as_save_pretrained(
     config: Config,
     files: Files,
     options: ExportOptions,
+    *,
     is_strict: bool,
 ) -> Export:
     """Return the folder for weights that have the names of the model in memory."""

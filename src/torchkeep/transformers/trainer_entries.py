@@ -20,8 +20,9 @@ from torchkeep.state.unsaved_code import names_used_by
 from torchkeep.state.wrappers import optimized_parameters, unwrap
 from torchkeep.transformers import trainer_private
 from torchkeep.transformers.draft_folder import files_in
+from torchkeep.weights.selecting import PRETRAINED_ENTRY
 
-PROGRESS, FILES, PRETRAINED = "trainer", "files", "pretrained"
+PROGRESS, FILES, PRETRAINED = "trainer", "files", PRETRAINED_ENTRY
 WEIGHTS = ("model", "other_parameters")
 OPTIMIZATION = ("optimizer", "scheduler", "scaler")
 """The entries that `save_only_model` leaves out."""

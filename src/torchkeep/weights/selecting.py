@@ -283,10 +283,14 @@ def model_of(tree: Any, label: str, part: str | None = None) -> Weights:
     """Take all of `part`. Without that, go by the entries' names: a usual one comes first, and an average last."""
     options = _options(tree, label, part)
     if not options:
-        raise MismatchError(f"{label} holds no weights. Look at what it does hold with `torchkeep inspect`.")
+        raise _no_weights_error(label)
     if part:
         return options[-1]
     return finding.as_lightning_loads(tree, _most_usual(options, label))
+
+
+def _no_weights_error(label: str) -> MismatchError:
+    return MismatchError(f"{label} holds no weights. Look at what it does hold with `torchkeep inspect`.")
 
 
 def _most_usual(options: list[Weights], label: str) -> Weights:
@@ -309,7 +313,7 @@ def _best_fit(options: list[Weights], fitting: Fitting, label: str, entry: str |
     `entry` is the model's name in a state, if it is part of one.
     """
     if not options:
-        raise MismatchError(f"{label} holds no weights. Look at what it does hold with torchkeep.read().")
+        raise _no_weights_error(label)
     if len(options) == 1:
         return options[0]
     file_has_usual = any(weights.is_usual for weights in options)
