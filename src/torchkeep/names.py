@@ -1,7 +1,8 @@
-"""Checks, matches and lists dotted names, such as those of a model's weights."""
+"""Checks, matches and lists dotted names, such as those of a model's weights, and the names of arguments."""
 
+import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 
 from torchkeep.errors import UsageError
@@ -18,6 +19,18 @@ def as_names(argument: str, names: str | Iterable[str] | None) -> list[str]:
         if all(isinstance(name, str) for name in given):
             return given
     raise UsageError(f"{argument} takes a list of names, not {names!r:.80}.")
+
+
+def refuse_unknown_options(caller: str, options: Iterable[str], function: Callable[..., object]) -> None:
+    """Raise if `caller` was given an option to pass on that `function` does not take by keyword."""
+    parameters = inspect.signature(function).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    unknown = sorted(set(options).difference(known))
+    if unknown:
+        raise UsageError(
+            f"{caller} has no option {listed(unknown)}. Rules for what to keep go in keep=[...]. "
+            f"The options of a Checkpointer are {', '.join(known)}."
+        )
 
 
 def has_prefix(name: str, prefix: str) -> bool:

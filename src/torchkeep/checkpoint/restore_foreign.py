@@ -87,7 +87,11 @@ def prepare(saves: Sequence[Save], entries: LiveEntries, corrections: Correction
     plan.report.missing += lacking
     plan.report.notes += notes
     what = "another tool's checkpoint" if all(file.opened.stored is None for file in files) else "entry by entry"
-    warn_inexact("\n  ".join([f"Continuing from {label}, {what}, so not exactly:", *notes]) + problems)
+    inferences = "".join(f"\n  {note}" for note in notes)
+    warn_inexact(
+        f"Continuing from {label}, {what}, so not exactly:{inferences}{problems}\n"
+        "If any of that is wrong, correct it with step=, epoch= or parts=."
+    )
 
     step, epoch = inferred.position.step, inferred.position.epoch
     return Prepared(plan, main.store.location(), value_of(step) or 0, value_of(epoch))

@@ -106,14 +106,14 @@ def _metadata_names(store: Store, folder: str, names: Collection[str]) -> list[s
     if not ranks:
         raise DamagedError(
             f"{store.location(folder)} is damaged: it has no {_METADATA}. Its save did not finish, "
-            "or a copy left that hidden file behind."
+            "or a copy left that hidden file behind. Copy that file too, or give the folder of another step."
         )
     rank_count = max(ranks | _ranks_in(names, _RANK_DATA)) + 1
     for rank in range(rank_count):
         if rank not in ranks:
             raise DamagedError(
                 f"{store.location(folder)} is damaged: it has no __{rank}{_METADATA}. That rank's save did not finish, "
-                "or its files were not copied into this folder."
+                "or its files were not copied into this folder. Copy them there, or give the folder of another step."
             )
     return [f"__{rank}{_METADATA}" for rank in range(rank_count)]
 
@@ -169,7 +169,7 @@ class _Contents:
         if differing:
             warn(
                 f"The ranks that saved {self._store.location(self._folder)} each had values of their own for "
-                f"{listed(differing)}. The first rank's are taken."
+                f"{listed(differing)}. The first rank's are taken. For the others, load it with the code that saved it."
             )
         return _unflatten(flat, self._paths)
 

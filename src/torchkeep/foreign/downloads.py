@@ -313,7 +313,10 @@ def _fetch_hub_folder(is_wanted: Callable[[str], bool], address: _HubAddress) ->
         except Exception as error:
             if "HTTP 404" not in (_describe_hub_error(error), _describe_hub_error(error.__cause__)):
                 raise
-            warn(f"{address.source} lists {name} but does not supply it, as some mirrors do not. It is left out.")
+            warn(
+                f"{address.source} lists {name} but does not supply it, as some mirrors do not. It is left out. "
+                "If the model needs that file, copy it into the export."
+            )
             continue
         local_folder = file.parents[name.count("/")]
     if local_folder is None:

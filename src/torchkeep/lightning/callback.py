@@ -1,6 +1,5 @@
 """`KeepCheckpoint`, the Lightning callback that saves and resumes through a `Session`."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ from torchkeep.lightning import ckpt_dict, stock_callbacks
 from torchkeep.lightning.fit_call import FitCall, ResumeSource
 from torchkeep.lightning.lightning_private import intercept_last
 from torchkeep.lightning.packages import INSTALLED, Checkpoint, is_lightnings
+from torchkeep.names import refuse_unknown_options
 from torchkeep.patching import replaced
 from torchkeep.storage.locate import PathLike, store_at
 from torchkeep.storage.store import Store
@@ -56,9 +56,7 @@ class KeepCheckpoint(Checkpoint):
         every_n_epochs: int = 1,
         **options: Any,
     ) -> None:
-        unknown = options.keys() - inspect.signature(checked_settings).parameters.keys()
-        if unknown:
-            raise UsageError(f"KeepCheckpoint has no option {', '.join(sorted(unknown))}. Rules go in keep=[...].")
+        refuse_unknown_options("KeepCheckpoint", options, checked_settings)
         store = store_at(directory, options.get("storage_options"))
         self.dirpath = str(store.location())
         # A local path is made absolute now. A URL is kept as it was typed, since `dirpath` leaves out its password.

@@ -220,7 +220,7 @@ class FitCall:
         try:
             subprocess.run(["scontrol", "requeue", job], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            log.error("The run is saved, but job %s could not be requeued: %s", job, error)
+            log.error("The run is saved, but job %s could not be requeued (%s). Submit it again.", job, error)
 
 
 def _with_average(rule: Rule) -> Rule:

@@ -275,7 +275,7 @@ class Loops:
         if len(state["loaders"]) not in (0, len(loaders)):
             warn_inexact(
                 f"There were {len(state['loaders'])} training loaders and are {len(loaders)}, "
-                "so the resume is not exact."
+                "so the resume is not exact. For an exact one, have train_dataloader return the loaders that it did."
             )
         for loader, place in zip(loaders, state["loaders"], strict=False):
             loader._loader.load_state_dict(place)

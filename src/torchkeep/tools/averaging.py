@@ -217,7 +217,10 @@ def _check_what_is_copied(weight_sets: list[dict[str, Any]], names: list[str], p
             "Average checkpoints from before the model was quantised, or leave that out with --skip."
         )
     if differing:
-        warn(f"{listed(differing)} differs between the sources and is no float, so it is taken from {label} alone.")
+        warn(
+            f"{listed(differing)} differs between the sources and is no float, so it is taken from {label} alone. "
+            "If that does not suit the mean, leave it out with --skip or skip=."
+        )
 
 
 def _is_averaged(value: Any) -> bool:

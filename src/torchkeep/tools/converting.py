@@ -99,8 +99,8 @@ def _copy_our_entries(checkpoint: StoredCheckpoint, target: Destination) -> None
     entries = {name: saved_entry(checkpoint, name) for name in manifest.entries}
     if manifest.world_size > 1:
         warn(
-            f"{checkpoint.path} was saved by {manifest.world_size} ranks. "
-            "Of what each had of its own, the first's is kept."
+            f"{checkpoint.path} was saved by {manifest.world_size} ranks. Of what each had of its own, such as its "
+            "random state, only the first rank's is kept. For a copy that resumes exactly, use `torchkeep sync`."
         )
     target.write_checkpoint(
         entries,

@@ -31,7 +31,7 @@ ConfigSource = PathLike | Mapping[str, Any] | None
 
 _FORMATS = ("safetensors", "pt", "hf", "torchkeep")
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "pt", ".pth": "pt", ".bin": "pt"}
-_UNSUPPORTED_SUFFIXES = (".ckpt", ".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
+_UNSUPPORTED_SUFFIXES = (".npz", ".npy", ".onnx", ".gguf", ".h5", ".pkl", ".tar", ".zip", ".json")
 _DEFAULT_SHARD_SIZE = "5GB"
 _SIZE = re.compile(r"(?P<number>\d{1,18}(?:\.\d+)?) ?(?P<unit>(?:[kmg]i?)?)b?")
 _BYTES_IN = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
@@ -134,6 +134,11 @@ def plan_destination(
 
 def _choose_format(path: Path, to: str | None, *, needs_folder: bool, prefers_folder: bool) -> str:
     suffix = path.suffix.lower()
+    if to is None and suffix == ".ckpt":
+        raise UsageError(
+            "Cannot write .ckpt files. For the weights, name it .safetensors or .pt. For a file that Lightning resumes "
+            "from, use torchkeep.lightning.export."
+        )
     if to is None and suffix in _UNSUPPORTED_SUFFIXES:
         raise UsageError(f"Cannot write {path.suffix} files. Name it .safetensors or .pt, or give a folder's name.")
     if not to:

@@ -15,7 +15,7 @@ from torchkeep.checkpoint import recognising, series
 from torchkeep.checkpoint.opening import locate, open_checkpoint
 from torchkeep.checkpoint.recognising import FilePart
 from torchkeep.checkpoint.series import SeriesFile
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UnsupportedError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UnsupportedError, UsageError, advice_reworded
 from torchkeep.foreign import run_position, series_names
 from torchkeep.names import has_prefix
 from torchkeep.progress import bar
@@ -221,7 +221,8 @@ def _refuse_what_is_no_value(part: FilePart, label: str) -> None:
             name: value.build() if isinstance(value, Assembled) and not value.parts else value
             for name, value in members(part.state).items()
         }
-        accounting.refuse_stand_ins(state, label)
+        with advice_reworded({"with --skip": "with `torchkeep convert --skip`"}):  # `import` has no such option
+            accounting.refuse_stand_ins(state, label)
 
 
 def _as_siblings_parts(parts: dict[str, FilePart], subject: str, taken: Mapping[str, Any]) -> dict[str, FilePart]:

@@ -60,7 +60,10 @@ def with_a_place(architecture: Architecture, base: Mapping[str, Any], label: str
     named = architecture.from_file(base)
     left_out = architecture.unexpected(named)
     if left_out:
-        warn(f"{architecture.name} has no place for {listed(left_out)} of {label}, so the export is without them.")
+        warn(
+            f"{architecture.name} has no place for {listed(left_out)} of {label}, so the export is without them. "
+            "That is as it should be if you trained another head. Otherwise check --like and --config."
+        )
     return {name: value for name, value in named.items() if name in architecture.state}
 
 

@@ -10,9 +10,10 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xl
 
 from torchkeep.catalog.retention import Rule
 from torchkeep.errors import UnsupportedError, UsageError
-from torchkeep.names import listed
+from torchkeep.names import listed, refuse_unknown_options
 from torchkeep.state import live
 from torchkeep.storage.locate import PathLike
+from torchkeep.training.settings import checked_settings
 from torchkeep.transformers import trainer_entries, trainer_private
 from torchkeep.transformers.train_call import TrainCall
 from torchkeep.transformers.trainer_settings import TrainerSettings
@@ -52,6 +53,7 @@ def attach(
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"attach() takes a transformers.Trainer, and got a {type(trainer).__name__}.")
+    refuse_unknown_options("attach()", options, checked_settings)
     extra_state = _checked_state(state)
     options = {**options, "keep": keep, "every": every}
 

@@ -108,7 +108,8 @@ class TrainerRun:
         elif self.trainer.args.load_best_model_at_end:
             warn(
                 f"Step {state.best_global_step}, which was the best, is no longer in "
-                f"{settings.directory.location()}, so the model keeps the weights of its last step."
+                f"{settings.directory.location()}, so the model keeps the weights of its last step. If you have a copy "
+                "of that step, load it with torchkeep.load_weights()."
             )
 
     def load_best(self) -> bool:

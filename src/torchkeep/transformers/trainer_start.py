@@ -69,7 +69,7 @@ class TrainerStart:
             self._session.resume()
 
         self._warn_of_other_epoch_length()
-        if self._run.is_finished():
+        if self._run.is_finished() and self._trainer.is_world_process_zero():
             log.warning("%s", self._that_it_has_finished())
 
     def _is_ours(self, path: StartPath) -> bool:

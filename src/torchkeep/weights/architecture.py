@@ -126,7 +126,7 @@ def find_architecture(
     except (ValueError, TypeError, LookupError, AttributeError, ImportError, ArithmeticError, RuntimeError) as error:
         warn(
             f"transformers cannot build the {config['model_type']} model of this config ({error!s:.200}), so the "
-            "weights keep their names and are not checked against it."
+            "weights keep their names and are not checked against it. Check the config, or upgrade transformers."
         )
         return None
 

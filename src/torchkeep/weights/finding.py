@@ -156,7 +156,7 @@ def candidates_under(tree: Any, part: str, label: str) -> list[Weights]:
     if options:
         return options
     paths = [weights.path for weights in candidates(tree) if weights.path]
-    advice = "It has no entries, so name none."
+    advice = "It has no named parts, so leave out --part or part=."
     if paths:
         advice = f"It has them under {listed(paths, 10)}."
     raise MismatchError(f"{label} has no weights under {part!r}. {advice}")

@@ -40,7 +40,10 @@ def _without_ignored(weight_sets: list[WeightSet], architecture: Architecture) -
     unshared = [name for weights in weight_sets for name in weights if any(name not in one for one in weight_sets)]
     ignored = set(unshared) - architecture.state.keys() - set(architecture.unexpected(unshared))
     if ignored:
-        warn(f"Not all sources have {listed(sorted(ignored), 3)}, which transformers ignores. That is left out.")
+        warn(
+            f"Not all sources have {listed(sorted(ignored), 3)}, which transformers ignores. That is left out, and "
+            "the model does not need it."
+        )
     return [{name: value for name, value in weights.items() if name not in ignored} for weights in weight_sets]
 
 

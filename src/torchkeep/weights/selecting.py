@@ -150,7 +150,10 @@ def select(
     accounting.refuse_stand_ins(selected, label)
     left_out = sorted(name for name in beside if is_wanted(name))
     if left_out:
-        warn(f"{listed(left_out)} in {label} is no weight, and is left out. Say so with --skip or skip=.")
+        warn(
+            f"{listed(left_out)} in {label} is no weight, and is left out. "
+            "To leave it out without this warning, name it in --skip or skip=."
+        )
     is_changed = any(option is not None for option in (rename, only, skip))
     return Selection(selected, weights.path, weights.is_subset, class_names(tree, weights.path), is_changed)
 
