@@ -140,7 +140,12 @@ def test_what_cannot_work_is_refused_with_the_way_on(run, arguments, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"every": 0}, "every="), ({"keep": 3}, "`keep` takes rules"), ({"state": {"model": {}}}, "saves itself")],
+    [
+        ({"every": 0}, "every="),
+        ({"keep": 3}, "`keep` takes rules"),
+        ({"state": {"model": {}}}, "saves itself"),
+        ({"miror": "elsewhere"}, r"attach\(\) has no option miror.* mirror"),
+    ],
 )
 def test_a_bad_option_is_refused_before_training(run, options, message):
     with pytest.raises(tk.UsageError, match=message):

@@ -193,7 +193,7 @@ def _parse_parts(
             except (DamagedError, UnsupportedError) as error:
                 if key != "training_args":  # Nothing is restored from that one, so it may be left out.
                     raise
-                warn(f"Reading {store.location()} without {name}: {error}")
+                warn(f"Reading {store.location()} without {name}, from which nothing is restored: {error}")
 
     if "trainer_state" in parts:
         format = "Trainer folder"

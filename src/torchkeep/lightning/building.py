@@ -162,7 +162,10 @@ def _logger(value: Any, run: Run, package: ModuleType) -> Any:
 def _strategy(value: Any, package: ModuleType) -> Any:
     target = None if isinstance(value, str) else Target.at("lightning.strategy", value)
     if (target.name if target else value) in ("ddp_sharded", "DDPShardedStrategy"):
-        warn("lightning.strategy in the config is sharded DDP, which Lightning no longer has. The default is used.")
+        warn(
+            "lightning.strategy in the config is sharded DDP, which Lightning no longer has. The default is used. "
+            "To shard the model, name DeepSpeedStrategy or ModelParallelStrategy."
+        )
         return "auto"
     if target:
         return target.build(package)

@@ -44,6 +44,7 @@ _ADVICE = {
     "Count on from resume().step, or go back with resume(step).": (
         'Continue with ckpt_path="last" or, to go back to an earlier checkpoint, pass its path as ckpt_path.'
     ),
+    "`torchkeep rewind`, or with resume(step).": "`torchkeep rewind`.",
     "pass another to resume()": "pass another as ckpt_path",
     "take what one of them has with resume(step, strict=False)": "start a new run from torchkeep.load_weights()",
     "Call resume() with no source": 'Pass ckpt_path="last"',
