@@ -175,6 +175,25 @@ def test_every_callback_in_the_table_is_tried():
     assert set(ADAPTERS) - tried == {"SaveConfigCallback", "ServableModuleValidator"}
 
 
+def test_a_users_callback_that_does_not_save_its_state_is_named(run):
+    class Forgetful(pl.Callback):
+        seen = 0
+
+        def on_train_batch_end(self, *arguments):
+            self.seen += 1
+
+    class Careful(Forgetful):
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, state):
+            self.seen = state["seen"]
+
+    with pytest.warns(tk.InexactWarning, match=r"changed \S*Forgetful\.seen") as said:
+        fits.fit(Forgetful(), Careful(), KeepCheckpoint(run), max_epochs=1)
+    assert not any("Careful" in str(warning.message) for warning in said)
+
+
 def test_a_callback_of_a_later_lightning_is_named(run, monkeypatch):
     monkeypatch.delitem(ADAPTERS, "Timer")
     with pytest.warns(tk.InexactWarning, match="Lightning's Timer"):

@@ -182,7 +182,7 @@ def test_smollm2_chats_from_its_export_alone(tmp_path, run):
         config = transformers.AutoConfig.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"the hub does not supply {name}: {error}")
-    with transformers.initialization.no_init_weights():
+    with pytest.importorskip("transformers.initialization").no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config)
     model.tie_weights()
     tk.load_weights(model, f"hf://{name}")

@@ -16,6 +16,7 @@ from torchkeep.catalog.retention import Last, Rule
 from torchkeep.errors import MismatchError, UsageError, warn
 from torchkeep.lightning import ckpt_dict, lightning_private
 from torchkeep.lightning.lightning_private import Loops, is_finished
+from torchkeep.lightning.packages import is_lightnings
 from torchkeep.lightning.stock_callbacks import BATCH_NORMS, Adapter, FinderAdapter, SwaAdapter, WeightAveragingAdapter
 from torchkeep.state.selections import per_rank
 from torchkeep.storage.locate import PathLike
@@ -96,7 +97,8 @@ class FitCall:
         if options["keep"] and self._has(WeightAveragingAdapter):
             options["keep"] = [_with_average(rule) for rule in options["keep"]]
         settings = checked_settings(self._directory, **options)
-        self._session = session = self._patches.enter_context(Session(settings, state, self._loop))
+        watched = _users_callbacks(trainer)
+        self._session = session = self._patches.enter_context(Session(settings, state, self._loop, watched))
         if self._source is not None:
             self._resume(session, trainer_state, self._source, state)
         elif trainer.strategy.broadcast(trainer.is_global_zero and bool(settings.locations().look().committed)):
@@ -221,6 +223,16 @@ class FitCall:
             subprocess.run(["scontrol", "requeue", job], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             log.error("The run is saved, but job %s could not be requeued (%s). Submit it again.", job, error)
+
+
+def _users_callbacks(trainer: Any) -> dict[str, Any]:
+    """The callbacks to watch for state that they do not save. Lightning's own, and their subclasses, have adapters."""
+    watched = {}
+    for callback in trainer.callbacks:
+        shipped = [base.__name__ for base in type(callback).__mro__ if is_lightnings(base)]
+        if shipped == ["Callback"] and not type(callback).__module__.startswith("torchkeep."):
+            watched[callback.state_key] = callback
+    return watched
 
 
 def _with_average(rule: Rule) -> Rule:
