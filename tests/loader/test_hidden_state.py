@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, RandomSampler, Sampler
 import torchkeep as tk
 from tests.loader.loaders import Augmented, noise, shuffled
 from tests.loader.pipelines import assert_resumes, events, plain, seed
-from torchkeep.loader.part_states import global_states
+from torchkeep.loader.quick_states import global_states
 from torchkeep.state.randomness import host_state
 
 EVERYWHERE = [count / 15 for count in range(1, 11)]

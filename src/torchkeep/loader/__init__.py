@@ -23,6 +23,6 @@ The files, from the outside in:
 - `pipeline` finds the `DataLoader` and its parts, and keeps the workers that outlast a pass.
 - `loader_iterator` replaces the `DataLoader`'s own iterator, and `worker_pool` reads the samples for it.
 - `sampling` makes the rest of a sampler's order again, and `replaying` has what goes with reading batches again.
-- `part_states` and `changed_attributes` save what the batches depend on.
+- `part_states` and `changed_attributes` save what the batches depend on, and `quick_states` the global generators.
 - `datasets_private` and `torchdata_private` hold what is known about those two libraries.
 """

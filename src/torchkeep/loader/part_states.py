@@ -4,18 +4,16 @@ A part is a sampler, a dataset, a transform or a `collate_fn`. Its path, such as
 """
 
 import copy
-import ctypes
 import gc
 import logging
 import operator
 import os
 import pickle
 import random
-import struct
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,20 +22,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from torchkeep.loader.datasets_private import SeekableStream, functions_of, is_hub_stream
-from torchkeep.state.randomness import (
-    GlobalGenerators,
-    accelerator_state,
-    from_bytes,
-    host_state,
-    pack_arrays,
-    to_bytes,
-    unpack_arrays,
-)
+from torchkeep.loader.quick_states import global_states, quick_host_state
+from torchkeep.state.generators import GLOBAL_GENERATORS, new_generator_for, packed_state, set_packed_state
+from torchkeep.state.randomness import GlobalGenerators
 
 Snapshot = dict[str, Any]
 """States by name: "python", "numpy", "torch", and paths such as "order.sampler.generator"."""
 
-_GLOBAL_GENERATORS = ("python", "numpy", "torch", "accelerator")
+_GLOBAL_NAMES = ("python", "numpy", "torch", "accelerator")
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _INNER_PART_NAMES = ("sampler", "batch_sampler", "samplers", "dataset", "datasets", "transform", "transforms")
 _WRAPPED_COLLATOR = "data_collator"  # Hugging Face's Trainer may put one of its own around the user's.
@@ -48,79 +40,6 @@ _MOST_ITEMS = 64  # A longer list is data.
 _MOST_DEPTH = 4
 _MOST_HELPERS = 256  # At one depth.
 _NO_HELPERS = (str, bytes, int, float, type, ModuleType, Iterator, logging.Logger, torch.Tensor, np.ndarray, DataLoader)
-_BIT_GENERATORS = {
-    kind.__name__: kind
-    for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
-}
-
-_PYTHON_GENERATOR: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_NUMPY_GENERATOR: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
-_KEY_BYTES = 624 * 4  # The words of a Mersenne Twister. Its position takes 4 more.
-
-_without_spare: dict[str, Any] = {}
-"""The fields and the state that NumPy's global generator had when it was last seen to hold no spare normal number."""
-
-
-def global_states() -> Snapshot:
-    """Return the states of the global generators that a data pipeline draws from."""
-    # A `DataLoader` draws its seed on the default device.
-    if torch.cuda.is_initialized() and torch.get_default_device().type == "cuda":
-        return _quick_host_state() | accelerator_state()
-    return _quick_host_state()
-
-
-def _quick_host_state() -> Snapshot:
-    """Return what `host_state` does, quickly enough to be called with every batch.
-
-    Python and NumPy hand out a state word by word, which takes 20 times as long as a copy of the generator's memory.
-    """
-    if not _memory_is_as_expected():
-        return host_state()
-    python = _python_state_from_memory(_PYTHON_GENERATOR)
-    return {"python": python, "numpy": _numpy_state_from_memory(), "torch": to_bytes(torch.get_rng_state())}
-
-
-@cache
-def _memory_is_as_expected() -> bool:
-    """Return whether these versions of Python and NumPy keep their generators' states where they are looked for."""
-    python, bits = random.Random(0), np.random.MT19937(0)
-    numpy = np.random.RandomState(bits)
-    python.random()
-    fields = _fields_of(numpy, np.random.RandomState)
-    numpy.standard_normal()
-    return (
-        _python_state_from_memory(python) == _generator_state(python)
-        and _words_of(bits) == _generator_state(numpy)["state"]
-        and _fields_of(numpy, np.random.RandomState) != fields
-    )
-
-
-def _fields_of(generator: Any, c_type: type) -> bytes:
-    return ctypes.string_at(id(generator) + object.__basicsize__, c_type.__basicsize__ - object.__basicsize__)
-
-
-def _words_of(bits: np.random.MT19937) -> dict[str, Any]:
-    memory = ctypes.string_at(bits.ctypes.state_address, _KEY_BYTES + 4)
-    return {"key": {"dtype": "<u4", "bytes": memory[:_KEY_BYTES]}, "pos": int.from_bytes(memory[_KEY_BYTES:], "little")}
-
-
-def _python_state_from_memory(generator: Any) -> dict[str, Any]:
-    fields = _fields_of(generator, random.Random.__mro__[1])
-    words, position = fields[4 : 4 + _KEY_BYTES], fields[:4]
-    return {"version": generator.VERSION, "words": words + position, "gauss": generator.gauss_next}
-
-
-def _numpy_state_from_memory() -> dict[str, Any]:
-    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(bits) is not np.random.MT19937:
-        return _generator_state(_NUMPY_GENERATOR)
-    fields = _fields_of(_NUMPY_GENERATOR, np.random.RandomState)
-    if fields == _without_spare.get("fields"):
-        return _without_spare["state"] | {"state": _words_of(bits)}
-    state = _generator_state(_NUMPY_GENERATOR)
-    if not state["has_gauss"]:
-        _without_spare.update(fields=fields, state=state)
-    return state
 
 
 def walk_parts(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -246,7 +165,7 @@ class PartStates:
         return {path: getattr(part, name) for path, (part, name) in self._counters.items()}
 
     def own_generators(self, is_wanted: Callable[[str], bool] = bool) -> Snapshot:
-        return {path: _generator_state(each) for path, each in self._generators.items() if is_wanted(path)}
+        return {path: packed_state(each) for path, each in self._generators.items() if is_wanted(path)}
 
     def snapshot(self) -> Snapshot:
         """Return every state."""
@@ -274,10 +193,10 @@ class PartStates:
                 vars(self._parts[part_path])[name] = os.getpid()
         for path, generator in self._generators.items():
             if path in snapshot:
-                _set_generator_state(generator, snapshot[path])
-        saved_globals = {name: snapshot[name] for name in _GLOBAL_GENERATORS if name in snapshot}
+                set_packed_state(generator, snapshot[path])
+        saved_globals = {name: snapshot[name] for name in _GLOBAL_NAMES if name in snapshot}
         if saved_globals:
-            GlobalGenerators().load_state_dict(_quick_host_state() | saved_globals)
+            GlobalGenerators().load_state_dict(quick_host_state() | saved_globals)
 
     def _add_generator(self, path: str, state: Any) -> None:
         part_path, _, name = path.rpartition(".")
@@ -285,7 +204,7 @@ class PartStates:
         # torch's own classes make none later. If one of them lacks its generator, the script has taken that away.
         if part is None or type(part).__module__.startswith("torch.") or path in self._parts:
             return
-        generator = _new_generator(state)
+        generator = new_generator_for(state)
         if generator is None:
             return
         if getattr(part, name, None) is None:
@@ -315,8 +234,7 @@ def holds_generator(holder: Any) -> bool:
 
 def _nested_generators(parts: Mapping[str, Any], *, known: Iterable[Any]) -> dict[str, Any]:
     """Return the generators that the parts hold in lists, helper objects and closures, by path."""
-    global_generators = (_PYTHON_GENERATOR, _NUMPY_GENERATOR, torch.default_generator)
-    seen = {id(each) for each in (*parts.values(), *known, *global_generators)}
+    seen = {id(each) for each in (*parts.values(), *known, *GLOBAL_GENERATORS)}
     generators = {}
     level = dict(parts)
     for _ in range(_MOST_DEPTH):
@@ -361,42 +279,3 @@ def _are_equal(one: Any, other: Any) -> bool:
         return bool(one == other)
     except (ValueError, RuntimeError):  # Arrays inside have no truth value.
         return pickle.dumps(one) == pickle.dumps(other)
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return to_bytes(generator.get_state())
-    if isinstance(generator, np.random.Generator):
-        return pack_arrays(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
-        return pack_arrays(generator.get_state(legacy=False))
-    version, words, gauss = generator.getstate()
-    return {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss}
-
-
-def _new_generator(state: Any) -> Any:
-    """Return a generator of the kind that has such a state, or None if it is not a generator's."""
-    if isinstance(state, bytes) and len(state) == len(torch.get_rng_state()):
-        return torch.Generator()
-    if not isinstance(state, Mapping):
-        return None
-    if state.keys() == {"version", "words", "gauss"}:
-        return random.Random(0)
-    if state.get("bit_generator") not in _BIT_GENERATORS:
-        return None
-    bits = _BIT_GENERATORS[state["bit_generator"]](0)
-    if "has_gauss" in state:
-        return np.random.RandomState(bits)
-    return np.random.Generator(bits)
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(from_bytes(state))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = unpack_arrays(state)
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(unpack_arrays(state))
-    else:
-        words = tuple(np.frombuffer(state["words"], dtype="<u4").tolist())
-        generator.setstate((state["version"], words, state["gauss"]))

@@ -16,7 +16,8 @@ from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
 from torchkeep.loader.sampling import Division, division_of
 from torchkeep.loader.torchdata_private import forget_early_iterator, is_stateful_loader
 from torchkeep.loader.worker_pool import WorkerPool
-from torchkeep.state.randomness import generators_kept, to_bytes
+from torchkeep.state.generators import to_bytes
+from torchkeep.state.randomness import generators_kept
 from torchkeep.torch_private import attributes_for_iterator, has_own_iterator
 
 _MOST_WRAPPERS = 3

@@ -20,7 +20,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.part_states import PartStates, Snapshot, walk_parts
 from torchkeep.loader.replaying import replay_bar
-from torchkeep.state.randomness import from_bytes
+from torchkeep.state.generators import from_bytes
 
 # A note is up to 10 kB, so not all are kept. The first ones fix a shuffled order, and the last ones fix what a sampler
 # is about to yield.

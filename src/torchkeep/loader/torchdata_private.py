@@ -12,7 +12,8 @@ from torch.utils.data import DistributedSampler, IterableDataset, SequentialSamp
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.datasets_private import forget_loaded_state, functions_of, has_whole_state, is_hub_stream
 from torchkeep.loader.loader_iterator import outermost_sampler
-from torchkeep.loader.part_states import PartStates, Snapshot, global_states, has_state, walk_parts
+from torchkeep.loader.part_states import PartStates, Snapshot, has_state, walk_parts
+from torchkeep.loader.quick_states import global_states
 from torchkeep.state.randomness import generators_kept
 
 

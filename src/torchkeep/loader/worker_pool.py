@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchkeep.loader.changed_attributes import ChangedAttributes, Changes
 from torchkeep.loader.datasets_private import SeekableStream, forget_loaded_state, is_hub_stream
 from torchkeep.loader.part_states import PartStates, is_trusted, walk_parts
-from torchkeep.state.randomness import from_bytes, to_bytes
+from torchkeep.state.generators import from_bytes, to_bytes
 from torchkeep.torch_private import set_worker_dataset
 
 WorkerStates = Sequence[Mapping[str, Any] | None]

@@ -22,8 +22,9 @@ from typing import Any
 
 from torchkeep.loader.changed_attributes import Changes, is_wrapper
 from torchkeep.loader.loader_iterator import MOST_REDONE, LoaderIterator
-from torchkeep.loader.part_states import Snapshot, global_states
+from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pipeline import Pipeline
+from torchkeep.loader.quick_states import global_states
 from torchkeep.loader.replaying import batch_fingerprint
 from torchkeep.state.randomness import GlobalGenerators, accelerator_state
 

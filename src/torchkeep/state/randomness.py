@@ -1,15 +1,21 @@
 """Reading and setting the global random generators, as plain values that mean the same on every machine."""
 
-import random
-import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchkeep.errors import warn_inexact
+from torchkeep.state.generators import (
+    GLOBAL_NUMPY,
+    GLOBAL_PYTHON,
+    from_bytes,
+    get_state,
+    packed_state,
+    set_packed_state,
+    to_bytes,
+)
 from torchkeep.tensors.devices import cuda_indexes_in_use
 
 _ACCELERATORS = ("cuda", "xpu", "mps")
@@ -22,7 +28,7 @@ class GlobalGenerators:
         return host_state() | accelerator_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        set_host_state(state)
+        _set_host_state(state)
         if "accelerator" in state:
             _set_accelerator_state(state["accelerator"])
 
@@ -40,11 +46,10 @@ def generators_kept() -> Iterator[None]:
 
 def host_state() -> dict[str, Any]:
     """Return the state of the three generators on the CPU, in a form that can be compared with `==`."""
-    version, words, gauss = random.getstate()
     return {
-        "python": {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss},
-        "numpy": pack_arrays(np.random.get_state(legacy=False)),
-        "torch": to_bytes(torch.get_rng_state()),
+        "python": packed_state(GLOBAL_PYTHON),
+        "numpy": packed_state(GLOBAL_NUMPY),
+        "torch": packed_state(torch.default_generator),
     }
 
 
@@ -60,47 +65,17 @@ def accelerator_state() -> dict[str, Any]:
     return {"accelerator": state}
 
 
-def set_host_state(state: Mapping[str, Any]) -> None:
-    python = state["python"]
-    words = struct.unpack(f"<{len(python['words']) // 4}I", python["words"])
-    random.setstate((python["version"], words, python["gauss"]))
-    numpy = unpack_arrays(state["numpy"])
-    if np.random.get_state(legacy=False)["bit_generator"] == numpy["bit_generator"]:
-        np.random.set_state(numpy)
+def _set_host_state(state: Mapping[str, Any]) -> None:
+    set_packed_state(GLOBAL_PYTHON, state["python"])
+    numpy = state["numpy"]
+    if get_state(GLOBAL_NUMPY)["bit_generator"] == numpy["bit_generator"]:
+        set_packed_state(GLOBAL_NUMPY, numpy)
     else:
         warn_inexact(
             f"NumPy's global generator was a {numpy['bit_generator']} when saved and is of another kind now, so it is "
             "not restored. Call `numpy.random.set_bit_generator` before resuming for an exact run."
         )
-    torch.set_rng_state(from_bytes(state["torch"]))
-
-
-def to_bytes(state: torch.Tensor) -> bytes:
-    return state.cpu().numpy().tobytes()
-
-
-def from_bytes(state: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
-
-
-def pack_arrays(state: Any) -> Any:
-    """Spell the arrays in a NumPy generator's state as little-endian bytes."""
-    if isinstance(state, dict):
-        return {key: pack_arrays(value) for key, value in state.items()}
-    if isinstance(state, np.ndarray):
-        little = state.astype(state.dtype.newbyteorder("<"), copy=False)
-        return {"dtype": little.dtype.str, "bytes": little.tobytes()}
-    return state
-
-
-def unpack_arrays(state: Any) -> Any:
-    """Reverse `pack_arrays`."""
-    if not isinstance(state, Mapping):
-        return state
-    if state.keys() == {"dtype", "bytes"}:
-        array = np.frombuffer(state["bytes"], dtype=state["dtype"])
-        return array.astype(array.dtype.newbyteorder("="))
-    return {key: unpack_arrays(value) for key, value in state.items()}
+    set_packed_state(torch.default_generator, state["torch"])
 
 
 def _in_use(device_type: str) -> bool:

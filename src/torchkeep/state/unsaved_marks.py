@@ -29,6 +29,7 @@ import xxhash
 
 from torchkeep import torch_private
 from torchkeep.state.capture import capture
+from torchkeep.state.generators import GLOBAL_GENERATORS
 from torchkeep.state.handlers.generator import GeneratorHandler
 from torchkeep.state.unsaved_libraries import is_watched
 from torchkeep.tensors import fingerprints, raw, shards
@@ -38,10 +39,6 @@ PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 
 _CONTAINERS = (dict, list, tuple, deque, set, frozenset)
 _IMMUTABLE = (Number, str, enum.Enum, PurePath, date, timedelta, range, torch.device, torch.dtype)
-_GLOBAL_GENERATORS = [
-    torch.default_generator,
-    *(getattr(each.random, "__self__", None) for each in (random, np.random)),
-]
 _DEEPEST = 5
 _ITEMS_AT_EACH_END = 32
 _LONGEST_PLAIN_CONTAINER = 4096
@@ -241,7 +238,7 @@ def _mark_of_iterator(iterator: Any, saved_ids: Container[int], depth: int = 0) 
 
 def _mark_of_generator(generator: object) -> Any:
     """The global generators are always saved, and the system's has no state."""
-    if isinstance(generator, random.SystemRandom) or any(generator is each for each in _GLOBAL_GENERATORS):
+    if isinstance(generator, random.SystemRandom) or any(generator is each for each in GLOBAL_GENERATORS):
         return None
     captured = capture({"generator": generator})["generator"]
     return captured.value, fingerprints.of_whole(list(captured.tensors.values()))

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchkeep.state.generators import NUMPY_ALGORITHMS, get_state, set_state
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
 from torchkeep.state.plan import ABSENT, Phase
 from torchkeep.tree import Saved
 
 _NUMPY_FAMILIES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-_NUMPY_ALGORITHMS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 _GENERATORS = (torch.Generator, random.Random, *_NUMPY_FAMILIES)
 
 
@@ -24,7 +24,7 @@ class GeneratorHandler(Handler):
         return isinstance(value, _GENERATORS)
 
     def capture(self, value: Any, path: str, context: CaptureContext) -> dict[str, Any]:
-        return {"$": self.kind, "class": _describe(value), "state": context.encode_part(_get_state(value), path)}
+        return {"$": self.kind, "class": _describe(value), "state": context.encode_part(get_state(value), path)}
 
     def plan(self, saved: Saved, live: Any, path: str, context: PlanContext) -> None:
         _plan_state(saved, live, path, context, self.phase)
@@ -49,7 +49,7 @@ def _plan_state(saved: Saved, generator: Any, path: str, context: PlanContext, p
         context.plan.report.mismatched[path] = f"it was saved from a generator of another kind ({saved.class_name})"
         return False
     state = context.value(saved.state, None, path, in_place=False)
-    context.plan.load_by(phase, path, partial(_set_state, generator, state))
+    context.plan.load_by(phase, path, partial(set_state, generator, state))
     return True
 
 
@@ -60,7 +60,7 @@ def _describe(generator: Any) -> str:
     if isinstance(generator, random.Random):
         return "python Random"
     family = next(family for family in _NUMPY_FAMILIES if isinstance(generator, family))
-    return f"{family.__name__} {_get_state(generator)['bit_generator']}"
+    return f"{family.__name__} {get_state(generator)['bit_generator']}"
 
 
 def _create(description: str) -> Any:
@@ -73,34 +73,11 @@ def _create(description: str) -> Any:
             return torch.Generator(variant)
         except RuntimeError:
             return None
-    if variant not in _NUMPY_ALGORITHMS:
+    if variant not in NUMPY_ALGORITHMS:
         return None
-    bit_generator = _NUMPY_ALGORITHMS[variant](0)
+    bit_generator = NUMPY_ALGORITHMS[variant](0)
     if family == "BitGenerator":
         return bit_generator
     if family == "Generator":
         return np.random.Generator(bit_generator)
     return np.random.RandomState(bit_generator)
-
-
-def _get_state(generator: Any) -> Any:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state()
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator | np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.state = state
