@@ -6,7 +6,6 @@ A script can resume exactly in its first epoch and never afterwards, so one resu
 import gc
 import json
 import os
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
@@ -19,8 +18,10 @@ from torch.utils.data import DataLoader
 from torchkeep.catalog.retention import Last
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.errors import UsageError
+from torchkeep.loader.pipeline import length_of
 from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.state import live
+from torchkeep.state.handlers.accelerator import accelerator_class
 from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import Attributes
 from torchkeep.state.stored_names import class_name, own_class_name
@@ -224,7 +225,7 @@ def _place_now(epoch: int | None) -> EpochPlace | None:
     """Where the script is in its data, by its first resumable loader, by Lightning, or by the epoch that it gave."""
     values = [value for state in _states for value in live.entries_of(state).values()]
     for loader in _of_class(ResumableLoader, values):
-        return EpochPlace.of_loader(completed_epochs(loader), loader.position, _length_of(loader))
+        return EpochPlace.of_loader(completed_epochs(loader), loader.position, length_of(loader))
     if epoch is None:
         return None
     for value in values:
@@ -235,13 +236,6 @@ def _place_now(epoch: int | None) -> EpochPlace | None:
     return EpochPlace(epoch, is_at_end=None)
 
 
-def _length_of(loader: ResumableLoader[Any]) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def _left_out() -> dict[str, str]:
     """For each kind of thing that the script has made and no state names, the name of its class."""
     saved = [value for state in _states for _, value in live.walk(live.entries_of(state))]
@@ -250,7 +244,7 @@ def _left_out() -> dict[str, str]:
     # Accelerate wraps a scheduler in one of its own.
     saved += [value.scheduler for value in saved if scheduled_by(value) and hasattr(value, "scheduler")]
     saved += [accelerator.scaler for accelerator in _accelerators_among(saved)]
-    kinds = (*_OFTEN_FORGOTTEN.values(), ResumableLoader, DataLoader, *_accelerator_classes())
+    kinds = (*_OFTEN_FORGOTTEN.values(), ResumableLoader, DataLoader, accelerator_class())
     made = _of_class(kinds, gc.get_objects())
 
     left_out = {}
@@ -279,14 +273,7 @@ def _leaves_out_accumulation_count(saved: list[Any], made: list[Any]) -> bool:
 
 
 def _accelerators_among(values: Iterable[Any]) -> list[Any]:
-    return _of_class(_accelerator_classes(), values)
-
-
-def _accelerator_classes() -> tuple[type, ...]:
-    accelerate = sys.modules.get("accelerate")
-    if accelerate is None:
-        return ()
-    return (accelerate.Accelerator,)
+    return _of_class(accelerator_class(), values)
 
 
 def _of_class(kind: type | tuple[type, ...], values: Iterable[Any]) -> list[Any]:

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.datasets_private import is_hub_stream
 from torchkeep.loader.part_states import GENERATOR_TYPES, held_values
+from torchkeep.state.libraries import package_name
 from torchkeep.torch_private import batches_given
 
 Changes = dict[str, dict[str, Any]]
@@ -145,7 +146,7 @@ class KeptIterators:
 
 
 def _is_unsaved_iterator(name: str, value: Any) -> bool:
-    if not issubclass(type(value), Iterator) or type(value).__module__.partition(".")[0] not in _ITERATOR_PACKAGES:
+    if not issubclass(type(value), Iterator) or package_name(type(value).__module__) not in _ITERATOR_PACKAGES:
         return False
     if inspect.isgenerator(value) and value.gi_running:
         return False  # It is taking batches from this pass, as `forever()` does.

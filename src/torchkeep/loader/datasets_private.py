@@ -9,7 +9,6 @@ something is behind a `_CountedStage`.
 import copy
 import gc
 import inspect
-import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +19,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from torchkeep.loader.replaying import batch_fingerprint, replay_bar
+from torchkeep.state.libraries import class_if_imported
 from torchkeep.state.randomness import host_state
 
 _MAPS = {"MappedExamplesIterable", "FilteredExamplesIterable"}
@@ -45,8 +45,7 @@ _PASSED_ON = {"features", "is_typed", "num_shards", "sleep_on_threads_shutdown",
 
 def is_hub_stream(dataset: Any) -> bool:
     """Return whether this is a `datasets.IterableDataset`, without importing the library."""
-    module = sys.modules.get("datasets.iterable_dataset")
-    return module is not None and isinstance(dataset, module.IterableDataset)
+    return isinstance(dataset, class_if_imported("datasets.iterable_dataset", "IterableDataset"))
 
 
 def has_whole_state(stream: Any) -> bool:

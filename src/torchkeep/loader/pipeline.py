@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, RandomSampler, SequentialSampler
 
+from torchkeep.distributed.communicator import is_distributed
 from torchkeep.loader.changed_attributes import ChangedAttributes, KeptIterators
 from torchkeep.loader.datasets_private import is_hub_stream, node_count, seeds_of
 from torchkeep.loader.loader_iterator import DatasetKind, LoaderIterator, dataset_kind, outermost_sampler
@@ -123,15 +124,15 @@ class Pipeline:
         }
         loader = self.data_loader
         if loader is None:
-            shape["batches"] = _length(self.iterable)
+            shape["batches"] = length_of(self.iterable)
             return shape
-        shape["samples"] = _length(loader.dataset)
+        shape["samples"] = length_of(loader.dataset)
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         if type(batch_size) is int:
             shape["batch_size"] = batch_size
         # A custom batch sampler is not asked, because it may have to draw its batches to count them.
         if loader.batch_size and self.kind is DatasetKind.INDEXED:
-            shape["batches"] = _length(loader)
+            shape["batches"] = length_of(loader)
         shape["workers"] = loader.num_workers
         shape["persistent"] = bool(loader.persistent_workers)
         return shape
@@ -184,7 +185,7 @@ class Pipeline:
         for _, part in walk_parts({"dataset": self.dataset()}):
             if is_hub_stream(part) and node_count(part) > 1:
                 return node_count(part)
-        if dist.is_available() and dist.is_initialized():
+        if is_distributed():
             return dist.get_world_size()
         return 1
 
@@ -261,11 +262,11 @@ def _has_wrapper(iterable: Any, loader: DataLoader[Any] | None) -> bool:
 
 
 def _lengths_differ(wrapper: Any, loader: DataLoader[Any]) -> bool:
-    outer, inner = _length(wrapper), _length(loader)
+    outer, inner = length_of(wrapper), length_of(loader)
     return outer is not None and inner is not None and outer != inner
 
 
-def _length(sized: Any) -> int | None:
+def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
     except Exception:  # Some samplers know their length only once they have been iterated.

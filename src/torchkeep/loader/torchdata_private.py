@@ -1,6 +1,5 @@
 """All that is known about torchdata's `StatefulDataLoader`, private parts included. Tested with 0.11."""
 
-import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -14,15 +13,14 @@ from torchkeep.loader.datasets_private import forget_loaded_state, functions_of,
 from torchkeep.loader.loader_iterator import outermost_sampler
 from torchkeep.loader.part_states import PartStates, Snapshot, has_state, walk_parts
 from torchkeep.loader.quick_states import global_states
+from torchkeep.state.libraries import class_if_imported
 from torchkeep.state.randomness import generators_kept
 
 
 def is_stateful_loader(loader: Any) -> bool:
     """Return whether this is a `StatefulDataLoader` that iterates as that class does, and so as a `DataLoader` does."""
-    module = sys.modules.get("torchdata.stateful_dataloader")
-    if module is None or not issubclass(type(loader), module.StatefulDataLoader):
-        return False
-    return type(loader).__iter__ is module.StatefulDataLoader.__iter__
+    loader_class = class_if_imported("torchdata.stateful_dataloader", "StatefulDataLoader")
+    return issubclass(type(loader), loader_class) and type(loader).__iter__ is loader_class.__iter__
 
 
 def forget_early_iterator(loader: Any) -> None:
@@ -185,7 +183,7 @@ def _sampler_of(loader: Any) -> Any:
 def _shares_generator(loader: Any) -> bool:
     """Return whether the loader draws its seeds from the generator that torchdata's `RandomSampler` saves."""
     sampler = _sampler_of(loader)
-    is_torchdatas = isinstance(sampler, sys.modules["torchdata.stateful_dataloader.sampler"].RandomSampler)
+    is_torchdatas = isinstance(sampler, class_if_imported("torchdata.stateful_dataloader.sampler", "RandomSampler"))
     return is_torchdatas and sampler.generator is loader.generator
 
 

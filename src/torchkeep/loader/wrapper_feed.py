@@ -26,6 +26,7 @@ from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pipeline import Pipeline
 from torchkeep.loader.quick_states import global_states
 from torchkeep.loader.replaying import batch_fingerprint
+from torchkeep.state.libraries import package_name
 from torchkeep.state.randomness import GlobalGenerators, accelerator_state
 
 _COUNTING_ITERATORS = (enumerate, itertools.islice, itertools.count, type(iter(range(0))))
@@ -265,7 +266,7 @@ def _variables_of(iterator: Any) -> Mapping[str, Any]:
     if not isinstance(iterator, GeneratorType):
         return getattr(iterator, "__dict__", {})
     frame = iterator.gi_frame
-    if frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _HARMLESS_COUNTERS:
+    if frame is None or package_name(frame.f_globals.get("__name__")) in _HARMLESS_COUNTERS:
         return {}
     return frame.f_locals
 

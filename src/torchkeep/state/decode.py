@@ -199,14 +199,12 @@ def _flattened(node: dict[str, Any]) -> Flattened:
 
 def _sizes(sizes: Any) -> tuple[int, ...]:
     if not all(type(size) is int and size >= 0 for size in expect(sizes, list)):
-        raise ValueError("a tensor has an impossible shape")
+        raise ValueError("a tensor or array has an impossible shape")
     return tuple(sizes)
 
 
 def _array(node: dict[str, Any]) -> Any:
-    shape = tuple(node["shape"])
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise ValueError("an array has an impossible shape")
+    shape = _sizes(node["shape"])
     if "items" in node:
         return Assembled(lambda *items: np.fromiter(items, object, len(items)).reshape(shape), node["items"])
     dtype = _dtype(node["dtype"])

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep.errors import UnsupportedError
+from torchkeep.state.libraries import class_if_imported
 from torchkeep.tensors.shards import FlatShard
 
 _ENGINE_MODULE = "deepspeed.runtime.engine"
@@ -63,12 +64,12 @@ def is_imported() -> bool:
 
 
 def is_engine(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get(_ENGINE_MODULE), "DeepSpeedEngine", ()))
+    return isinstance(value, class_if_imported(_ENGINE_MODULE, "DeepSpeedEngine"))
 
 
 def is_wrapper(value: object) -> bool:
     """Tell whether it is one of DeepSpeed's wrappers of an optimizer, which are no `Optimizer`s themselves."""
-    return isinstance(value, getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "DeepSpeedOptimizer", ()))
+    return isinstance(value, class_if_imported("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer"))
 
 
 def find_engines(modules: Iterable[nn.Module] = ()) -> list[Any]:

@@ -23,6 +23,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torchkeep import torch_private
+from torchkeep.state.libraries import package_name
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened
@@ -204,7 +205,7 @@ class _UndoLog:
 
 
 def _is_undone(value_class: type) -> bool:
-    package = str(value_class.__module__).partition(".")[0]
+    package = package_name(value_class.__module__)
     return package not in _NOT_UNDONE and not issubclass(value_class, type | type(sys))
 
 

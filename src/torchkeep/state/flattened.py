@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchkeep.state import instances
 from torchkeep.state.handlers.protocol import PlanContext
-from torchkeep.state.stored_names import class_name
+from torchkeep.state.stored_names import class_name, is_name_for, without_module
 from torchkeep.state.wrappers import innermost
 from torchkeep.tensors import raw, shards, subclasses
 from torchkeep.tensors.lazy import LazyTensor
@@ -100,13 +100,13 @@ def why_misfit(saved: Flattened, live: Any, path: str, context: PlanContext) -> 
 
 
 def _check_fit(saved: Flattened, live: Any, path: str, context: PlanContext) -> None:
-    saved_class = saved.class_name.rpartition(":")[2]
+    saved_class = without_module(saved.class_name)
     if not isinstance(live, torch.Tensor):
         raise PartsDoNotFit(f"file {saved_class}, now {type(live).__name__}")
     if saved.shape != tuple(live.shape):
         raise PartsDoNotFit(f"file {saved.shape}, model {tuple(live.shape)}")
     local = shards.local(live)
-    if not subclasses.can_flatten(local) or type(local).__qualname__ != saved_class:
+    if not _is_of_saved_class(saved, local):
         raise PartsDoNotFit(f"file {saved_class}, model {type(local).__name__}; quantise the model as it was first")
     own = _own_part(saved, live)
     parts, live_context = subclasses.flatten(local)
@@ -154,9 +154,13 @@ def _settings(value: Any, with_floats: bool = False) -> Any:
     return value
 
 
+def _is_of_saved_class(saved: Flattened, live: Any) -> bool:
+    return subclasses.can_flatten(live) and is_name_for(saved.class_name, live)
+
+
 def _parts_if_alike(saved: Flattened, live: Any) -> dict[str, Any]:
     """Return the parts of a live tensor of the saved class. Those of another class mean something else."""
-    if not subclasses.can_flatten(live) or type(live).__qualname__ != saved.class_name.rpartition(":")[2]:
+    if not _is_of_saved_class(saved, live):
         return {}
     parts, _ = subclasses.flatten(live)
     return parts

@@ -13,6 +13,9 @@ from contextlib import suppress
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+from torch import nn
+
+from torchkeep.state.libraries import package_name
 from torchkeep.state.stored_names import class_name
 from torchkeep.tree import Instance
 
@@ -55,7 +58,7 @@ def is_frozen(value: object) -> bool:
 
 def is_plain_class(value_class: type) -> bool:
     """Tell whether an object of this class has all its data in its attributes."""
-    if str(value_class.__module__).partition(".")[0] in _NOT_PLAIN:
+    if package_name(value_class.__module__) in _NOT_PLAIN:
         return False
     # A class that is written in C has a `__new__` of its own, or cannot be instantiated at all.
     has_c_base = any(isinstance(vars(base).get("__new__"), BuiltinFunctionType) for base in value_class.__mro__[:-1])
@@ -67,14 +70,26 @@ def is_rebuildable_class(value_class: type) -> bool:
     return is_plain_class(value_class) and not hasattr(value_class, "__del__")
 
 
-def fields_of(value: object) -> dict[str, Any]:
-    """Return an object's own attributes, those in slots included."""
-    fields: dict[str, Any] = {}
+def attributes_of(value: object) -> dict[str, Any]:
+    """Return an object's own attributes, those in slots included, without running any property.
+
+    To be quick, this may return the object's own dict.
+    """
+    found = getattr(value, "__dict__", {})
+    if issubclass(type(value), nn.Module) or not hasattr(type(value), "__slots__"):
+        return found
+    found = dict(found)
     for base in type(value).__mro__:
-        if "__slots__" in vars(base):
-            slots = [name for name, member in vars(base).items() if isinstance(member, MemberDescriptorType)]
-            fields |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    fields |= getattr(value, "__dict__", {})
+        for name, member in vars(base).items():
+            if isinstance(member, MemberDescriptorType) and not name.startswith("__"):
+                with suppress(AttributeError):  # the slot is empty
+                    found[name] = member.__get__(value)
+    return found
+
+
+def fields_of(value: object) -> dict[str, Any]:
+    """Return a copy of the attributes that are an object's data."""
+    fields = dict(attributes_of(value))
     fields.pop("__orig_class__", None)  # `typing` leaves it on an object of a generic class
     return fields
 

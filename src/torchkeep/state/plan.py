@@ -24,6 +24,13 @@ ABSENT: Any = object()
 """Stands for a value that only the live state could have supplied."""
 
 
+def live_or_absent(live: object) -> Any:
+    """Return what stays in a place whose saved value cannot be restored."""
+    if live is None:
+        return ABSENT
+    return live
+
+
 class GroupSources(NamedTuple):
     """How the parameter groups of a live optimizer correspond to the saved ones."""
 

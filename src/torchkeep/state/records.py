@@ -16,7 +16,7 @@ from torchkeep.record import Record
 from torchkeep.state import instances
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.live import kind_of
-from torchkeep.state.plan import ABSENT
+from torchkeep.state.plan import live_or_absent
 from torchkeep.state.stored_names import class_name
 from torchkeep.state.unread_tensors import is_unread_tensor, why_no_tensor
 from torchkeep.tree import DICTS, SEQUENCES, Instance, Live, Saved, children, dotted, key_text, same_kind
@@ -27,7 +27,7 @@ def plan_record(saved: Record, live: Any, path: str, context: PlanContext, in_pl
     plan = context.plan
     if isinstance(live, torch.Tensor) or is_unread_tensor(saved):
         plan.report.mismatched[path] = why_no_tensor(saved)
-        return ABSENT if live is None else live
+        return live_or_absent(live)
     if _is_name_of(saved, live) or _is_restored_as_an_entry(live, plan.entries):
         return live
     if kind_of(live) == "object" and _is_name_of_class(saved, type(live)):  # such as the scheduler after a warm-up
@@ -45,7 +45,7 @@ def plan_record(saved: Record, live: Any, path: str, context: PlanContext, in_pl
         f"{path} is a pickled {saved.class_name} in {plan.report.source}, which cannot be made again without running "
         f"code that the file names. {outcome} If training had changed it, set it yourself from torchkeep.read()."
     )
-    return ABSENT if live is None else live
+    return live_or_absent(live)
 
 
 def as_instance(record: Record, live: object = None) -> Instance | None:

@@ -21,7 +21,7 @@ from torchkeep.state.handlers.module_weights import WeightsPlanner
 from torchkeep.state.handlers.objects import check_set_up, plan_object, resolve
 from torchkeep.state.handlers.protocol import StateNames
 from torchkeep.state.live import ParameterNames, holds_state, items_of, kind_of, walk
-from torchkeep.state.plan import ABSENT, PHASES, RestorePlan
+from torchkeep.state.plan import ABSENT, PHASES, RestorePlan, live_or_absent
 from torchkeep.state.report import LoadReport
 from torchkeep.state.selections import module_of
 from torchkeep.tensors import devices, raw, shards
@@ -166,7 +166,7 @@ class ValuePlanner:
             return records.plan_record(saved, live, path, self, in_place)
         if saved_type is Live:
             check_set_up(saved, live, path, self.plan)
-            return _live_or_absent(live)
+            return live_or_absent(live)
         return saved
 
     def _stateful(self, saved: Any, live: Any, path: str) -> Any:
@@ -291,7 +291,7 @@ class ValuePlanner:
         except flattened.PartsDoNotFit as problem:
             if not self._only_reading:
                 self.plan.report.mismatched[path] = str(problem)
-                return _live_or_absent(live)
+                return live_or_absent(live)
         fields = self.value({**saved.parts, "context": saved.context}, None, path, in_place=False)
         return FlattenedRecord(saved, fields)
 
@@ -371,7 +371,7 @@ class ValuePlanner:
         except instances.Unbuildable as problem:
             if not self._only_reading:
                 self.plan.report.mismatched[path] = str(problem)
-                return _live_or_absent(live)
+                return live_or_absent(live)
         contents = self.value(saved.contents, None, path, in_place=False)
         class_name = saved.class_name.replace(":", ".")
         if isinstance(contents, dict):
@@ -390,12 +390,6 @@ def _device_guide(live: object, beside: torch.Tensor | None) -> object:
     if beside is None:
         return live
     return beside
-
-
-def _live_or_absent(live: object) -> Any:
-    if live is None:
-        return ABSENT
-    return live
 
 
 def _as_tensor(array: np.ndarray[Any, Any], like: LazyTensor) -> torch.Tensor:

@@ -34,3 +34,13 @@ def class_name(kind: type) -> str:
 def own_class_name(name: str) -> str:
     """Return the stored name of one of torchkeep's classes, for code that must not import the class."""
     return f"{_FORMAT_1_MODULES[name]}:{name}"
+
+
+def without_module(stored_name: str) -> str:
+    """Return the "Class" of "module:Class"."""
+    return stored_name.rpartition(":")[2]
+
+
+def is_name_for(stored_name: str, value: object) -> bool:
+    """Tell whether the value's class is the named one. It may have moved to another module since the save."""
+    return without_module(stored_name) == type(value).__qualname__

@@ -21,11 +21,12 @@ from torchkeep.errors import InexactWarning, warn_inexact
 from torchkeep.names import listed, matches
 from torchkeep.state import live
 from torchkeep.state.handlers import handler_for
+from torchkeep.state.instances import attributes_of
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
 from torchkeep.state.unsaved_code import AttributeUse, SavingCode, first_use_by_holder, names_used_by
 from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
-from torchkeep.state.unsaved_marks import PLAIN, attributes_of, is_indirect, is_iterator, way_to
+from torchkeep.state.unsaved_marks import PLAIN, is_indirect, is_iterator, way_to
 from torchkeep.state.unsaved_objects import Change, Link, Place, ReachedObjects, WatchedObject
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import Captured

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from torchkeep.state.unsaved_marks import PLAIN, attributes_of
+from torchkeep.state.instances import attributes_of
+from torchkeep.state.unsaved_marks import PLAIN
 
 _SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state", "on_save_checkpoint")
 _LOADING = ("load_state_dict", "_load_from_state_dict", "set_extra_state", "on_load_checkpoint", "__setstate__")

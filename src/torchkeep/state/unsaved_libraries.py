@@ -8,6 +8,8 @@ from functools import cached_property, lru_cache
 
 from torch import Tensor, nn
 
+from torchkeep.state.libraries import package_name
+
 _NOT_WATCHED = (
     # The data pipeline, on which `resumable` reports itself, and torchkeep's own objects.
     "torchkeep",
@@ -150,7 +152,7 @@ def harmless_names(value_class: type) -> frozenset[str]:
     """Return the attributes of such an object that may change without being saved."""
     names = set(_HARMLESS_ANYWHERE)
     for base in value_class.__mro__:
-        package = base.__module__.partition(".")[0]
+        package = package_name(base.__module__)
         names.update(_HARMLESS.get((package, base.__name__), "").split())
         names.update(_HARMLESS_IN_PACKAGE.get(package, "").split())
         names.update(name for name, member in vars(base).items() if isinstance(member, cached_property))
@@ -185,7 +187,7 @@ def is_named_as_a_cache(owner: object, name: str) -> bool:
 
 
 def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
+    return package_name(module) in sys.stdlib_module_names
 
 
 def _is_from(module: str, prefixes: tuple[str, ...]) -> bool:

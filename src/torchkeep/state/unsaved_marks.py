@@ -14,13 +14,12 @@ import random
 import weakref
 from collections import deque
 from collections.abc import Container, Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType
+from types import BuiltinMethodType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,20 +69,6 @@ class ObjectMark(NamedTuple):
     """The mark of an object that is watched by itself, so that only its replacement shows here."""
 
     identity: int
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """Return an object's own attributes, without running any property."""
-    found = getattr(value, "__dict__", {})
-    if issubclass(type(value), torch.nn.Module) or not hasattr(type(value), "__slots__"):
-        return found
-    found = dict(found)
-    for base in type(value).__mro__:
-        for name, member in vars(base).items():
-            if isinstance(member, MemberDescriptorType) and not name.startswith("__"):
-                with suppress(AttributeError):  # the slot is empty
-                    found[name] = member.__get__(value)
-    return found
 
 
 def marked_parts(value: Any, saved_ids: Container[int]) -> Iterator[tuple[Keys, Any, Any]]:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from torchkeep import torch_private
 from torchkeep.state import live
+from torchkeep.state.instances import attributes_of
 from torchkeep.state.selections import Attributes, Subset
 from torchkeep.state.unsaved_libraries import (
     harmless_names,
@@ -29,7 +30,6 @@ from torchkeep.state.unsaved_marks import (
     Keys,
     ObjectMark,
     TensorMark,
-    attributes_of,
     is_indirect,
     is_inert,
     is_plain_data,

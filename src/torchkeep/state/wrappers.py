@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchkeep import torch_private
+from torchkeep.state.libraries import package_name
 from torchkeep.tensors import shards
 from torchkeep.tree import child, dotted
 
@@ -102,7 +103,7 @@ def _wrapped_child(module: nn.Module | None) -> str | None:
 @lru_cache(maxsize=64)  # bounded, as a parametrised module has a class of its own, which keeps the module alive
 def _wrapped_child_of_class(module_class: type) -> str | None:
     for base in module_class.__mro__:
-        package = base.__module__.partition(".")[0]
+        package = package_name(base.__module__)
         if (package, base.__name__) in _WRAPPED_CHILD:
             return _WRAPPED_CHILD[package, base.__name__]
     return None

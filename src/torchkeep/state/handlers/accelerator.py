@@ -1,11 +1,11 @@
 """The handler of Accelerate's `Accelerator`, which has state but no `state_dict`."""
 
-import sys
 from collections.abc import Collection
 from typing import Any
 
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, PlanContext
+from torchkeep.state.libraries import class_if_imported
 from torchkeep.state.stored_names import class_name
 from torchkeep.tree import Saved
 
@@ -13,12 +13,15 @@ _COUNTERS = ("step", "sync_gradients")
 """Where the accelerator is in accumulating gradients."""
 
 
+def accelerator_class() -> Any:
+    return class_if_imported("accelerate.accelerator", "Accelerator")
+
+
 class AcceleratorHandler(ObjectHandler):
     """Stores the count of accumulated batches and the scaler. What `prepare` returned are entries of their own."""
 
     def handles(self, value: object) -> bool:
-        accelerate = sys.modules.get("accelerate.accelerator")
-        return isinstance(value, getattr(accelerate, "Accelerator", ()))
+        return isinstance(value, accelerator_class())
 
     def state_of(self, value: Any) -> dict[str, Any]:
         return {name: getattr(value, name) for name in (*_COUNTERS, "scaler")}

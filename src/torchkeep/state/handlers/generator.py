@@ -9,7 +9,7 @@ import torch
 
 from torchkeep.state.generators import NUMPY_ALGORITHMS, get_state, set_state
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext
-from torchkeep.state.plan import ABSENT, Phase
+from torchkeep.state.plan import Phase, live_or_absent
 from torchkeep.tree import Saved
 
 _NUMPY_FAMILIES = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
@@ -38,9 +38,7 @@ class GeneratorHandler(Handler):
         # Its state is set in the first phase, as it may be handed to load code that copies the state straight away.
         if _plan_state(saved, generator, path, context, "module"):
             return generator
-        if placeholder is None:
-            return ABSENT
-        return placeholder
+        return live_or_absent(placeholder)
 
 
 def _plan_state(saved: Saved, generator: Any, path: str, context: PlanContext, phase: Phase) -> bool:

@@ -43,7 +43,7 @@ class ModuleHandler(Handler):
 
     def also_restores(self, value: nn.Module | Subset) -> Collection[str]:
         module = module_of(value)
-        buffers = [name for name, _ in torch_private.own_buffers(module).items()]
+        buffers = torch_private.own_buffers(module).keys()  # the table of a TorchScript module cannot be iterated
         return [*buffers, *torchmetrics_private.restored_attributes(module)]
 
     def capture(self, value: nn.Module | Subset, path: str, context: CaptureContext) -> dict[str, Any]:

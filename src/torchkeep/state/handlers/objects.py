@@ -14,7 +14,7 @@ from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanConte
 from torchkeep.state.plan import ABSENT, Phase, RestorePlan
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
-from torchkeep.state.stored_names import class_name
+from torchkeep.state.stored_names import class_name, is_name_for
 from torchkeep.state.wrappers import references_kept
 from torchkeep.tensors import shards
 from torchkeep.tensors.lazy import LazyTensor
@@ -100,7 +100,7 @@ def _needs_live_value(node: object) -> bool:
 def plan_object(saved: Instance, live: Any, path: str, context: PlanContext, in_place: bool, beside: Any) -> Any:
     """Return the live object, which is to be filled, if it is of the saved class. Otherwise return a new one."""
     plan = context.plan
-    is_same_class = type(live).__qualname__ == saved.class_name.rpartition(":")[2]
+    is_same_class = is_name_for(saved.class_name, live)
     live_fields = {}
     if is_same_class:
         live_fields = instances.fields_of(live)

@@ -23,7 +23,7 @@ from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
 from torchkeep.state.plan import GroupSources, Phase, RestorePlan
 from torchkeep.state.positional import NamedParameter
-from torchkeep.state.stored_names import class_name
+from torchkeep.state.stored_names import class_name, is_name_for, without_module
 from torchkeep.state.wrappers import (
     held_elsewhere,
     innermost,
@@ -95,7 +95,7 @@ class OptimizerHandler(Handler):
         if saved.kind == ObjectHandler.kind:
             ObjectHandler().plan(saved, live, path, context)
         elif _is_same_algorithm(saved, live, path, context):
-            if not saved.class_name.endswith(f":{type(local_optimizer(live)).__qualname__}"):
+            if not is_name_for(saved.class_name, local_optimizer(live)):
                 saved = with_steps_of_groups(saved)
             self.planner(saved, live, path, context).run()
         else:
@@ -217,7 +217,7 @@ def state_and_details(
 def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: PlanContext) -> bool:
     """Tell whether the optimizer can go on from the saved state, and report it if not."""
     local = local_optimizer(optimizer)
-    saved_class = saved.class_name.rpartition(":")[2]
+    saved_class = without_module(saved.class_name)
     live_class = type(local).__qualname__
     if saved_class == live_class:
         return True
@@ -251,7 +251,7 @@ def _is_same_adam(saved: Saved, optimizer: Optimizer) -> bool:
     live_name: str | None = type(optimizer).__qualname__
     if deepspeed_private.is_own_adam(optimizer):
         live_name = deepspeed_private.torch_equivalent(optimizer)
-    saved_name = saved.details.get("equivalent", saved.class_name.rpartition(":")[2])
+    saved_name = saved.details.get("equivalent", without_module(saved.class_name))
     has_variant = any(group.get("amsgrad") or group.get("maximize") for group in saved.state["param_groups"])
     return live_name is not None and live_name == saved_name and not has_variant
 

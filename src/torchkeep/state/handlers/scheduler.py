@@ -9,6 +9,7 @@ from torchkeep.names import listed
 from torchkeep.state.handlers.objects import ObjectHandler, plan_state_dict
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.plan import GroupSources
+from torchkeep.state.stored_names import without_module
 from torchkeep.state.wrappers import innermost
 from torchkeep.tree import Saved
 
@@ -54,7 +55,7 @@ def _class_mismatch(saved: Saved, live: object) -> str | None:
     """Say how the state shows that it came from another class of scheduler, if it does."""
     if not isinstance(live, LRScheduler):
         return None
-    saved_class = saved.class_name.rpartition(":")[2]
+    saved_class = without_module(saved.class_name)
     live_class = type(live).__qualname__
     if saved_class:
         if saved_class != live_class and saved.class_name.startswith("torch."):

@@ -13,6 +13,7 @@ from torch import nn
 
 from torchkeep.names import listed
 from torchkeep.state.handlers.protocol import PlanContext
+from torchkeep.state.libraries import class_if_imported
 from torchkeep.state.wrappers import ModuleContents
 
 # What a metric keeps beside its registered states. The first is in all, and the others in one wrapper or two.
@@ -115,7 +116,7 @@ def _metrics_in(contents: ModuleContents) -> dict[str, Any]:
 
 
 def _is_a(module: nn.Module, class_name: str) -> bool:
-    return isinstance(module, getattr(sys.modules.get("torchmetrics"), class_name, ()))
+    return isinstance(module, class_if_imported("torchmetrics", class_name))
 
 
 def _running_names(metric: Any) -> list[str]:
