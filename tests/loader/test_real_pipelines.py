@@ -277,7 +277,7 @@ def test_a_stream_shuffled_without_a_seed_repeats_its_epoch_and_says_so():
     loader, again = (tk.resumable(DataLoader(stream.shuffle(buffer_size=8), 4)) for _ in range(2))
     loader.skip(2)
     next(loader.forever())
-    with pytest.warns(tk.InexactWarning, match="`seed`.*about 12 samples are repeated"):
+    with pytest.warns(tk.InexactWarning, match="about 12 samples are repeated.*give it a `seed`"):
         again.load_state_dict(loader.state_dict())
     assert sorted(index for batch in again for index in batch["a"].tolist()) == list(range(40))
 

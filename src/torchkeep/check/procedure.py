@@ -205,7 +205,7 @@ def _first_checkpoints(unbroken: ScriptRun) -> CheckpointsByRun:
         saved = "only one checkpoint" if any(unbroken.checkpoints.values()) else "no checkpoint"
         raise UsageError(
             f"The command saved {saved} in {PLACEHOLDER}, and the check needs two: one to resume from and one to "
-            "compare. Have it save there with a Checkpointer or KeepCheckpoint, more often or for longer."
+            "compare. Have it save there through torchkeep, more often or for longer."
         )
     return _created_before(min(moments), unbroken)
 
@@ -228,7 +228,7 @@ def _compare(reference: ScriptRun, resumed: ScriptRun, start: StartingPoint) -> 
     if not comparisons:
         raise UsageError(
             f"The runs have no later step in common to compare: one saved {_format_steps(reference)}, and the other "
-            f"{_format_steps(resumed)}. The same command must resume in {PLACEHOLDER} and count on from resume().step."
+            f"{_format_steps(resumed)}. The same command must resume in {PLACEHOLDER}, and count on from there."
         )
     return comparisons
 
@@ -241,7 +241,8 @@ def _compare_run(run: str, resumed_from: StoredCheckpoint, reference: ScriptRun,
     if not all(checkpoint.manifest.descends_from(resumed_from.manifest) for checkpoint in actual.values()):
         raise UsageError(
             f"The command started afresh, though {PLACEHOLDER} held step {first_step}. "
-            "The same command must resume: have it call resume(), and leave the directory's contents alone."
+            "The same command must resume, and leave the directory's contents alone: have it call resume() or, with "
+            'Lightning, pass ckpt_path="last" to fit().'
         )
     compared = []
     differences = []
@@ -303,16 +304,19 @@ def _causes_of_lost_state(differences: list[Difference], unbroken: ScriptRun) ->
         return about_others + unsaved + about_scheduler
     if any(difference.entry == "rng" for difference in differences):
         return [
-            "The random generators differ, so the script seeds or draws from them after resume(), or repeats or "
-            "skips work there, such as a validation. Seed before resume(), and start the loop from what it returns."
+            "The random generators differ, so the script seeds or draws from them after the resume, or repeats or "
+            "skips work there, such as a validation. Seed before the resume, and go on from the step that it gives."
         ]
-    return [f"Something that training changes is not in the state, or is reset after resume(): {_OFTEN_UNSAVED}."]
+    return [
+        f"Something that training changes is not in the state, or is reset after the resume: {_OFTEN_UNSAVED}. "
+        "Add it to the state."
+    ]
 
 
 def _why_the_rate_differs(differences: list[Difference]) -> str:
     if any(difference.name.endswith(".last_epoch") for difference in differences):
         return (
-            "The scheduler is saved, but has taken another number of steps, so after resume() the script repeats or "
+            "The scheduler is saved, but has taken another number of steps, so after the resume the script repeats or "
             "skips a call to its step(). Step it after each batch, or after an epoch's last, and before the save."
         )
     return "The learning rate differs, so the scheduler or counter that sets it is not saved. Add it."

@@ -22,8 +22,8 @@ _SHAPE_WORDS = {
     "batches": "the number of batches",
     "workers": "the number of workers",
     "persistent": "`persistent_workers`",
-    "ranks": "the number of shares of the data",
-    "seed": "the checksum of the stream's seeds, which is new in each run unless `shuffle` is given a `seed`,",
+    "ranks": "the number of ranks that share the data",
+    "seed": "the checksum of the stream's seeds",
 }
 
 
@@ -97,10 +97,17 @@ def adapt_state(saved: Mapping[str, Any], pipeline: Pipeline) -> dict[str, Any]:
     facts = "; ".join(f"{_SHAPE_WORDS[name]} was {old[name]} and is {new[name]}" for name in changed)
     warn_inexact(
         f"The data loader over {pipeline.name()} has changed since it was saved ({facts}), so the resume is not exact. "
-        f"It goes on in epoch {state['epoch']} after {state['position']} batches. {outcome}"
-        "Resume with the same loader for an exact run."
+        f"It goes on in epoch {state['epoch']} after {state['position']} batches. {outcome}{_advice_for(changed)}"
     )
     return state
+
+
+def _advice_for(changed: list[str]) -> str:
+    if "ranks" in changed:
+        return "Resume with the same loader and number of ranks for an exact run."
+    if "seed" in changed:
+        return "A stream's `shuffle` has a new seed at each start unless it is given one, so give it a `seed`."
+    return "Resume with the same loader for an exact run."
 
 
 def _has_streams_own_state(saved: Mapping[str, Any], pipeline: Pipeline) -> bool:

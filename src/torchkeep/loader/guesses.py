@@ -98,8 +98,9 @@ class LoopWatcher:
         if active.taken == 1 and self._was_undone_by_mistake(active):
             self.epochs.pending_state = None
             warn_inexact(
-                "The first batch after the resume was taken for a preview, and its iterator is now in use again, so "
-                "the resume is not exact. Train with a `for` loop or `forever()` for an exact run."
+                "The first batch after the resume seemed to be only a look at the data, as `next(iter(loader))` is, "
+                "but its iterator is now in use again, so the resume is not exact. Train with a `for` loop or "
+                "`forever()` for an exact run."
             )
         try:
             batch = self.epochs.take(active)

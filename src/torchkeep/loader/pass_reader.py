@@ -7,13 +7,15 @@ from typing import Any
 
 from torchkeep.errors import warn, warn_inexact
 from torchkeep.loader.changed_attributes import Changes
-from torchkeep.loader.datasets_private import has_whole_state, why_inexact
+from torchkeep.loader.datasets_private import has_whole_state, is_hub_stream, why_inexact
 from torchkeep.loader.loader_iterator import MOST_REDONE, DatasetKind, LoaderIterator
 from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pipeline import IteratorOverride, IteratorSource, Pipeline
 from torchkeep.loader.replaying import announce_replay, batch_fingerprint
 from torchkeep.loader.sampling import SamplerRecording, plain_recording
 from torchkeep.loader.wrapper_feed import WrapperFeed
+
+_ADVICE_TO_REPLAY = "Wrap the loader with `torchkeep.resumable(loader, replay=True)`, from the start of a run."
 
 
 class PassReader:
@@ -176,8 +178,8 @@ class PassReader:
             if not gave_all or holds_others or self._batches_differ(saved["batches"]):
                 warn_inexact(
                     f"{self._pipeline.full_name()} did not give its last saved batches again, so the resume is not "
-                    "exact and this epoch may repeat or miss samples. If it drops, mixes or counts batches, use "
-                    "`resumable(loader, replay=True)` from the start of a run. Otherwise give its randomness a seed."
+                    "exact and this epoch may repeat or miss samples. If it draws random numbers, give it a seed. "
+                    f"If it drops, mixes or counts batches, it needs a replay. {_ADVICE_TO_REPLAY}"
                 )
         elif not iterator.is_exhausted():
             self._open_wrapper()
@@ -229,7 +231,9 @@ class PassReader:
             advice = "A single DataLoader resumes at once, also in a wrapper that does not drop or count batches."
         else:
             reason = f"The iterable dataset {name} has no `state_dict` that holds all of its state"
-            advice = "Give it one, or shuffle a Hugging Face stream before `map` and `filter`, to resume sooner."
+            advice = "Give it one to resume sooner."
+            if is_hub_stream(self._pipeline.dataset()):
+                advice = "To resume sooner, `shuffle` it before `map` and `filter`, and keep no generator in those."
         announce_replay(position, reason=reason, advice=advice)
 
     def _warn_about_hub_stream(self, feed: Mapping[str, Any], position: int) -> None:
@@ -237,13 +241,13 @@ class PassReader:
         reasons = {why_inexact(reader["sources"].get("dataset")) for reader in readers}
         for reason in sorted(filter(None, reasons)):
             warn_inexact(
-                f"The Hugging Face {self._pipeline.name()} {reason}, so the resume is not exact. Use "
-                "`resumable(loader, replay=True)` from the start of a run."
+                f"The Hugging Face {self._pipeline.name()} {reason}, so the resume is not exact. {_ADVICE_TO_REPLAY}"
             )
         if position and not has_whole_state(self._pipeline.dataset()):
             warn(
                 f"The state of the Hugging Face {self._pipeline.name()} leaves out its buffer, so the rows of its "
-                f"first {position} batches are replayed: read again and dropped, without being decoded or mapped."
+                f"first {position} batches are replayed: read again and dropped, without being decoded or mapped. "
+                "That only takes time, and there is nothing to do about it."
             )
 
     def _batches_differ(self, saved: list[int]) -> bool:
@@ -255,7 +259,7 @@ class PassReader:
             return
         advice = "Give every shuffle in it a seed."
         if self._pipeline.has_wrapper:
-            advice = "Use `resumable(loader, replay=True)` from the start of a run."
+            advice = _ADVICE_TO_REPLAY
         warn_inexact(
             f"The replay of {self._pipeline.full_name()} gave other batches than the saved run had, so the resume is "
             f"not exact and this epoch may repeat or miss samples. {advice}"

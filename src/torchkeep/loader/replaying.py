@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import warn
 
 _MOST_ITEMS = 8
@@ -31,9 +32,7 @@ def announce_replay(position: int, *, reason: str, advice: str) -> None:
 @contextmanager
 def replay_bar(total: int) -> Iterator[Callable[[], None]]:
     """Show a bar of `total` steps on a terminal while the block runs, and give the function that moves it on."""
-    worker = get_worker_info()
-    is_first_reader = threading.current_thread() is threading.main_thread() and (worker is None or worker.id == 0)
-    if not (total and is_first_reader and sys.stderr is not None and sys.stderr.isatty()):
+    if not (total and _is_first_reader() and sys.stderr is not None and sys.stderr.isatty()):
         yield lambda: None
         return
     from rich.console import Console
@@ -42,6 +41,14 @@ def replay_bar(total: int) -> Iterator[Callable[[], None]]:
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("Reading up to the saved position", total=total)
         yield lambda: bar.advance(task)
+
+
+def _is_first_reader() -> bool:
+    """Ranks, workers and threads share a terminal, on which several bars would overwrite each other."""
+    if is_distributed() and torch.distributed.get_rank() != 0:
+        return False
+    worker = get_worker_info()
+    return threading.current_thread() is threading.main_thread() and (worker is None or worker.id == 0)
 
 
 def batch_fingerprint(batch: Any) -> int:

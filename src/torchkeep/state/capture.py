@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from torchkeep.errors import UnsupportedError
 from torchkeep.state import instances, live
@@ -186,12 +187,16 @@ class Encoder:
             return _LIVE
         if value_type is PerRank:
             self._refuse(path, "per_rank() is for whole entries", "Make it an entry of its own.")
-        advice = (
-            "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes()."
+        self._refuse(
+            path, f"it is of type {value_type.__name__}, which only pickling could store", self._advice(value, path)
         )
-        if following is not None and following.takes_all:
-            advice = f"If it holds no state, leave it out with skip=[{following.attribute_at(path)!r}]."
-        self._refuse(path, f"it is of type {value_type.__name__}, which only pickling could store", advice)
+
+    def _advice(self, unstorable: object, path: str) -> str:
+        if self._following is not None and self._following.takes_all:
+            return f"If it holds no state, leave it out with skip=[{self._following.attribute_at(path)!r}]."
+        if isinstance(unstorable, DataLoader):
+            return live.ADVICE_FOR_A_LOADER
+        return "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes()."
 
     def _instance(self, kind: str, name: str, contents: Any, path: str) -> dict[str, Any]:
         if kind == instances.PLAIN:
@@ -261,7 +266,11 @@ class Encoder:
         if type(value) is tuple:
             parts = value
         if any(isinstance(part, torch.Tensor) or handler_for(part) for part in parts):
-            self._refuse(path, "it is keyed by tensors or objects, which have no identity in a file", "Use names.")
+            self._refuse(
+                path,
+                "it is keyed by tensors or objects, which a file cannot refer to",
+                "Key it by their names instead.",
+            )
         return self.encode_part(value, path)
 
     def _tensor_outside_module(self, tensor: torch.Tensor, path: str) -> Any:
@@ -307,7 +316,11 @@ class Encoder:
             if subclasses.can_flatten(tensor):
                 return self._subclass(tensor, path, weight)
             if not raw.is_ordinary(tensor):
-                self._refuse(path, f"it is a {type(tensor).__name__}", "Convert it to a plain tensor, or leave it out.")
+                self._refuse(
+                    path,
+                    f"it is a {type(tensor).__name__}, a tensor subclass that cannot be stored",
+                    "Convert it to a plain tensor, or leave it out.",
+                )
             tensor = tensor.detach().as_subclass(torch.Tensor)
         if tensor.is_meta:
             self._refuse(path, "it is on the meta device, and has no values", "Initialise or load it first.")
@@ -337,7 +350,7 @@ class Encoder:
         if not tensor.is_nested:
             taken_apart = special.take_apart(tensor)
         if taken_apart is None:
-            self._refuse(path, "tensors of its kind cannot be stored", "Convert it to a dense tensor.")
+            self._refuse(path, "it is nested, or has a layout that cannot be stored", "Convert it to a dense tensor.")
         kind, parts = taken_apart
         return {"$": "special_tensor", "kind": kind, "parts": self._encode(parts, path)}
 

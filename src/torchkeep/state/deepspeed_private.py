@@ -108,7 +108,9 @@ def _last_model() -> list[nn.Module]:
 
 def _untested_version(fact: str) -> UnsupportedError:
     version = sys.modules["deepspeed"].__version__
-    return UnsupportedError(f"torchkeep cannot work with DeepSpeed {version}: {fact}. It is tested with 0.20.")
+    return UnsupportedError(
+        f"torchkeep cannot work with DeepSpeed {version}: {fact}. Install 0.20, with which it is tested."
+    )
 
 
 def unsupported_feature(engine: Any) -> str | None:
@@ -183,7 +185,8 @@ def partition_of(parameter: Any) -> FlatShard:
     partition = parameter.ds_tensor
     if partition.dtype != parameter.dtype or partition.numel() != partition.ds_numel or partition.final_location:
         raise UnsupportedError(
-            "The model has parameters that DeepSpeed has quantised or put on NVMe, which torchkeep does not support."
+            "The model has parameters that DeepSpeed has quantised or put on NVMe, which torchkeep does not support. "
+            "Train without that, or use the engine's own save_checkpoint and load_checkpoint."
         )
     span = _partition_span(parameter, position=0)
     ranks = _group_or_world(parameter.ds_process_group)

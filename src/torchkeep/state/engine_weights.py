@@ -106,7 +106,7 @@ class EngineWeights:
             if not self.engines and deepspeed_private.is_linked_to_a_master(parameter):
                 raise UnsupportedError(
                     f"DeepSpeed keeps a master copy of {name}, and torchkeep cannot find its engine from this part of "
-                    "the model. Give it the engine."
+                    "the model. Pass the engine itself in place of the part."
                 )
             if parameter in masters:
                 self.stand_ins[parameter] = masters[parameter]

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from torchkeep import torch_private
 from torchkeep.errors import UnsupportedError, UsageError, warn_inexact
 from torchkeep.state import deepspeed_private, instances, lone_loads
 from torchkeep.state.engine_weights import EngineWeights, engines_of
-from torchkeep.state.following import Following
+from torchkeep.state.following import Following, is_set_up
 from torchkeep.state.handlers import handler_for
 from torchkeep.state.handlers.engine import engine_of
 from torchkeep.state.selections import Attributes, PerRank, Subset, module_of, wrapped_module_of
@@ -25,6 +26,7 @@ from torchkeep.state.wrappers import ModuleContents
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import child
 
+ADVICE_FOR_A_LOADER = "Wrap it with torchkeep.resumable(), iterate the result, and put that in the state."
 _MUTABLE = (dict, list, set, deque, torch.Tensor, np.ndarray, argparse.Namespace, SimpleNamespace)
 
 
@@ -60,7 +62,7 @@ def entries_of(state: object) -> dict[str, Any]:
     entries = {}
     for name, value in state.items():
         if not isinstance(name, str) or not name:
-            raise UsageError(f"The names of the state's entries must be text, and {name!r:.40} is not.")
+            raise UsageError(f"The names of the state's entries must be text, and {name!r:.40} is not. Rename it.")
         if isinstance(value, PerRank):
             value = value.value
         if value is not None:
@@ -77,9 +79,23 @@ def per_rank_names(state: Any) -> set[str]:
 def refuse_unless_mutable(name: str, value: object) -> None:
     if not (kind_of(value) or isinstance(value, _MUTABLE) or dataclasses.is_dataclass(type(value))):
         raise UnsupportedError(
-            f"The entry {name!r}, of type {type(value).__name__}, cannot be restored in place. Keep a plain value in a "
-            f"dict, as in progress = {{{name!r}: ...}}, and list the dict; for an object, use torchkeep.attributes()."
+            f"The entry {name!r}, of type {type(value).__name__}, cannot be restored in place. "
+            f"{_how_to_make_an_entry(name, value)}"
         )
+
+
+def _how_to_make_an_entry(name: str, value: object) -> str:
+    if isinstance(value, DataLoader):
+        return ADVICE_FOR_A_LOADER
+    if type(value) is tuple:
+        return "Make it a list, or keep it in a dict."
+    if callable(getattr(value, "state_dict", None)):
+        return "It has a state_dict method: give it a load_state_dict too."
+    if isinstance(value, Iterator) or is_set_up(value):
+        return "Leave it out, and have the script make it again. For a place in the data, use torchkeep.resumable()."
+    if instances.is_plain_class(type(value)):
+        return "Put torchkeep.attributes(obj) in its place, or give it state_dict and load_state_dict methods."
+    return f"Keep a plain value in a dict, as in progress = {{{name!r}: ...}}, and put that dict in the state."
 
 
 def walk(entries: Mapping[str, Any], *, into_objects: bool = False) -> Iterator[tuple[str, Any]]:

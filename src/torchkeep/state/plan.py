@@ -178,7 +178,7 @@ class RestorePlan:
         except Exception as error:
             message = (
                 f"Loading {loading} from {self.report.source} failed ({type(error).__name__}: {error}). "
-                "The state is now partly loaded: load it again before training or saving."
+                "The state is now partly loaded: mend the cause, and load it again before training or saving."
             )
             if isinstance(error, TorchkeepError):
                 raise type(error)(message) from error

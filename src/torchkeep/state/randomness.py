@@ -73,7 +73,7 @@ def _set_host_state(state: Mapping[str, Any]) -> None:
     else:
         warn_inexact(
             f"NumPy's global generator was a {numpy['bit_generator']} when saved and is of another kind now, so it is "
-            "not restored. Call `numpy.random.set_bit_generator` before resuming for an exact run."
+            "not restored. For an exact run, set that kind with `numpy.random.set_bit_generator` before resuming."
         )
     set_packed_state(torch.default_generator, state["torch"])
 

@@ -212,8 +212,8 @@ class Subset:
         if left_out:
             self._warned = True
             warn_inexact(
-                f"{path} leaves out parameters that are trainable: {listed(left_out)}. If they change, the run cannot "
-                "be resumed. Freeze them, or add them to subset()."
+                f"{path} leaves out parameters that are trainable: {listed(left_out)}. A resume may lose what "
+                "training does to them. Freeze them, or add them to subset()."
             )
 
 

@@ -24,6 +24,7 @@ from torchkeep.state.handlers import handler_for
 from torchkeep.state.instances import attributes_of
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
+from torchkeep.state.stored_names import class_name, own_class_name
 from torchkeep.state.unsaved_code import AttributeUse, SavingCode, first_use_by_holder, names_used_by
 from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
 from torchkeep.state.unsaved_marks import PLAIN, is_indirect, is_iterator, way_to
@@ -51,6 +52,12 @@ class Loss(NamedTuple):
     route: list[Link]
     advice: str | None = None
     """What to do, if no entry could save it."""
+
+    @property
+    def path(self) -> str:
+        if self.name is None:
+            return self.place.path
+        return f"{self.place.path}.{self.name}"
 
 
 class LossWarning(NamedTuple):
@@ -90,7 +97,7 @@ class UnsavedWatch:
         """Warn, once, of each attribute that has changed and that a resume from `captured` would not bring back."""
         earlier, self.entries = self.entries, entries
         self._changed_before_resume = []
-        stored = _Stored(captured)
+        stored = _Stored(entries, captured)
         losses: dict[object, list[Loss]] = {}
         for change in self._reached.changes():
             if _is_harmless(change):
@@ -106,7 +113,10 @@ class UnsavedWatch:
         if _identities(entries) != _identities(earlier):
             self.start_afresh(entries)
 
-        warnings = [LossWarning(_message(group), group[0].owner_class.__name__) for group in losses.values()]
+        warnings = [
+            LossWarning(_message(group, stored.is_under_lightning), group[0].owner_class.__name__)
+            for group in losses.values()
+        ]
         self.warnings += warnings
         raised = []
         for warning in warnings:
@@ -129,7 +139,9 @@ def _identities(entries: Mapping[str, Any]) -> dict[str, int]:
 class _Stored:
     """What this save stores, and what the script's other states list. It is looked up only if something has changed."""
 
-    def __init__(self, captured: Mapping[str, Captured]) -> None:
+    def __init__(self, entries: Mapping[str, Any], captured: Mapping[str, Captured]) -> None:
+        self.is_under_lightning = any(class_name(type(each)) == own_class_name("Loops") for each in entries.values())
+        """Whether Lightning's Trainer runs the loop. Nothing else calls a module's `on_save_checkpoint`."""
         self._captured = captured
         self._names: dict[str, set[str]] = {}
 
@@ -352,7 +364,8 @@ def _may_be_saved_in_part(change: Change, stored: _Stored) -> bool:
 
 
 def _saving_code(route: list[Link], stored: _Stored) -> SavingCode:
-    return SavingCode([link.holder.value for link in route], stored.names_in(route[0].holder.place.entry))
+    objects = [link.holder.value for link in route]
+    return SavingCode(objects, stored.names_in(route[0].holder.place.entry), stored.is_under_lightning)
 
 
 def _first_link_not_saved(change: Change, stored: _Stored) -> int | None:
@@ -375,23 +388,24 @@ def _first_link_not_saved(change: Change, stored: _Stored) -> int | None:
     return None
 
 
-def _message(losses: list[Loss]) -> str:
-    place, owner_class, name, route, advice = losses[0]
-    suffix = ""
-    if name is not None:
-        suffix = f".{name}"
-    paths = listed([loss.place.path + suffix for loss in losses])
-    fact = (
-        f"Training has changed {paths} (of {owner_class.__name__}), which is not saved, so a resume would be inexact."
+def _message(losses: list[Loss], is_under_lightning: bool) -> str:
+    paths = listed([loss.path for loss in losses])
+    return (
+        f"Training has changed {paths} (of {losses[0].owner_class.__name__}), which is not saved, so a resume would be "
+        f"inexact. {losses[0].advice or _how_to_save(losses, is_under_lightning)}"
     )
-    if advice is not None:
-        return f"{fact} {advice}"
-    if hasattr(type(route[0].holder.value), "on_save_checkpoint"):  # Lightning's callback makes the state itself
-        return f"{fact} Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
-    if hasattr(type(route[0].holder.value), "on_train_begin"):  # a callback of Hugging Face's Trainer
-        return f"{fact} Give the callback, or a subclass of it, state_dict and load_state_dict methods that carry it."
 
-    return f'{fact} Add this to the state: "{place.path}{suffix}": {_code_to_save(losses)}'
+
+def _how_to_save(losses: list[Loss], is_under_lightning: bool) -> str:
+    entry_class = type(losses[0].route[0].holder.value)
+    methods = "state_dict and load_state_dict methods that carry it"
+    if is_under_lightning:  # its callback makes the state, so the script can add no entry
+        if hasattr(entry_class, "on_save_checkpoint"):
+            return "Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
+        return f"Give {entry_class.__name__}, or a subclass of it, {methods}."
+    if hasattr(entry_class, "on_train_begin"):  # a callback of Hugging Face's Trainer
+        return f"Give the callback, or a subclass of it, {methods}."
+    return f'Add this to the state: "{losses[0].path}": {_code_to_save(losses)}'
 
 
 def _code_to_save(losses: list[Loss]) -> str:

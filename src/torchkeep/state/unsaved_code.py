@@ -73,12 +73,17 @@ class SavingCode:
 
     Args:
         stored_names: The keys of what the first object has just stored, at any depth.
+        is_under_lightning: Whether the hooks of a `LightningModule` are called too.
     """
 
-    def __init__(self, objects: Sequence[object], stored_names: Collection[str]) -> None:
+    def __init__(self, objects: Sequence[object], stored_names: Collection[str], is_under_lightning: bool) -> None:
+        saving, loading = set(_SAVING), set(_LOADING)
+        if not is_under_lightning:
+            saving.remove("on_save_checkpoint")
+            loading.remove("on_load_checkpoint")
         self._classes = classes = [type(each) for each in objects]
-        self._saving = _reachable(classes, _SAVING, _hooks(objects, lambda it: "state_dict" in it and "load" not in it))
-        self._loading = _reachable(classes, _LOADING, _hooks(objects, lambda it: "load" in it and "state_dict" in it))
+        self._saving = _reachable(classes, saving, _hooks(objects, lambda it: "state_dict" in it and "load" not in it))
+        self._loading = _reachable(classes, loading, _hooks(objects, lambda it: "load" in it and "state_dict" in it))
         self._stored_names = stored_names
         self._saved_names = {*stored_names, *(name for each in self._saving for name in _names_in(each.__code__))}
 
@@ -426,7 +431,7 @@ def _functions_in(member: Any) -> list[FunctionType]:
     return [function for each in functions if isinstance(each, FunctionType) for function in _functions_in(each)]
 
 
-def _reachable(classes: Sequence[type], methods: Sequence[str], hooks: list[FunctionType]) -> set[FunctionType]:
+def _reachable(classes: Sequence[type], methods: Collection[str], hooks: list[FunctionType]) -> set[FunctionType]:
     """Return the methods and hooks, with the other methods and the functions of the same file that they name."""
     found: set[FunctionType] = set()
     waiting = _members(classes, *methods) + hooks

@@ -265,7 +265,8 @@ class _FlatPlanner(OptimizerPlanner):
         if odd := [f"{self._path}.{name}" for name, text in texts.items() if text != usual]:
             self._context.plan.inexact.append(
                 f"In {self._context.plan.report.source}, {listed(odd, 3)} had taken another number of steps than the "
-                "rest of their group, or none. DeepSpeed has one count for all, so the run does not continue exactly."
+                "rest of their group, or none. DeepSpeed has one count for all, so the run does not continue exactly. "
+                "For an exact run, resume with the optimizer set up as it was."
             )
         example = next(name for name, text in texts.items() if text == usual)
         state = dict(shared[example])

@@ -136,7 +136,7 @@ def check_set_up(saved: Live, live: Any, path: str, plan: RestorePlan) -> None:
     if saved.description and saved.description != describe_set_up(live):
         message = (
             f"{path} held {saved.description} when {plan.report.source} was saved, and holds {describe_set_up(live)} "
-            "now. Code is not stored: set it as it was, or leave it out with skip=."
+            "now. Code is not stored: set it as it was before resuming, or name it in attributes(..., skip=[...])."
         )
         plan.inexact.append(message)
 

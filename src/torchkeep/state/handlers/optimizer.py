@@ -129,7 +129,8 @@ class OptimizerHandler(Handler):
 def lost_gradients(source: str) -> str:
     return (
         f"{source} was saved in the middle of gradient accumulation, which DeepSpeed cannot take up again. The next "
-        "step lacks the earlier batches' gradients, so the run does not continue exactly."
+        "step lacks the earlier batches' gradients, so the run does not continue exactly. For an exact run, "
+        "resume from a checkpoint that was saved after the engine's step."
     )
 
 
@@ -227,7 +228,8 @@ def _is_same_algorithm(saved: Saved, optimizer: Optimizer, path: str, context: P
         has_same_settings = _is_same_adam(saved, local)
     if not both_are_torchs and has_same_settings:
         warn_inexact(
-            f"{path} was saved from {saved_class} and is restored into {live_class}, which has the same settings."
+            f"{path} was saved from {saved_class} and is restored into {live_class}, which has the same settings. "
+            f"Its steps may differ all the same; for an exact run, use {saved_class} again."
         )
         return True
     context.plan.report.mismatched[path] = f"saved from {saved_class}, now {live_class}"

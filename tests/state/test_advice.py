@@ -1,0 +1,114 @@
+"""The advice in a refusal or a warning fits what the script has done, and can be followed there."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torchkeep as tk
+from tests.runs import collected_warnings, save_once
+from tests.state.trials import assert_exact_and_silent, trainer, trial
+
+
+class Plain:
+    def __init__(self):
+        self.count = 0
+
+
+class OnlySaves:
+    def state_dict(self):
+        return {}
+
+
+REFUSED = {
+    "a loader": (DataLoader(range(4)), "Wrap it with torchkeep.resumable()", tk.resumable),
+    "a loader in a dict": (
+        {"train": DataLoader(range(4))},
+        "Wrap it with torchkeep.resumable()",
+        lambda loaders: {"train": tk.resumable(loaders["train"])},
+    ),
+    "a tuple of modules": ((nn.Linear(2, 2), nn.Linear(2, 2)), "Make it a list", list),
+    "a plain object": (Plain(), "Put torchkeep.attributes(obj) in its place", tk.attributes),
+    "a number": (3, "Keep a plain value in a dict", lambda number: {"entry": number}),
+    "an iterator": (iter(range(4)), "Leave it out", lambda _: None),
+    "a function": (print, "Leave it out", lambda _: None),
+    "half a protocol": (
+        OnlySaves(),
+        "give it a load_state_dict too",
+        lambda _: type("Both", (OnlySaves,), {"load_state_dict": lambda self, state: None})(),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_refused_entry_gets_the_advice_for_its_kind(run, kind):
+    value, advice, follow = REFUSED[kind]
+    with pytest.raises(tk.UnsupportedError, match=re.escape(advice)):
+        save_once(run, {"model": nn.Linear(2, 2), "entry": value})
+    save_once(run, {"model": nn.Linear(2, 2), "entry": follow(value)})
+
+
+@pytest.fixture
+def lightning():
+    return pytest.importorskip("lightning.pytorch")
+
+
+def test_lightnings_hooks_save_nothing_in_a_loop_of_ones_own(tmp_path, lightning):
+    class Counting(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.calls = nn.Linear(4, 2), 0
+
+        def forward(self, inputs):
+            self.calls += 1
+            return self.layer(inputs) * self.calls
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["calls"] = self.calls
+
+        def on_load_checkpoint(self, checkpoint):
+            self.calls = checkpoint["calls"]
+
+    outcome = trial(tmp_path / "as it is", lambda: trainer(Counting()))
+    assert not outcome.is_exact
+    (warning,) = outcome.warnings
+    assert warning.endswith('Add this to the state: "model.calls": torchkeep.attributes(model, "calls")')
+
+    def mended():
+        model = Counting()
+        return trainer(model, calls=tk.attributes(model, "calls"))
+
+    assert_exact_and_silent(tmp_path / "mended", mended)
+
+
+def test_a_user_of_lightning_is_not_told_to_add_an_entry(run, lightning):
+    from tests.lightning.fits import QUIET
+    from torchkeep.lightning import KeepCheckpoint
+
+    class Slowing(torch.optim.SGD):
+        steps = 0
+
+        def step(self, closure=None):
+            self.steps += 1
+            self.param_groups[0]["lr"] = 0.1 / self.steps
+            return super().step(closure)
+
+    class Learner(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 2)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return Slowing(self.parameters(), lr=0.1)
+
+    with collected_warnings() as warnings:
+        fitter = lightning.Trainer(callbacks=[KeepCheckpoint(run)], max_epochs=1, **QUIET)
+        fitter.fit(Learner(), DataLoader(torch.randn(4, 4), batch_size=2))
+    (warning,) = warnings
+    assert "optimizer.steps" in warning
+    assert warning.endswith("Give Slowing, or a subclass of it, state_dict and load_state_dict methods that carry it.")
