@@ -24,7 +24,7 @@ from torchkeep.state import live
 from torchkeep.state.handlers.accelerator import accelerator_class
 from torchkeep.state.handlers.scheduler import scheduled_by
 from torchkeep.state.selections import Attributes
-from torchkeep.state.stored_names import class_name, own_class_name
+from torchkeep.state.stored_names import is_lightnings_loops
 from torchkeep.state.unsaved import LossWarning
 from torchkeep.training.settings import OBSERVER_VARIABLE, Settings
 
@@ -229,7 +229,7 @@ def _place_now(epoch: int | None) -> EpochPlace | None:
     if epoch is None:
         return None
     for value in values:
-        if class_name(type(value)) == own_class_name("Loops"):
+        if is_lightnings_loops(value):
             if value.state_dict().get("mid_epoch", True):
                 return EpochPlace(epoch, is_at_end=False)
             return EpochPlace(epoch - 1, is_at_end=True)  # Lightning has counted the epoch by then
@@ -239,7 +239,7 @@ def _place_now(epoch: int | None) -> EpochPlace | None:
 def _left_out() -> dict[str, str]:
     """For each kind of thing that the script has made and no state names, the name of its class."""
     saved = [value for state in _states for _, value in live.walk(live.entries_of(state))]
-    if any(type(value).__module__.startswith("torchkeep.lightning") for value in saved):
+    if any(map(is_lightnings_loops, saved)):
         return {}  # the callback takes them all from the trainer
     # Accelerate wraps a scheduler in one of its own.
     saved += [value.scheduler for value in saved if scheduled_by(value) and hasattr(value, "scheduler")]

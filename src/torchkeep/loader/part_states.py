@@ -116,6 +116,7 @@ class PartStates:
             for name in _COUNTER_NAMES:
                 if type(getattr(part, "__dict__", {}).get(name)) is int:
                     self._counters[f"{path}.{name}"] = (part, name)
+        self._process_ids: dict[str, tuple[Any, str]] = {}  # The same, for the attributes that hold a process id.
         self._nested_generators: dict[str, Any] = {}
         self._values_seen: list[Any] = []
         self.find_generators()

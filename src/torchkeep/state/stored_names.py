@@ -44,3 +44,8 @@ def without_module(stored_name: str) -> str:
 def is_name_for(stored_name: str, value: object) -> bool:
     """Tell whether the value's class is the named one. It may have moved to another module since the save."""
     return without_module(stored_name) == type(value).__qualname__
+
+
+def is_lightnings_loops(value: object) -> bool:
+    """Tell whether it is the entry that only `KeepCheckpoint` makes, without importing Lightning."""
+    return class_name(type(value)) == own_class_name("Loops")

@@ -24,7 +24,7 @@ from torchkeep.state.handlers import handler_for
 from torchkeep.state.instances import attributes_of
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
-from torchkeep.state.stored_names import class_name, own_class_name
+from torchkeep.state.stored_names import is_lightnings_loops
 from torchkeep.state.unsaved_code import AttributeUse, SavingCode, first_use_by_holder, names_used_by
 from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
 from torchkeep.state.unsaved_marks import PLAIN, is_indirect, is_iterator, way_to
@@ -140,7 +140,7 @@ class _Stored:
     """What this save stores, and what the script's other states list. It is looked up only if something has changed."""
 
     def __init__(self, entries: Mapping[str, Any], captured: Mapping[str, Captured]) -> None:
-        self.is_under_lightning = any(class_name(type(each)) == own_class_name("Loops") for each in entries.values())
+        self.is_under_lightning = any(map(is_lightnings_loops, entries.values()))
         """Whether Lightning's Trainer runs the loop. Nothing else calls a module's `on_save_checkpoint`."""
         self._captured = captured
         self._names: dict[str, set[str]] = {}
