@@ -225,7 +225,8 @@ class PassReader:
     def _announce_replay(self, position: int, *, whole: bool) -> None:
         name = self._pipeline.name()
         if self._pipeline.replay:
-            reason, advice = f"The loader over {name} has `replay=True`", "Leave that out to resume sooner."
+            reason = f"The loader over {name} has `replay=True`"
+            advice = "Unless it needs that to be exact, leave it out to resume sooner."
         elif whole:
             reason = f"The place in {self._pipeline.full_name()} cannot be set directly"
             advice = "A single DataLoader resumes at once, also in a wrapper that does not drop or count batches."
