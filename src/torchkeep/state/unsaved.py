@@ -399,12 +399,13 @@ def _message(losses: list[Loss], is_under_lightning: bool) -> str:
 def _how_to_save(losses: list[Loss], is_under_lightning: bool) -> str:
     entry_class = type(losses[0].route[0].holder.value)
     methods = "state_dict and load_state_dict methods that carry it"
-    if is_under_lightning:  # its callback makes the state, so the script can add no entry
-        if hasattr(entry_class, "on_save_checkpoint"):
-            return "Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
-        return f"Give {entry_class.__name__}, or a subclass of it, {methods}."
-    if hasattr(entry_class, "on_train_begin"):  # a callback of Hugging Face's Trainer
+    has_lightnings_hooks = is_under_lightning and hasattr(entry_class, "on_save_checkpoint")
+    if has_lightnings_hooks and issubclass(entry_class, nn.Module):
+        return "Store it in the module's on_save_checkpoint, and put it back in on_load_checkpoint."
+    if has_lightnings_hooks or hasattr(entry_class, "on_train_begin"):  # the latter is Hugging Face's
         return f"Give the callback, or a subclass of it, {methods}."
+    if is_under_lightning:  # `KeepCheckpoint` makes the state, so the script can add no entry
+        return f"Give {entry_class.__name__}, or a subclass of it, {methods}."
     return f'Add this to the state: "{losses[0].path}": {_code_to_save(losses)}'
 
 
