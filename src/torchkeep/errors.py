@@ -5,10 +5,12 @@ import logging
 import os
 import re
 import sys
+import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FrameType
+from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,6 +21,10 @@ _warnings_log.propagate = False
 _warnings_log.addHandler(logging.NullHandler())
 
 _advice: ContextVar[Mapping[str, str] | None] = ContextVar("advice", default=None)
+
+checks_for_repeats: list[Callable[[str], bool]] = []
+"""`distributed` adds its own, since this file must not import torch."""
+_formatting_lock = threading.RLock()
 
 
 def printable(text: str) -> str:
@@ -186,14 +192,37 @@ def warn_inexact(message: str) -> None:
 
 
 def warn(message: str, category: type[TorchkeepWarning] = TorchkeepWarning) -> None:
-    """Issue a warning that points at the user's line."""
+    """Issue a warning that points at the user's line. If several ranks have the same one, only the first prints it."""
     message = _reworded(message, _advice.get() or {})
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
         frame, level = frame.f_back, level + 1
     _warnings_log.warning("%s", printable(message))
-    warnings.warn(printable(message), category, stacklevel=level)
+    with contextlib.nullcontext() if is_first_to_say(message) else _not_printed(category):
+        warnings.warn(printable(message), category, stacklevel=level)
+
+
+def is_first_to_say(message: str) -> bool:
+    """Whether no other rank of the job has just shown this message."""
+    return all(is_first(message) for is_first in checks_for_repeats)
+
+
+@contextlib.contextmanager
+def _not_printed(category: type[Warning]) -> Iterator[None]:
+    """The warning is still issued, so that a filter which makes it an error stops all ranks alike."""
+    with _formatting_lock:
+        usual, thread = warnings.formatwarning, threading.current_thread()
+
+        def format_warning(text: Warning | str, kind: type[Warning], *where: Any) -> str:
+            is_this_one = kind is category and threading.current_thread() is thread
+            return "" if is_this_one else usual(text, kind, *where)
+
+        warnings.formatwarning = format_warning  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            warnings.formatwarning = usual
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Ranks return the same result or raise the same error, and none hangs on another's failure."""
 
 import errno
+import io
 import itertools
 import math
 import os
@@ -9,6 +10,8 @@ import signal
 import sys
 import threading
 import time
+import warnings
+from contextlib import redirect_stderr
 from datetime import timedelta
 from pathlib import Path
 
@@ -685,3 +688,22 @@ def save_after_the_group_is_gone(run, resumes):
 def test_a_save_after_the_process_group_is_destroyed_still_holds_every_rank(run, resumes):
     together(save_after_the_group_is_gone, run, resumes)
     assert together(save_steps, run, []) == [1, 1]
+
+
+def printed_by_a_resume_with_another_config(run):
+    with tk.Checkpointer(run, marked(), config={"lr": 1}) as ckpt:
+        ckpt.save(1)
+    warnings.simplefilter("always", tk.TorchkeepWarning)
+    with redirect_stderr(io.StringIO()) as printed, tk.Checkpointer(run, marked(), config={"lr": 2}) as ckpt:
+        ckpt.resume()
+        warnings.warn("One of the script's own.", stacklevel=1)
+    warnings.simplefilter("error", tk.TorchkeepWarning)
+    with tk.Checkpointer(run, marked(), config={"lr": 2}) as ckpt, pytest.raises(tk.TorchkeepWarning):
+        ckpt.resume()
+    return printed.getvalue()
+
+
+def test_a_warning_of_all_ranks_is_printed_once_and_as_an_error_stops_them_all(run):
+    printed = "".join(on_ranks(3, printed_by_a_resume_with_another_config, run))
+    assert printed.count("The config has changed") == 1
+    assert printed.count("UserWarning: One of the script's own.") == 3

@@ -165,7 +165,10 @@ class RunLocations:
         except StorageError as error:
             if not has_its_own:
                 raise
-            warn(f"{error} Resuming from {self.directory.location()} alone.")
+            warn(
+                f"{error} Resuming from {self.directory.location()} alone. If the mirror may hold a later checkpoint, "
+                "stop this job before it saves, and start it again once the mirror can be reached."
+            )
             return
         for folder, checkpoint in listing.committed.items():  # reading them is worth the usual patience
             listing.committed[folder] = StoredCheckpoint(self.mirror, folder, checkpoint.manifest)

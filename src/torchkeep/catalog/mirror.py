@@ -324,7 +324,7 @@ class Mirror:
                 raise StorageError(f"{error} It was damaged on arrival.") from None
             self._damaged.add(str(checkpoint.path))
             if checkpoint.exists():  # otherwise it was only pruned meanwhile
-                self._warn(f"{error} That checkpoint is not mirrored.")
+                self._warn(f"{error} That checkpoint is not mirrored. Check the disk, with `torchkeep verify`.")
             return
         finally:
             self._uploading = None

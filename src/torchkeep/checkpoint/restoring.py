@@ -66,7 +66,10 @@ def prepare(checkpoint: StoredCheckpoint, request: Request) -> Prepared:
         warn_inexact(f"Only part of {checkpoint.path} fits the state, so the run does not continue exactly.{problems}")
     for cast in plan.casts():
         plan.report.notes.append(cast)
-        warn_inexact(f"{checkpoint.path} does not continue exactly, as some tensors were {cast}.")
+        warn_inexact(
+            f"{checkpoint.path} does not continue exactly, as some tensors were {cast}. "
+            "To be exact, build them in the saved dtype."
+        )
     if manifest.world_size != communicator.size and RNG in manifest.entries:
         warn_inexact(
             f"The number of ranks was {manifest.world_size} when {checkpoint.path} was saved and is "

@@ -31,8 +31,8 @@ Variants = list[tuple[list[int], Any]]
 TIMEOUT = timedelta(minutes=10)
 _NO_LIMIT = timedelta(days=365)
 _ADVICE = (
-    "Every rank must make the same calls, with metrics={} where another has metrics; "
-    "if only one is meant to save, pass collective=False."
+    "Every rank must make the same calls: if one passes metrics, the others pass theirs or metrics={}. "
+    "If only one is meant to save, pass collective=False."
 )
 # Every exchange starts with a message of this length, so that ranks which are out of step can tell each other so.
 _MESSAGE_LENGTH = 80
@@ -297,7 +297,8 @@ class Communicator:
     def _explain_no_answer(self, error: RuntimeError) -> str:
         return (
             f"Another rank has gone, or did not answer within {self._timeout.total_seconds():g} s, so what was "
-            f"under way may not be saved. {_ADVICE} If a rank is just slow, raise timeout=."
+            f"under way may not be saved. Look for the first error in the other ranks' logs. {_ADVICE} If a rank is "
+            "just slow, raise timeout=."
         )
 
     def _explain_no_connection(self, error: RuntimeError) -> str:

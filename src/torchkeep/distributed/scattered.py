@@ -149,7 +149,7 @@ class ScatteredCheckpoint:
         for entry in self._manifest.entries.values():
             with suppress(DamagedError):  # with no sound index left, the checkpoint is lost whatever its data is like
                 pieces_by_file |= pieces_of(checkpoint.store, checkpoint.folder, entry, {name for _, name in held})
-        unsound = []
+        unsound: list[tuple[FileCopy, str]] = []
         for copy, name in held:
             try:
                 if name in pieces_by_file:

@@ -38,4 +38,4 @@ def _advice(manifest: Manifest, path: Location, locations: RunLocations) -> str:
                 )  # from a directory that no job has saved to, `rewind` does not go to the mirror
             command = shlex.join(["torchkeep", "rewind", str(place.location()), str(step)])
             return f"The last finite checkpoint is step {step}. To go back to it, stop this job and run: {command}"
-    return "No finite checkpoint before it was found."
+    return "No finite checkpoint before it was found. Start afresh in a new directory."

@@ -279,7 +279,7 @@ def _look(locations: RunLocations, source: Source | None, initial: list[PathLike
     if len(runs) > 1 and not is_path(source):
         places = {str(checkpoint.store.location()) for checkpoint in listing.committed.values()}
         warn(
-            f"{listed(sorted(places))} holds checkpoints of more than one run, and the run that committed "
+            f"There are checkpoints of more than one run in {listed(sorted(places))}, and the run that committed "
             "last is the one that goes on. Move the others away, or pass a checkpoint's path."
         )
     if source in (None, "last"):
@@ -307,7 +307,7 @@ def _search_run(locations: RunLocations, which: Source | None) -> Candidates:
     advice = f"It has steps {listed(steps, 10)}." if steps else "Call resume() with no source to allow a fresh start."
     if steps and which in (None, "last"):
         advice = (
-            f"Steps {listed(steps, 10)} were thinned to some of their entries. Bring back a whole checkpoint, "
+            f"Steps {listed(steps, 10)} were thinned to the entries= of a keep rule. Bring back a whole checkpoint, "
             "or take what one of them has with resume(step, strict=False)."
         )
     raise NotFoundError(f"{locations.directory.location()} has no checkpoint {wanted}. {advice}")

@@ -363,7 +363,8 @@ class Session:
             if self._signals.stop_signal_among(signals) and loader_workers.caused(leaving_by):
                 warn(
                     "The signal killed the loader's workers in the middle of a step, which is not saved "
-                    f"({leaving_by})."
+                    f"({leaving_by}). The run resumes from its last checkpoint. To avoid this, make the Checkpointer "
+                    "before the loader's workers start."
                 )
                 leaving_by = None
             if leaving_by is None:

@@ -19,7 +19,7 @@ from torchkeep.distributed.communicator import Communicator
 from torchkeep.distributed.machines import Machines
 from torchkeep.distributed.replicas import Replicas
 from torchkeep.distributed.uploaders import Uploaders
-from torchkeep.errors import ConcurrentJobError, StorageError, TorchkeepError, TorchkeepWarning, warn
+from torchkeep.errors import ConcurrentJobError, StorageError, TorchkeepError, TorchkeepWarning, is_first_to_say, warn
 from torchkeep.manifest.manifest import Extreme, Extremes, Manifest
 from torchkeep.storage import threads
 from torchkeep.storage.locate import place_of
@@ -312,7 +312,9 @@ class BackgroundWriter:
 
     def _commit(self, store: Store, folder: str, manifest: Manifest) -> None:
         if self.abandoned:  # it may have been written from live tensors, which have changed since
-            raise StorageError("It was abandoned.")
+            raise StorageError(
+                f"{store.location(folder)} was abandoned at a second Ctrl-C. Earlier checkpoints are safe."
+            )
         self._locations.commit(store, folder, manifest)
 
     def _prune_and_mirror(self, store: Store, folder: str, manifest: Manifest, communicator: Communicator) -> None:
@@ -346,8 +348,8 @@ class BackgroundWriter:
         if self._last_was_finite and not manifest.finite:
             self._warn(
                 f"{store.location(folder)} has parameters that are NaN or infinite. The last finite "
-                "checkpoint, if there is one, stays whatever the rules say: go back to it with "
-                "`torchkeep rewind`, or with resume(step)."
+                "checkpoint, if there is one, stays whatever the rules say: stop the job, and go back to it "
+                "with `torchkeep rewind`."
             )
         self._last_was_finite = manifest.finite
 
@@ -361,7 +363,8 @@ class BackgroundWriter:
                 self.failure = error
                 if not self.abandoned:
                     threads.unreported_failures.add(self)
-                log.error("%s failed: %s", description, error)
+                message = f"{description} failed: {error}"
+                log.log(logging.ERROR if is_first_to_say(message) else logging.INFO, "%s", message)
             finally:
                 idle.set()
                 if self._is_ownerless:
