@@ -5,7 +5,16 @@ TORCH ?= torch==2.13.0
 DEEPSPEED ?= deepspeed==0.20.4
 
 # Tests that need no extra, and take a few minutes in all.
-CORE_TESTS ?= tests/frozen
+CORE_TESTS ?= tests/frozen tests/manifest tests/tensors tests/cli tests/check \
+	$(addprefix tests/catalog/test_, retention.py rewind.py one_writer.py links.py) \
+	$(addprefix tests/checkpoint/test_, damage.py round_trips.py single_path.py switching.py tensors.py) \
+	$(addprefix tests/distributed/test_, differences.py rank_indexes.py replicated.py) \
+	$(addprefix tests/foreign/test_, dcp.py npz.py pickles.py safetensors.py torch_files.py) \
+	$(addprefix tests/loader/test_, epochs.py exactness.py interface.py loops.py) \
+	$(addprefix tests/state/test_, modules.py optimizers.py schedulers.py unsaved.py values.py) \
+	$(addprefix tests/tools/test_, convert.py diff.py inspect.py verify.py) \
+	$(addprefix tests/training/test_, cadence.py resuming.py saving.py signals.py) \
+	tests/storage/test_paths.py tests/weights/test_matching.py
 
 BIN := $(VENV)/bin
 # Compiling every module of every package would take longer than the rest of the installation.
@@ -56,8 +65,8 @@ oldest: $(VENV)/python-3.10
 	$(MAKE) core-tests PYTHON=$</bin/python VENV=$(VENV)/$@ TORCH=torch==2.6.0 \
 		PINS="$$(sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/[",]//g')"
 
-newest: $(VENV)/python-3.14
-	$(MAKE) core-tests PYTHON=$</bin/python VENV=$(VENV)/$@ TORCH=torch==2.14.1
+newest: $(VENV)/python-3.15
+	$(MAKE) core-tests PYTHON=$</bin/python VENV=$(VENV)/$@ TORCH=torch==2.16.0
 
 $(VENV)/python-%:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge python=$*
