@@ -1,12 +1,22 @@
 """Run a test's function in a process of its own, so that nothing but the files carries over."""
 
+import gc
 import multiprocessing
 import pickle
 import traceback
 import warnings
 
 # The server has imported the libraries and nothing of the tests, which makes a new process cost milliseconds.
-PRELOADED = ["torch", "torch._dynamo", "numpy", "pytest", "torchkeep.training.checkpointer"]
+PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "numpy",
+    "pytest",
+    "rich.console",
+    "typer",
+    "torchkeep.training.checkpointer",
+]
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(PRELOADED)
 
@@ -61,6 +71,7 @@ def fork_from_here():
 
 
 def _answer(pipe, call):
+    gc.freeze()  # a collection would write to every inherited object, and so copy all of the parent's memory
     import random
 
     import numpy as np

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -167,29 +167,49 @@ class Moto(Server):
 
 
 @contextmanager
-def serving(directory):
-    """TORCHKEEP_TEST_S3=moto chooses the imitation even where SeaweedFS is installed."""
+def _warming_up(directory):
+    """A server that is yet to be started.
+
+    TORCHKEEP_TEST_S3=moto chooses the imitation even where SeaweedFS is installed.
+    """
     program = shutil.which("weed", path=Path(sys.prefix, "s3", "bin")) or shutil.which("weed")
     real = program and os.environ.get("TORCHKEEP_TEST_S3") != "moto"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = SeaweedFS(program, directory) if real else Moto()
-        try:
-            server.start()
+        with closing(SeaweedFS(program, directory) if real else Moto()) as server:
             yield server
-        finally:
-            server.close()
+
+
+@contextmanager
+def serving(directory):
+    with _warming_up(directory) as server:
+        server.start()
+        yield server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_up_early(request):
+    """Let the first tests run during the 15 s in which a new SeaweedFS takes no writes."""
+    if any("s3" in test.fixturenames for test in request.session.items):
+        request.getfixturevalue("_unstarted_s3")
 
 
 @pytest.fixture(scope="session")
-def s3(tmp_path_factory):
-    """A test that stops it must start it again."""
+def _unstarted_s3(tmp_path_factory):
     directory = tmp_path_factory.mktemp("s3")
-    with serving(directory) as server:
-        if not server.real:
-            warnings.warn(
-                "The S3 tests ran against moto's imitation. With micromamba, `make test` installs a real server.",
-                stacklevel=1,
-            )
+    with _warming_up(directory) as server:
         yield server
     shutil.rmtree(directory)
+
+
+@pytest.fixture(scope="session")
+def s3(_unstarted_s3):
+    """A test that stops it must start it again."""
+    server = _unstarted_s3
+    server.start()
+    if not server.real:
+        warnings.warn(
+            "The S3 tests ran against moto's imitation. With micromamba, `make test` installs a real server.",
+            stacklevel=1,
+        )
+    return server

@@ -1,7 +1,6 @@
 """Runs the GPU suite, in a process of its own. The arguments go to pytest."""
 
 import importlib
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -27,7 +26,7 @@ def main():
             print("There is no CUDA device, and the imitation needs Linux, g++ and the CPU wheel of torch 2.13.")
             return CANNOT_RUN
         importlib.import_module(_IMITATION)
-        multiprocessing.set_forkserver_preload([_IMITATION, *processes.PRELOADED])
+        processes.PRELOADED.insert(0, _IMITATION)
     os.environ["TORCHKEEP_GPU_SUITE"] = "1"
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # or matrix products are not repeatable
     status = pytest.main([str(Path(__file__).parent), *sys.argv[1:]])
