@@ -140,7 +140,8 @@ def fit(*callbacks, package=PACKAGES[0], model=None, data=shuffled, validation=s
     """Start or resume. A resumed run gets other seeds, so that nothing can match by luck."""
     lightning = import_module(package)
     keeper = next((callback for callback in callbacks if isinstance(callback, KeepCheckpoint)), None)
-    path = path or (keeper and keeper.resume_path())
+    if path is None and keeper:
+        path = keeper.resume_path()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(2 if path else 1)
     saves = any(isinstance(callback, lightning.callbacks.Checkpoint) for callback in callbacks)
@@ -156,15 +157,15 @@ def outcome(trainer):
     optimizers = [
         [group["lr"], [o.state[p] for p in group["params"]]] for o in trainer.optimizers for group in o.param_groups
     ]
-    state = _local([[*module.parameters()], optimizers])
+    state = whole([[*module.parameters()], optimizers])
     return module.events, [state, trainer.global_step, trainer.current_epoch, torch.get_rng_state()]
 
 
-def _local(value):
+def whole(value):
     if isinstance(value, dict):
-        return {key: _local(value[key]) for key in sorted(value)}
+        return {key: whole(value[key]) for key in sorted(value)}
     if isinstance(value, list):
-        return [*map(_local, value)]
+        return [*map(whole, value)]
     return contents(value.full_tensor() if hasattr(value, "full_tensor") else value)
 
 

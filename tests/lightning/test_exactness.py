@@ -1,5 +1,6 @@
 """A Lightning run that is broken off and resumed does just what an unbroken one does."""
 
+import shutil
 import signal
 import warnings
 from functools import partial
@@ -9,13 +10,14 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader
 
+from tests.distributed.test_replicas import on_rank_0
 from tests.lightning import fits
 from tests.lightning.fits import BATCHES, PACKAGES, Broken, Stream, at_batch, fail, fit, kill, outcome, shuffled
 from tests.processes import Died, in_new_process
 from tests.ranks import on_ranks
 from tests.runs import steps_in
 from tests.sameness import assert_same
-from torchkeep import InexactWarning
+from torchkeep import InexactWarning, UsageError
 from torchkeep.lightning import KeepCheckpoint
 
 pytestmark = fits.WITHOUT_ADVICE
@@ -88,6 +90,58 @@ def kill_and_resume(strategy, directory):
 @pytest.mark.parametrize("strategy", [None, *STRATEGIES])
 def test_a_run_killed_within_an_epoch_or_after_one_ends_bit_identical(tmp_path, strategy):
     fits.with_quick_children(kill_and_resume, strategy, tmp_path)
+
+
+def lose_disks(root, strategy):
+    """Each rank plays a machine. The run fails twice, and loses first rank 0's disk and then both."""
+    warnings.filterwarnings("ignore", r".*model\.events", InexactWarning)
+    rank = torch.distributed.get_rank()
+
+    def attempt(*callbacks, **options):
+        return fit(
+            *callbacks, strategy=STRATEGIES[strategy](), devices=2, data=partial(shuffled, batch_size=1), **options
+        )
+
+    def keeper():
+        options = {"replicas": 1, "mirror": root / "mirror", "mirror_every": 100}
+        return KeepCheckpoint(root / f"disk{rank}", every=4, **options)
+
+    def lose(*ranks):
+        torch.distributed.barrier()
+        if rank in ranks:
+            shutil.rmtree(root / f"disk{rank}")
+        torch.distributed.barrier()
+
+    unbroken = outcome(attempt(path="last"))
+    with pytest.raises(Broken):
+        attempt(keeper(), at_batch(9, fail), path="last")
+    lose(0)
+    on_rank_0(shutil.move, root / "mirror", root / "mirror-at-step-8")
+    with pytest.raises(UsageError, match="already holds checkpoints"):
+        attempt(keeper(), path=False)
+    lose(0)
+    trainer = attempt(keeper(), path="last")
+    assert_ends_as(outcome(trainer), unbroken)
+
+    trained, fresh = trainer.lightning_module, fits.Model()
+    path = trainer.checkpoint_callback.last_model_path
+    trainer.validate(fresh, shuffled(shuffle=False), ckpt_path=path, verbose=False)
+    assert_same(fits.whole([*fresh.parameters()]), fits.whole([*trained.parameters()]))
+
+    lose(0, 1)
+    on_rank_0(shutil.rmtree, root / "mirror")
+    on_rank_0(shutil.move, root / "mirror-at-step-8", root / "mirror")
+    assert_ends_as(outcome(attempt(keeper(), path="last")), unbroken)
+
+
+def lose_disks_on_two_ranks(root):
+    for strategy in STRATEGIES:
+        on_ranks(2, lose_disks, root / strategy, strategy)
+
+
+@pytest.mark.slow
+def test_a_run_with_replicas_ends_bit_identical_after_losing_disks(tmp_path):
+    fits.with_quick_children(lose_disks_on_two_ranks, tmp_path)
 
 
 @pytest.mark.parametrize("variant", [pytest.param(v, marks=LOST) if v.startswith("random") else v for v in VARIANTS])

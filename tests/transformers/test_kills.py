@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 
 import pytest
@@ -12,7 +13,7 @@ from tests import processes
 from tests.ranks import on_ranks
 from tests.runs import steps_in
 from tests.sameness import assert_same
-from tests.transformers.trainings import masked_lm, outcome, sft, sharded
+from tests.transformers.trainings import crash, masked_lm, outcome, scramble_generators, sft, sharded
 from torchkeep.storage.local import LocalStore
 from torchkeep.transformers import attach
 
@@ -79,6 +80,27 @@ def kill_and_restart(folder, build, ranks, arguments):
     assert not list((folder / "run").glob("checkpoint-*"))
 
 
+def lose_rank_0s_disk(root):
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    rank = dist.get_rank()
+
+    def build(folder):
+        best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+        return masked_lm(folder, per_device_train_batch_size=1, num_train_epochs=2, **best)
+
+    def attached():
+        return attach(build(root / f"disk{rank}"), replicas=1)
+
+    expected = outcome(build(root / "stock"))
+    crash(attached(), 7)
+    dist.barrier()
+    if rank == 0:
+        shutil.rmtree(root / "disk0")
+    trainer = attached()
+    scramble_generators()
+    assert_same(outcome(trainer), expected)
+
+
 def sharded_sft(folder, **arguments):
     return sharded(sft(folder, **arguments))
 
@@ -99,6 +121,7 @@ def go_through_the_cases(folder):
     processes.fork_from_here()
     for name, case in CASES.items():
         kill_and_restart(folder / name, *case)
+    on_ranks(2, lose_rank_0s_disk, folder / "replicas")
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path):

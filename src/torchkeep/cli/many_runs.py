@@ -12,7 +12,7 @@ from torchkeep.catalog.copying import runs_under
 from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS, Kind, identify
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, looking_again, pruned_error, scan
 from torchkeep.cli import charts, output
-from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, warn
+from torchkeep.errors import DamagedError, NotFoundError, PartError, TorchkeepError, warn
 from torchkeep.masking import masked_config
 from torchkeep.names import in_natural_order
 from torchkeep.storage.locate import store_at
@@ -150,6 +150,8 @@ def _first_whole(candidates: list[StoredCheckpoint], damaged: list[str]) -> Stor
     for checkpoint in candidates:
         try:
             checkpoint.check_sizes()
+        except PartError:  # the other machines have the rest
+            return checkpoint
         except DamagedError as error:
             if not checkpoint.exists():
                 raise pruned_error(checkpoint.path) from None

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from fsspec import url_to_fs
 
-from torchkeep.catalog.identify import identify
-from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, search_at
+from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint
 from torchkeep.catalog.retention import Best, Last, Rule, as_rules, best_rules, whole_number
-from torchkeep.checkpoint.opening import newest_at, open_checkpoint
+from torchkeep.checkpoint.opening import open_checkpoint
 from torchkeep.errors import DamagedError, UnsupportedError, UsageError
-from torchkeep.lightning import ckpt_dict, stock_callbacks
+from torchkeep.lightning import ckpt_dict, lightning_private, stock_callbacks
 from torchkeep.lightning.fit_call import FitCall, ResumeSource
-from torchkeep.lightning.lightning_private import intercept_last
 from torchkeep.lightning.packages import INSTALLED, Checkpoint, is_lightnings
+from torchkeep.lightning.run_view import Candidate, view_of
 from torchkeep.names import refuse_unknown_options
 from torchkeep.patching import replaced
 from torchkeep.storage.locate import PathLike, store_at
@@ -67,16 +66,22 @@ class KeepCheckpoint(Checkpoint):
         self._options = {"keep": self._rules, "every": checked_every(every), **options}
         self._loop = FrameworkLoop(whole_number("every_n_epochs", every_n_epochs, least=1))
         self._last_resume_path: str | None = None
+        self._path_with_replicas: str | None = self.dirpath
+        """An empty disk does not show that the run is new, so this is `None` only once all machines have been asked."""
         self._fit: FitCall | None = None
         self._patches: ExitStack | None = None
 
     def resume_path(self) -> str | None:
         """What to pass as `ckpt_path`: the newest checkpoint, else Lightning's own furthest one there, else `None`.
 
+        With `replicas=` it is the run's directory, since this machine's may be empty. A new run starts from that too.
+
         Example:
             >>> KeepCheckpoint("a-new-run").resume_path() is None
             True
         """
+        if self._options.get("replicas") is not None:
+            return self._path_with_replicas
         listing = self._listing(with_mirror=True)
         if not listing.has_checkpoints:
             return _furthest_ckpt_file(self._settings().directory)
@@ -112,6 +117,8 @@ class KeepCheckpoint(Checkpoint):
         _check_trainer(trainer)
         self._patches = patches = ExitStack()
         adapters, strategy = stock_callbacks.adapt(trainer, patches), trainer.strategy
+        if stage == "fit" and self._options.get("replicas") is not None:
+            self._ask_the_machines(trainer, patches)
         if stage == "fit" and not trainer.fast_dev_run:
             self._fit = FitCall(trainer, self._directory, self._options, self._loop, adapters, patches)
         # Such a callback cannot follow a resume back to an earlier checkpoint, so damage has to be found beforehand.
@@ -150,24 +157,39 @@ class KeepCheckpoint(Checkpoint):
         """Stands in for the strategy's `load_checkpoint`. Lightning gets its own part, and torchkeep loads the rest."""
         store = store_at(path, self._options.get("storage_options"))
         means_newest = str(path) in (self._last_resume_path, self.dirpath)
-        if means_newest:
-            candidates = self._listing(with_mirror=True).candidates("last")
-        elif identify(store).is_ours:
-            candidates = search_at(store).checkpoints
-        else:
-            contents = stock_load(path, *args, **kwargs)
-            if self._fit is not None:
-                self._fit.will_resume(contents, None)
-            return contents
 
-        checkpoint, contents, damage = _first_readable(candidates or [newest_at(store)], trainer.global_rank, verify)
-        if self._fit is not None:  # it resumes later, once the optimizers exist
-            which = "last" if means_newest else checkpoint.info()
-            self._fit.will_resume(contents, ResumeSource(which, checkpoint, damage))
-        else:
-            module = trainer.lightning_module
-            ckpt_dict.load_model(module, checkpoint, contents, strict=module.strict_loading)
-        return ckpt_dict.for_lightning(contents, trainer)
+        def read(checkpoint: StoredCheckpoint, is_the_last: bool) -> tuple[StoredCheckpoint, dict[str, Any]]:
+            if verify and not is_the_last:
+                checkpoint.verify()
+            return checkpoint, ckpt_dict.without_tensors(checkpoint, trainer.global_rank)
+
+        with view_of(self._settings()) as run:
+            candidates = run.newest_first() if means_newest else run.at(store)
+            if candidates:
+                candidate, (checkpoint, contents), damage = _first_readable(candidates, read)
+                if self._fit is not None:  # it resumes later, once the optimizers exist
+                    which = "last" if means_newest else checkpoint.info()
+                    self._fit.will_resume(contents, ResumeSource(which, checkpoint, damage))
+                else:
+                    module = trainer.lightning_module
+                    candidate(partial(ckpt_dict.load_model, module, contents=contents, strict=module.strict_loading))
+                return ckpt_dict.for_lightning(contents, trainer)
+
+        contents = stock_load(path, *args, **kwargs)
+        if self._fit is not None:
+            self._fit.will_resume(contents, None)
+        return contents
+
+    def _ask_the_machines(self, trainer: Any, patches: ExitStack) -> None:
+        """With `replicas=`, find out what `resume_path` could not know before the ranks were connected."""
+        settings = self._settings()
+        with view_of(settings) as run:
+            has_checkpoints = run.has_checkpoints()
+        path: str | None = self.dirpath
+        if not has_checkpoints:
+            path = trainer.strategy.broadcast(_furthest_ckpt_file(settings.directory))
+        patches.enter_context(replaced(self, "_path_with_replicas", path))
+        lightning_private.replace_ckpt_path(trainer, self.dirpath, path, patches)
 
     @property
     def _best_rule(self) -> Best | None:
@@ -187,7 +209,7 @@ class KeepCheckpoint(Checkpoint):
         if self._fit is not None:
             self._fit.wait()
         listing = self._listing(with_mirror=False)
-        sound = (checkpoint for checkpoint in listing.candidates(which, self._rules) if checkpoint.has_its_files())
+        sound = (checkpoint for checkpoint in listing.candidates(which, self._rules) if checkpoint.is_whole_or_part())
         return next((checkpoint.info(reports=listing.reports) for checkpoint in sound), None)
 
 
@@ -225,7 +247,7 @@ def _save_config_once(callback: Any, trainer: Any, pl_module: Any, stage: str, *
 
 
 for _package in INSTALLED:
-    intercept_last(_package, _find_last)
+    lightning_private.intercept_last(_package, _find_last)
 
 
 def _check_trainer(trainer: Any) -> None:
@@ -258,16 +280,12 @@ def _furthest_ckpt_file(directory: Store) -> str | None:
     return max(positions, key=positions.__getitem__, default=None)
 
 
-def _first_readable(
-    candidates: list[StoredCheckpoint], rank: int, verify: bool
-) -> tuple[StoredCheckpoint, dict[str, Any], list[str]]:
-    """The checkpoint, its `without_tensors` and the damage before it. The resume is what warns of that damage."""
+def _first_readable(candidates: list[Candidate], read: Callable[..., Any]) -> tuple[Candidate, Any, list[str]]:
+    """The candidate, what `read` gave for it, and the damage before it. The resume is what warns of that damage."""
     damage: list[str] = []
-    for checkpoint in candidates[:-1]:
+    for candidate in candidates[:-1]:
         try:
-            if verify:
-                checkpoint.verify()
-            return checkpoint, ckpt_dict.without_tensors(checkpoint, rank), damage
+            return candidate, candidate(partial(read, is_the_last=False)), damage
         except DamagedError as error:
             damage.append(str(error))
-    return candidates[-1], ckpt_dict.without_tensors(candidates[-1], rank), damage
+    return candidates[-1], candidates[-1](partial(read, is_the_last=True)), damage

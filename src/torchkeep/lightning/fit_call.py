@@ -122,7 +122,7 @@ class FitCall:
     def _refuse_unless_second_fit(self, settings: Settings) -> None:
         """A run that has checkpoints goes on without a resume only if this trainer is itself at the newest one."""
         candidates = settings.locations().look().candidates("last")
-        newest_step = next((checkpoint.manifest.step for checkpoint in candidates if checkpoint.has_its_files()), 0)
+        newest_step = next((checkpoint.manifest.step for checkpoint in candidates if checkpoint.is_whole_or_part()), 0)
         if self._trainer.ckpt_path or not 0 < newest_step == self._trainer.global_step:
             raise UsageError(
                 f"{settings.directory.location()} already holds checkpoints. Continue that run with "

@@ -20,7 +20,7 @@ from torchmetrics import Metric
 from torchkeep.errors import warn_inexact
 from torchkeep.lightning.packages import package_of
 from torchkeep.loader.resumable import one_epoch, resumable
-from torchkeep.patching import replaced
+from torchkeep.patching import replaced, wrapped
 from torchkeep.state import deepspeed_private
 from torchkeep.state.randomness import GlobalGenerators
 
@@ -53,6 +53,16 @@ def intercept_last(package: ModuleType, find_last: Callable[[Any, Callable[[], A
         return lightnings_answer()
 
     connector_class._parse_ckpt_path = parse
+
+
+def replace_ckpt_path(trainer: Any, given: str, meant: str | None, patches: ExitStack) -> None:
+    """If the call under way has `given` as its `ckpt_path`, have it take `meant`. `None` makes it start afresh."""
+    connector = trainer._checkpoint_connector
+
+    def resume_start(original: Callable[..., None], path: Any = None, *args: Any, **kwargs: Any) -> None:
+        original(meant if str(path) == given else path, *args, **kwargs)
+
+    patches.enter_context(wrapped(connector, "resume_start", resume_start))
 
 
 def is_finished(trainer: Any) -> bool:
