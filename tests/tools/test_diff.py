@@ -1,3 +1,4 @@
+import random
 import sys
 
 import numpy as np
@@ -9,6 +10,7 @@ import torchkeep as tk
 from tests.cli.commands import torchkeep
 from tests.processes import in_new_process
 from tests.ranks import on_ranks
+from tests.runs import save_once
 from torchkeep.tools.comparing import differences
 
 
@@ -70,6 +72,16 @@ def test_a_child_called_module_is_not_mixed_up_with_its_parent(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "b.pt")
     [found] = differences(tmp_path / "a.pt", tmp_path / "b.pt")
     assert (found.name, found.kind) == ("module.weight", "removed")
+
+
+def test_two_runs_that_differ_only_in_an_unseeded_generator_are_told_so(tmp_path):
+    model = nn.Linear(2, 2)
+    for name in "ab":
+        random.seed(name)
+        save_once(tmp_path / name, {"model": model})
+    shown = torchkeep("diff", tmp_path / "a", tmp_path / "b").out
+    assert "2,500 bytes, with other contents" in shown
+    assert "Only the random state differs" in shown
 
 
 def test_configs_are_compared(tmp_path):

@@ -100,13 +100,14 @@ def check_plan(plan: RestorePlan, communicator: Communicator, strict: bool) -> s
         if problems and strict:
             raise MismatchError(
                 f"{report.source} does not fit the state, so nothing was loaded.{problems}\n"
-                "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone."
+                "For this one start, pass strict=False to restore what fits, or without=[...] to leave entries alone."
             )
         # The random state fits any script, so it is enough only if nothing else was asked for.
         loads_only_generators = all(name == RNG for name in report.loaded)
         if not report.loaded or (problems and loads_only_generators):
             raise MismatchError(
-                f"Nothing in {report.source} fits the state.{problems}\nMap entries with parts={{...}}."
+                f"Nothing in {report.source} fits the state.{problems}\n"
+                'If it has the entries under other names, map them, as in parts={"model": "its_name"}.'
             )
         plan.transfer.verify()
     return problems

@@ -213,6 +213,8 @@ def diff(
         if not_compared:
             output.print_line("One holds only weights, so these are not compared: ", ", ".join(not_compared))
         _print_differences(differences)
+        if first.manifest and differences and all(difference.entry == "rng" for difference in differences):
+            output.print_line("Only the random state differs. To compare two runs, seed random, NumPy and torch.")
     if differences:
         raise typer.Exit(output.EXIT_PROBLEM_FOUND)
 

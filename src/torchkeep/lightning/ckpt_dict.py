@@ -31,20 +31,21 @@ _HPARAMS_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 _LOAD_WHAT_FITS = "set strict_loading = False on the LightningModule"
 # The advice that an error gives to the user of a `Checkpointer`, and what a user of Lightning does instead.
 _ADVICE = {
-    "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone.": (
+    "For this one start, pass strict=False to restore what fits, or without=[...] to leave entries alone.": (
         f"Build the model and its optimizers as they were, or {_LOAD_WHAT_FITS} to restore what fits."
     ),
     "Pass strict=False to load what fits, or leave names out with skip=[...].": (
         f"Build the model as it was, or {_LOAD_WHAT_FITS} to load what fits."
     ),
     "or pass strict=False.": f"or {_LOAD_WHAT_FITS}.",
-    "Map entries with parts={...}.": "Start a new run, and take the weights with torchkeep.load_weights().",
+    'If it has the entries under other names, map them, as in parts={"model": "its_name"}.': (
+        "Start a new run, and take the weights with torchkeep.load_weights()."
+    ),
     "leave one of their entries out with without=[...]": "start a new run from torchkeep.load_weights()",
     "leave the entry out with without=[...] and choose": "start a new run and choose",
     "Count on from resume().step, or go back with resume(step).": (
         'Continue with ckpt_path="last" or, to go back to an earlier checkpoint, pass its path as ckpt_path.'
     ),
-    "`torchkeep rewind`, or with resume(step).": "`torchkeep rewind`.",
     "pass another to resume()": "pass another as ckpt_path",
     "take what one of them has with resume(step, strict=False)": "start a new run from torchkeep.load_weights()",
     "Call resume() with no source": 'Pass ckpt_path="last"',
@@ -53,7 +54,9 @@ _ADVICE = {
     "or give it state_dict and load_state_dict, or list its data with torchkeep.attributes().": (
         "or have the state_dict or on_save_checkpoint that gave it store tensors and plain values instead."
     ),
-    'set it after resume(), or pass without=["scheduler"].': "start a new run from torchkeep.load_weights().",
+    'set it after resume(), or pass without=["scheduler"] for this one start.': (
+        "start a new run from torchkeep.load_weights()."
+    ),
     "call resume() with no source": 'pass ckpt_path="last"',
     "call resume(initial=": "call fit(..., ckpt_path=",
     "with resume(initial=": "with fit(..., ckpt_path=",

@@ -274,6 +274,8 @@ def _have_equal_leaves(a: Any, b: Any) -> bool:
 
 def _describe_change(a: Any, b: Any) -> str:
     """Show both values. For two long sequences of one length, show only the first item that differs."""
+    if describe(a) == describe(b) and not isinstance(a, list | tuple | deque):  # the difference is not in what is shown
+        return f"{describe(a)}, with other contents"
     are_like_sequences = type(a) is type(b) and isinstance(a, list | tuple | deque) and len(a) == len(b)
     if not are_like_sequences or len(a) <= _MAX_ITEMS_SHOWN_WHOLE:
         return f"{describe(a)} -> {describe(b)}"

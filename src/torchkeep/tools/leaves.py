@@ -198,6 +198,8 @@ def describe(value: Any) -> str:
         return "not stored"
     if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS_SHOWN:  # `repr` refuses a huge one
         return f"an integer of {value.bit_length():,} bits"
+    if isinstance(value, bytes | bytearray) and len(value) > _MAX_DESCRIPTION_LENGTH:
+        return f"{len(value):,} bytes"
     text = repr(value)
     if len(text) > _MAX_DESCRIPTION_LENGTH:
         return f"{text[: _MAX_DESCRIPTION_LENGTH - 3]}..."

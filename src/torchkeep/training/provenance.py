@@ -39,7 +39,7 @@ def warn_of_config_changes(was: Any, now: Any, path: object) -> None:
         warn(
             f"The config has changed since {path} was saved: {listed(changes, 30)}. Where the state holds a value "
             "too, such as a learning rate or a schedule's length, the saved value wins. To keep the new one, set it "
-            'after resume(), or pass without=["scheduler"].'
+            'after resume(), or pass without=["scheduler"] for this one start.'
         )
 
 

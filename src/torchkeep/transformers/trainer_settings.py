@@ -18,22 +18,29 @@ _NOT_ABOUT_TRAINING = re.compile(
 
 _LOAD_WHAT_FITS = "pass strict=False to attach()"
 ADVICE = {
-    "Pass strict=False to restore what fits, or without=[...] to leave whole entries alone.": (
+    "For this one start, pass strict=False to restore what fits, or without=[...] to leave entries alone.": (
         f"Build the model and the Trainer as they were, or {_LOAD_WHAT_FITS} to restore what fits."
     ),
     "or pass strict=False.": f"or {_LOAD_WHAT_FITS}.",
-    "Map entries with parts={...}.": "Use a new output_dir, and take the weights with torchkeep.load_weights().",
+    'If it has the entries under other names, map them, as in parts={"model": "its_name"}.': (
+        "Use a new output_dir, and take the weights with torchkeep.load_weights()."
+    ),
     "Name it in `without=` to start the data afresh.": "Use a new output_dir, and torchkeep.load_weights().",
-    'set it after resume(), or pass without=["scheduler"].': "use a new output_dir, and torchkeep.load_weights().",
+    'set it after resume(), or pass without=["scheduler"] for this one start.': (
+        "use a new output_dir, and torchkeep.load_weights()."
+    ),
     "leave one of their entries out with without=[...]": "start a new run from torchkeep.load_weights()",
     "leave the entry out with without=[...] and choose": "start a new run and choose",
-    "`torchkeep rewind`, or with resume(step).": "`torchkeep rewind`.",
     "pass another to resume()": "pass another as resume_from_checkpoint",
     "take what one of them has with resume(step, strict=False)": "start a new run from torchkeep.load_weights()",
     "call resume() with no source": "leave resume_from_checkpoint out",
     "call resume(": "call train(",
     "with resume(initial=": "with train(resume_from_checkpoint=",
     "or add them to subset().": "or make them trainable before train().",
+    "Wrap the loader with `torchkeep.resumable(loader, replay=True)`": (
+        "Have get_train_dataloader of a subclass return "
+        "`torchkeep.resumable(super().get_train_dataloader(), replay=True)`"
+    ),
     "Add this to the state: ": "Add this to the dict that attach() takes as state=: ",
 }
 """The advice that the user of a `Checkpointer` gets, and what the user of a Trainer does instead."""
