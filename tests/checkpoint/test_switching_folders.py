@@ -370,3 +370,50 @@ def test_files_go_to_the_modules_that_they_are_named_for_and_two_averages_are_no
         write(tmp_path / "diffusion" / name, network().state_dict())
     with pytest.raises(tk.MismatchError, match="fit ema equally well"):
         switch(run, {"model": network(), "ema": network()}, tmp_path / "diffusion")
+
+
+def adversaries():
+    maker, judge = nn.Linear(2, 3), nn.Linear(3, 1)
+    optimizers = {"opt_maker": torch.optim.Adam(maker.parameters()), "opt_judge": torch.optim.Adam(judge.parameters())}
+    return {"maker": maker, "judge": judge, **optimizers}
+
+
+def write_weights_apart(folder, suffix):
+    """One file of a save has the first model alone. The other has both optimizers, and the position."""
+    state = adversaries()
+    for step in range(1, 7):
+        state["judge"](state["maker"](torch.ones(2))).backward()
+        state["opt_maker"].step()
+        state["opt_judge"].step()
+        if step % 3 == 0:
+            write(folder / f"m_{step:06}{suffix}", dicts(state, maker="maker"))
+            rest = dicts(state, judge="judge", opt_maker="opt_maker", opt_judge="opt_judge")
+            write(folder / f"rest_{step:06}{suffix}", rest | {"steps": step, "epoch": 1})
+    return state
+
+
+@pytest.mark.parametrize("suffix", ["", ".pt"])
+@pytest.mark.parametrize("given", ["", "m_000006", "rest_000006"])
+def test_the_folder_and_each_file_of_a_save_give_the_same_with_or_without_a_suffix(run, tmp_path, suffix, given):
+    old, new = write_weights_apart(tmp_path / "old", suffix), adversaries()
+    resumed, _ = switch(run, new, tmp_path / "old" / (given and given + suffix))
+    assert (resumed.step, resumed.epoch) == (6, 2)
+    assert_same(contents(new), contents(old))
+
+
+def test_files_without_a_suffix_are_noticed_at_a_fresh_start_only_if_they_are_checkpoints(run):
+    run.mkdir()
+    (run / "log_000001").write_text("loss 0.5")
+    with tk.Checkpointer(run, adversaries()) as ckpt:
+        assert ckpt.resume().step == 0
+    write_weights_apart(run, "")
+    with tk.Checkpointer(run, adversaries()) as ckpt, pytest.warns(tk.TorchkeepWarning, match="rest_000006"):
+        ckpt.resume()
+
+
+@pytest.mark.parametrize(("step", "completed"), [(7, 1), (9, 2), (10, 2)])
+def test_the_loaders_length_shows_that_an_epoch_was_unfinished(run, tmp_path, step, completed):
+    state = {"model": nn.Linear(2, 1)}
+    write(tmp_path / "old.pt", dicts(state, model="model") | {"step": step, "epoch": 1})
+    resumed, _ = switch(run, state | {"data": tk.resumable(torch.utils.data.DataLoader(range(5)))}, tmp_path / "old.pt")
+    assert (resumed.step, resumed.epoch) == (step, completed)

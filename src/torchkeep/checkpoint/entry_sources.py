@@ -26,6 +26,9 @@ from torchkeep.weights import accounting, finding, selecting
 from torchkeep.weights.finding import Weights
 from torchkeep.weights.fitting import Fitting
 
+_ONLY_A_ROLE = re.compile(r"opt(im(izer)?)?|(lr_?)?sched(uler)?|(grad_|loss_)?scaler")
+"""Each model's file may have a part of such a name. Any other, such as "optim_g", tells whose it is in any file."""
+
 
 class SourceFile:
     """A file, or a folder that is one checkpoint. It is opened when it is first looked into."""
@@ -267,10 +270,14 @@ def _home_of_other(
     else:
         optimizers = [other for other, entry in entries.all.items() if live.kind_of(entry) == "optimizer"]
         leaders = [other for other in optimizers if innermost(entries.all[other]) is scheduled_by(value)]
-    beside = [homes[leader] for leader in leaders if leader in homes]
+    beside = sorted((homes[leader] for leader in leaders if leader in homes), key=files.index)
+    if not _ONLY_A_ROLE.fullmatch(name) and name not in entries.request.parts:
+        for file in [*beside, *files]:
+            if file.is_readable and recognising.path_called(file.tree, name):
+                return file
     # The optimizer in a file with another model's weights is that model's.
     spare = [file for file in files[1:] if file.is_readable and not file.candidates]
-    for file in [*sorted(beside, key=files.index), main, *spare]:
+    for file in [*beside, main, *spare]:
         if recognising.has_state_for(file.tree, name, value, entries.request.parts):
             return file
     return main

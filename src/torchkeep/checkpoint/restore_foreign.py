@@ -135,9 +135,9 @@ def _infer(saves: Sequence[Save], entries: LiveEntries, corrections: Corrections
                 )
 
     # A teacher's file is of another run, so neither its step nor its optimizer says anything about this one.
-    trees = [file.tree for file in _files_of(sources[name] for name in sources if not entries.stands_still(name))]
+    in_use = _files_of(sources[name] for name in sources if not entries.stands_still(name))
     telling = [save for save in saves if save.names is None or not all(map(entries.stands_still, save.names))]
-    positions = {save.files[0].label: _position_of(save, trees, entries) for save in telling}
+    positions = {save.files[0].label: _position_of(save, in_use, entries) for save in telling}
     steps = {label: position.step for label, position in positions.items() if position.step is not None}
     step = next(iter(steps.values()), None)
     epoch = next((position.epoch for position in positions.values() if position.epoch is not None), None)
@@ -153,15 +153,30 @@ def _infer(saves: Sequence[Save], entries: LiveEntries, corrections: Corrections
     return _Inferred(sources, Position(step, epoch, updates), other_steps=other_steps)
 
 
-def _position_of(save: Save, beside: list[Any], entries: LiveEntries) -> Position:
+def _position_of(save: Save, in_use: list[SourceFile], entries: LiveEntries) -> Position:
     main = save.files[0]
     if main.opened.stored is not None:
         manifest = main.opened.stored.manifest
         epoch = None if manifest.epoch is None else Count(manifest.epoch, "its manifest")
         return Position(Count(manifest.step, "its manifest"), epoch)
-    name = series_names.last_name(main.label)
-    position = run_position.position_in(main.tree, name, beside, _batches_per_epoch(entries))
-    return position._replace(step=save.step or position.step)
+    trees, batches = [file.tree for file in in_use], _batches_per_epoch(entries)
+
+    def position_in(file: SourceFile) -> Position:
+        return run_position.position_in(file.tree, series_names.last_name(file.label), trees, batches)
+
+    position = position_in(main)
+    step, epoch = save.step or position.step, position.epoch
+    for sibling in save.files[1:]:  # the file that the user has named may hold nothing but weights
+        if sibling in in_use and position.written == (None, None):
+            other = position_in(sibling)
+            step, epoch = step or _told_by(sibling, other.step), epoch or _told_by(sibling, other.epoch)
+    return position._replace(step=step, epoch=epoch)
+
+
+def _told_by(file: SourceFile, count: Count | None) -> Count | None:
+    if count is None:
+        return None
+    return count._replace(origin=f"{count.origin} (in {file.label})")
 
 
 def _batches_per_epoch(entries: LiveEntries) -> int | None:

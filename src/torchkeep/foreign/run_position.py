@@ -105,8 +105,8 @@ def position_in(tree: Any, name: str, beside: Iterable[Any] = (), batches_per_ep
     step = _corrected_step(step, evidence) if step else _step_by_scheduler(evidence, epoch)
     if epoch is None:
         return Position(step, None, evidence.updates, written)
-    steps = step.value if step else evidence.updates
-    return Position(step, _completed_epochs(epoch, evidence, steps, batches_per_epoch), evidence.updates, written)
+    epochs = _completed_epochs(epoch, evidence, step, batches_per_epoch)
+    return Position(step, epochs, evidence.updates, written)
 
 
 def _evidence_in(files: Iterable[Mapping[str, Any]]) -> _Evidence:
@@ -195,7 +195,7 @@ def _step_by_scheduler(evidence: _Evidence, epoch: _Epoch | None) -> Count | Non
     return Count(count, "the scheduler's count")
 
 
-def _completed_epochs(epoch: _Epoch, evidence: _Evidence, steps: int | None, batches_per_epoch: int | None) -> Count:
+def _completed_epochs(epoch: _Epoch, evidence: _Evidence, step: Count | None, batches_per_epoch: int | None) -> Count:
     number, origin, counts_completed = epoch
     if counts_completed:
         return Count(number, origin)
@@ -203,8 +203,13 @@ def _completed_epochs(epoch: _Epoch, evidence: _Evidence, steps: int | None, bat
         return Count(number + 1, f"the scheduler's count, by which the {number} in {origin} is counted from 0")
     if number in evidence.schedulers:
         return Count(number, f"{origin}, which the scheduler's count shows to be the number finished")
-    if number and batches_per_epoch and steps == number * batches_per_epoch:
-        return Count(number, f"{origin}, which {steps} steps of this loader show to be the number finished")
+    if number and batches_per_epoch:
+        steps = step.value if step else evidence.updates
+        if steps == number * batches_per_epoch:
+            return Count(number, f"{origin}, which {steps} steps of this loader show to be the number finished")
+        # The optimizer's count would not do: a scaler makes it fall short. The old loader may have dropped a batch.
+        if step and number * batches_per_epoch < step.value < (number + 1) * (batches_per_epoch - 1):
+            return Count(number, f"{origin}, which {steps} steps of this loader show to be unfinished")
     return Count(number + 1, f"{origin}, taking {number} as the last one finished, counted from 0")
 
 

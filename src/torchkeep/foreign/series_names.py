@@ -1,4 +1,4 @@
-"""What the names in another tool's folder of checkpoints say. No file is opened here.
+"""What the names in another tool's folder of checkpoints say. Only a file without a suffix is looked into.
 
 A name has two things to tell. Its *mark* is the point in the run: the 8 of "text_encoder_step_8.pth", or a word such
 as "latest". Its *subject* is what the file is of, which is "text encoder" there, and nothing in "step_8.pth".
@@ -6,11 +6,12 @@ as "latest". Its *subject* is what the file is of, which is "text encoder" there
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from torchkeep.errors import StorageError
-from torchkeep.foreign import hugging_face
+from torchkeep.errors import StorageError, TorchkeepError
+from torchkeep.foreign import hugging_face, single_file
 from torchkeep.storage.store import Store, join
 
 _STEP = re.compile(
@@ -39,6 +40,8 @@ _FILLER = re.compile(
 _SUFFIX = re.compile(r"\.((pth?|ckpt)\.tar|pth?|ckpt|pkl|th|bin|safetensors)$", re.IGNORECASE)
 _ARCHIVE_SUFFIX = re.compile(r"\.(tar|zip|nemo)$", re.IGNORECASE)
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint[-_]|global_step|iter_|step[-_]?|epoch[-_]?)\d+")
+_NUMBERED_WITHOUT_SUFFIX = re.compile(r"[A-Za-z][\w-]*[-_]\d+")
+_MOST_PATTERNS_OPENED = 20
 _SERIES_FOLDERS = ("ckpt", "checkpoints", "trainstep_checkpoints")
 _SIBLING_FOLDER = re.compile(r"\w+[-_](ckpt|checkpoints)|(ckpt|checkpoints)[-_]ema|ema")
 
@@ -160,7 +163,27 @@ def _subfolders(store: Store, folder: str) -> list[str]:
 
 
 def _checkpoint_names(store: Store, folder: str) -> list[str]:
-    return [join(folder, name) for name in store.names(folder) if _looks_like_a_checkpoint(name)]
+    names = store.names(folder)
+    found = set(filter(_looks_like_a_checkpoint, names))
+    found.update(_checkpoints_without_suffix(store, folder, [name for name in names if name not in found]))
+    return [join(folder, name) for name in names if name in found]
+
+
+def _checkpoints_without_suffix(store: Store, folder: str, names: list[str]) -> Iterator[str]:
+    """Yield names such as "g_00012000". Any file may be called so, so the first and last of each pattern are opened."""
+    alike = defaultdict(list)
+    for name in sorted(filter(_NUMBERED_WITHOUT_SUFFIX.fullmatch, names)):
+        alike[pattern_of(name)].append(name)
+    for group in list(alike.values())[:_MOST_PATTERNS_OPENED]:
+        if any(_starts_as_a_checkpoint(store, join(folder, name)) for name in {group[0], group[-1]}):
+            yield from group
+
+
+def _starts_as_a_checkpoint(store: Store, path: str) -> bool:
+    try:
+        return store.is_file(path) and single_file.recognises(store.open(path))
+    except TorchkeepError:
+        return False
 
 
 def _looks_like_a_checkpoint(name: str) -> bool:
