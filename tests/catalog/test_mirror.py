@@ -438,3 +438,13 @@ def save_and_never_close(run, mirror):
 def test_the_last_checkpoint_goes_when_the_process_ends_without_closing(run, mirror):
     in_new_process(save_and_never_close, run, mirror)
     assert steps_in(mirror) == [3]
+
+
+def test_a_job_that_is_ending_sends_its_newest_checkpoint_first(run, mirror):
+    begun = []
+    far = Far(mirror, lambda action, path: begun.append(path[:13]) if action == "create" else None)
+    with tk.Checkpointer(run, marked(), keep=[tk.Every(1)], mirror=far, mirror_every=10) as ckpt:
+        for step in (10, 11, 12):
+            ckpt.save(step)
+            until(lambda: steps_in(mirror))
+    assert list(dict.fromkeys(begun)) == ["step-00000010", "step-00000012", "step-00000011"]

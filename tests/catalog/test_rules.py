@@ -356,3 +356,13 @@ def test_a_pruned_checkpoint_is_no_rival(run):
         for step, loss in [(1, 0.3), (2, 0.1), (2, 0.9)]:
             ckpt.save(step, metrics={"loss": loss})
         assert ckpt.maybe_save(3, metrics={"loss": 0.5})
+
+
+def test_rules_may_come_in_an_omegaconf_list_as_from_hydra(run):
+    from omegaconf import OmegaConf
+
+    rules = [tk.Last(1), tk.Every(2, entries=["weights"]), tk.Best("loss", mode="min", k=1)]
+    with tk.Checkpointer(run, marked(), keep=OmegaConf.create(rules, flags={"allow_objects": True})) as ckpt:
+        for step in range(1, 6):
+            ckpt.save(step, metrics={"loss": step})
+    assert [checkpoint.step for checkpoint in tk.checkpoints(run)] == [1, 2, 4, 5]

@@ -229,6 +229,20 @@ def test_a_rewind_on_one_machine_holds_for_all_and_no_run_starts_over_another(tm
     on_ranks(3, go_back, tmp_path)
 
 
+def meet_another_run(root):
+    _, saved, _ = job(root, "abc", [100])
+    job(root, "xyz", [1])
+    with pytest.raises(
+        tk.UsageError, match=r"one up to step 100 in .*/a on .*; another up to step 1 in .*/z on .*rank 2"
+    ):
+        job(root, "abz")
+    assert_resumes(root, 100, saved, "abn")
+
+
+def test_a_disk_that_holds_another_run_is_refused_and_spoils_no_other(tmp_path):
+    on_ranks(3, meet_another_run, tmp_path)
+
+
 def fill_a_disk(root):
     state, rank = build(), dist.get_rank()
     with tk.Checkpointer(root / "abc"[rank], state, replicas=1, keep=tk.Last(1)) as ckpt:
@@ -351,3 +365,35 @@ def through_a_bucket(root, url, options):
 
 def test_new_machines_resume_from_a_bucket(tmp_path, s3):
     on_ranks(3, through_a_bucket, tmp_path, s3.url(tmp_path.name), s3.options)
+
+
+def never_close(root):
+    never_close.ckpt = ckpt = tk.Checkpointer(
+        root / "abc"[dist.get_rank()], build(), replicas=1, mirror=root / "mirror"
+    )
+    ckpt.save(1)
+
+
+def test_the_last_checkpoint_reaches_the_mirror_when_the_ranks_end_without_closing(tmp_path):
+    on_ranks(3, never_close, tmp_path)
+    assert steps_in(tmp_path / "mirror") == [1]
+
+
+def test_a_shared_directory_may_have_a_mirror_on_rank_0_alone(tmp_path):
+    mirrors = [tmp_path / "mirror", None]
+    on_ranks(2, upload, tmp_path, "aa", mirrors)
+    assert steps_in(mirrors[0]) == [1, 2, 3]
+    with pytest.raises(tk.UsageError, match="Give all ranks the same mirror="):
+        on_ranks(2, upload, tmp_path, "bc", mirrors, replicas=1)
+
+
+def score_on_new_machines(root):
+    options = {"keep": [tk.Last(1), tk.Best("loss", mode="min")], "mirror": root / "mirror"}
+    job(root, "ab", [1, 2], scores={1: 1.0, 2: 3.0}, **options)
+    with tk.Checkpointer(root / "xy"[dist.get_rank()], build(), replicas=1, **options) as ckpt:
+        ckpt.resume()
+        return [ckpt.maybe_save(step, metrics={"loss": loss}) for step, loss in [(3, 2.0), (4, 0.5)]]
+
+
+def test_a_new_best_has_to_beat_one_that_only_the_mirror_has(tmp_path):
+    assert on_ranks(2, score_on_new_machines, tmp_path) == [[False, True]] * 2

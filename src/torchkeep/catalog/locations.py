@@ -229,7 +229,7 @@ class RunLocations:
 
     def scores_to_beat(self, end: Manifest | None) -> list[Manifest]:
         """Of the sound checkpoints that `end` descends from, those that a new best has to beat, with their reports."""
-        listing = self.listing
+        listing = self.listing_with_mirror if self.holds_parts else self.listing  # the mirror's best are not fetched
         return [listing.reports.added_to(checkpoint.manifest) for checkpoint in self._best_in(listing, end)]
 
     @contextmanager
@@ -343,7 +343,9 @@ class RunLocations:
 
     def _looks_sound(self, checkpoint: StoredCheckpoint) -> bool:
         """A part counts until the machines have found that they cannot put it together, and put it in `damaged`."""
-        return checkpoint.is_whole_or_part() if self.holds_parts else checkpoint.has_its_files()
+        if self.holds_parts:
+            return checkpoint.store is self.mirror or checkpoint.is_whole_or_part()  # no save waits for the mirror
+        return checkpoint.has_its_files()
 
     def _verify_inherited_best(self, newest: Manifest) -> None:
         """A best checkpoint from before this process may have rotted, and must not push out a good one."""

@@ -305,7 +305,7 @@ class Mirror:
     def _choose(self, missing: list[pruning.Decision]) -> StoredCheckpoint:
         """The newest goes first. If saves outrun the store it always would, so it takes turns with those that last."""
         chosen = newest = missing[-1]
-        if self._sent_newest_last:
+        if self._sent_newest_last and not self._finishing.is_set():  # a job that is ending may have time for only one
             chosen = next(filter(_is_lasting, missing), newest)
         self._sent_newest_last = chosen is newest
         return chosen.checkpoint

@@ -4,6 +4,7 @@ Each rule is a pure function of a list of manifests, and deleting what it does n
 """
 
 import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
@@ -98,6 +99,9 @@ def as_rules(keep: Rule | Iterable[Rule] | None) -> tuple[Rule, ...] | None:
     """Check a `keep=` argument. `None` means that all checkpoints stay."""
     if keep is None:
         return None
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is not None and omegaconf.OmegaConf.is_config(keep):  # as Hydra passes the rules that it builds
+        return as_rules(omegaconf.OmegaConf.to_object(keep))
     rules = tuple(keep) if isinstance(keep, Iterable) else (keep,)
     if not all(isinstance(rule, Rule) for rule in rules):
         raise UsageError(f"`keep` takes rules, as in keep=[torchkeep.Last(3)], or None to keep all; got {keep!r:.80}.")

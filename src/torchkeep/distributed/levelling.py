@@ -5,16 +5,18 @@ checkpoint that is new to a machine arrives as a part that has no files yet.
 """
 
 import json
+import socket
 from contextlib import suppress
 
 from torchkeep.catalog import commit, metrics_log, rewind_records
 from torchkeep.catalog.listing import Listing, StoredCheckpoint
 from torchkeep.catalog.reports import put_report
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import TorchkeepError
+from torchkeep.errors import TorchkeepError, UsageError
 from torchkeep.manifest.filenames import MANIFEST, PART, new_folder_name
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.manifest import parse_manifest
+from torchkeep.names import listed
 from torchkeep.storage import logs
 from torchkeep.storage.store import UNPUBLISHED, Store, join
 
@@ -31,6 +33,31 @@ def are_level(communicator: Communicator, listing: Listing | None) -> bool:
         bids = [code, -code]
     highest, negated_lowest = communicator.maximum("comparing the machines", bids)
     return highest == -negated_lowest
+
+
+def refuse_different_runs(communicator: Communicator, directory: Store, listing: Listing | None) -> None:
+    """A disk may still hold another run under the same path. Levelling would mix that into every directory."""
+    head = listing.head if listing else None
+    own = None
+    if head is not None:
+        where = f"{directory.location()} on {socket.gethostname()} (rank {communicator.rank})"
+        own = head.manifest.run, head.manifest.step, where
+    answers = communicator.gather(own)
+
+    def compare() -> None:
+        by_run: dict[str, list[tuple[int, str]]] = {}
+        for run, step, where in filter(None, answers):
+            by_run.setdefault(run, []).append((step, where))
+        if len(by_run) > 1:
+            runs = [
+                f"up to step {max(held)[0]} in {listed([where for _, where in held], 4)}" for held in by_run.values()
+            ]
+            raise UsageError(
+                f"The machines hold runs that were started separately: one {'; another '.join(runs)}. Nothing was "
+                "changed. Move the directories of the run that you do not want away, and start the job again."
+            )
+
+    communicator.ask_rank_0("comparing the machines", compare)
 
 
 def level_commits(communicator: Communicator, directory: Store, listing: Listing | None, machines: int) -> bool:

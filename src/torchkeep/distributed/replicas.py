@@ -21,7 +21,7 @@ from torchkeep.distributed.nearest_copies import FileCopy
 from torchkeep.distributed.peer_reads import PeerReads
 from torchkeep.distributed.ranks import Ranks
 from torchkeep.distributed.scattered import Cluster, ScatteredCheckpoint
-from torchkeep.errors import ConcurrentJobError, DamagedError, StorageError, warn
+from torchkeep.errors import ConcurrentJobError, DamagedError, StorageError, UsageError, warn
 from torchkeep.manifest.manifest import Manifest, parse_manifest
 
 Result = TypeVar("Result")
@@ -32,8 +32,11 @@ def find_machines(
     locations: RunLocations, replicas: int | None, ranks: Ranks
 ) -> tuple[Machines | None, "Replicas | None"]:
     """Return the job's machines, if there are several and that matters, and `Replicas` if each has a directory."""
-    communicator = ranks.communicator
+    communicator, has_mirror = ranks.communicator, locations.mirror is not None
+    any_has_mirror, any_lacks_mirror = communicator.maximum("finding the machines", [has_mirror, not has_mirror])
     if replicas is not None:
+        if any_has_mirror and any_lacks_mirror:
+            raise UsageError("With replicas=, each machine uploads its own files. Give all ranks the same mirror=.")
         machines = machines_by_directory(communicator, locations.directory) if communicator.size > 1 else None
         others = machines.count - 1 if machines else 0
         with communicator.together("finding the machines"):
@@ -45,7 +48,7 @@ def find_machines(
                 )
         if machines is not None and others:
             return machines, Replicas(locations, machines, replicas, ranks)
-    if locations.mirror is None or communicator.size == 1:
+    if any_lacks_mirror or communicator.size == 1:
         return None, None
     machines = machines_by_host(communicator)
     return machines if machines.count > 1 else None, None
@@ -77,6 +80,7 @@ class Replicas:
             if self.is_keeper:
                 locations.locks[locations.directory].take()  # unlike one from a shared directory, this resume writes
                 locations.look()
+        levelling.refuse_different_runs(communicator, locations.directory, self._listing())
         self._level(self._training)
         levelling.level_log(communicator, locations.directory, self.is_keeper)
         with communicator.together("listing the machines"):

@@ -5,6 +5,7 @@ first rank of each machine has a thread that meets the others a few times a seco
 of them ever waits long for another, so a job can end at any moment.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -31,6 +32,9 @@ from torchkeep.storage.store import Store, join
 _SECONDS_BETWEEN_MEETINGS = 0.2
 _SECONDS_WHILE_UPLOADING = 0.05
 _SECONDS_TO_END = 5.0
+_SECONDS_UNNOTICED = 3.0
+
+log = logging.getLogger("torchkeep")
 
 
 class _Order(NamedTuple):
@@ -76,6 +80,8 @@ class Uploaders:
         """On a machine other than rank 0's, upload for as long as the mirror needs it. Rank 0 reports any failure."""
         self.end_when_idle()
         deadline = time.monotonic() + self._timeout.total_seconds()
+        if not self._ended.wait(_SECONDS_UNNOTICED):
+            log.warning("Waiting for the mirror, to which this machine uploads its own files. Ctrl-C gives up.")
         while not self._ended.wait(0.05) and time.monotonic() < deadline:
             if is_told_to_stop():
                 deadline = min(deadline, time.monotonic() + SECONDS_AFTER_STOP)

@@ -205,8 +205,8 @@ def check_sizes(store: Store, folder: str, manifest: Manifest) -> None:
         if filenames.PART in sizes:
             raise PartError(
                 f"{store.location(folder)} holds only this machine's part of step {manifest.step}, which was saved "
-                "with replicas=. Read the run's mirror, resume it on its machines with replicas=, or copy that "
-                "folder's files from every machine into one."
+                "with replicas=. Read the run's mirror, or copy that folder's files from every machine into one. Only "
+                "the run itself can resume from its parts, on its machines and with replicas=."
             )
         path = store.location(join(folder, name))
         if name not in sizes:

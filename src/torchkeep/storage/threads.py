@@ -47,13 +47,13 @@ def note_reported(owner: object) -> None:
 
 def _wait_for_threads() -> None:
     global _exit_hook_has_run
+    # The newest first, since a write has work for the mirror, and the mirror for the thread that shares uploads out.
     # Other threads may add and remove entries while this one waits.
-    while _waits_at_exit:
-        # The newest first, since a last write has work for the mirror, whose thread may be older.
-        for thread in reversed(list(_waits_at_exit)):
-            wait = _waits_at_exit.pop(thread, None)
-            if wait is not None and thread.is_alive():
-                wait()
+    while waiting := list(_waits_at_exit):
+        thread = waiting[-1]
+        wait = _waits_at_exit.pop(thread, None)
+        if wait is not None and thread.is_alive():
+            wait()
     _exit_hook_has_run = True
     if multiprocessing.parent_process() is not None:  # `atexit` does not run in such a process
         _exit_if_failed()

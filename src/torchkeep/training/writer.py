@@ -209,7 +209,9 @@ class BackgroundWriter:
             self._release_locks()  # the next job need not wait for this one's uploads
             if self._mirror is not None:
                 self._mirror.follow_reports(lambda: self._locations.reports(look=True))
-                if self._uploaders is not None and not self._is_rank_0:
+                # Rank 0 can upload all of a shared directory, so a rank that has failed need not hold its error back.
+                is_needed = self._replicas is not None or not isinstance(leaving_by, Exception)
+                if self._uploaders is not None and not self._is_rank_0 and is_needed:
                     self._uploaders.finish(is_told_to_stop)
                 self._mirror.finish(is_told_to_stop)
             self.raise_failure()
