@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import torchkeep as tk
 from tests.runs import collected_warnings, save_once
@@ -22,7 +22,16 @@ class OnlySaves:
         return {}
 
 
+class AroundALoader:
+    def __init__(self):
+        self.loader = DataLoader(range(4))
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
 REFUSED = {
+    "a wrapper of a loader": (AroundALoader(), "Wrap it with torchkeep.resumable()", tk.resumable),
     "a loader": (DataLoader(range(4)), "Wrap it with torchkeep.resumable()", tk.resumable),
     "a loader in a dict": (
         {"train": DataLoader(range(4))},
@@ -48,6 +57,66 @@ def test_a_refused_entry_gets_the_advice_for_its_kind(run, kind):
     with pytest.raises(tk.UnsupportedError, match=re.escape(advice)):
         save_once(run, {"model": nn.Linear(2, 2), "entry": value})
     save_once(run, {"model": nn.Linear(2, 2), "entry": follow(value)})
+
+
+class Numbers(IterableDataset):
+    """Its state is worked out from what its loader has counted, so only that loader can ask for it."""
+
+    first = 0
+
+    def __iter__(self):
+        first, self.first = self.first, 0
+        return iter(range(first, 8))
+
+    def state_dict(self, given):
+        return {"first": given}
+
+    def load_state_dict(self, state):
+        self.first = state["first"]
+
+
+class CountingLoader(DataLoader):
+    given = 0
+
+    def __iter__(self):
+        self.given = self.dataset.first
+        for batch in super().__iter__():
+            self.given += 1
+            yield batch
+
+    def state_dict(self):
+        return self.dataset.state_dict(self.given)
+
+    def load_state_dict(self, state):
+        self.dataset.load_state_dict(state)
+
+
+def reading(make_loader):
+    loader, batches = make_loader(), []
+
+    def step(index):
+        if not batches:
+            batches.append(iter(loader))
+        return next(batches[0]) + torch.rand(1)
+
+    return {"data": loader}, step
+
+
+def test_a_loader_with_a_state_dict_of_its_own_gets_one_warning(tmp_path):
+    outcome = trial(tmp_path, lambda: reading(lambda: CountingLoader(Numbers())))
+    assert not outcome.is_exact
+    (warning,) = outcome.warnings
+    assert warning.startswith("data (CountingLoader) is a loader")
+    assert "Wrap it with torchkeep.resumable()" in warning
+
+
+@pytest.mark.parametrize("loader_class", [DataLoader, CountingLoader])
+def test_a_stream_whose_state_dict_needs_arguments_is_replayed(tmp_path, loader_class):
+    outcome = trial(tmp_path, lambda: reading(lambda: tk.resumable(loader_class(Numbers()))), stop=6, end=8)
+    assert outcome.is_exact
+    assert outcome.warnings == []
+    (notice,) = outcome.later_warnings
+    assert "batches are replayed" in notice
 
 
 @pytest.fixture

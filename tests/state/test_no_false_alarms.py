@@ -218,6 +218,27 @@ def with_teacher():
     return trainer(model, lambda: (model(torch.ones(6, 4).cumsum(0)) - model.teachers[0](torch.randn(6, 4))).std())
 
 
+def sampling_from_an_average():
+    model = small()
+    average = torch.optim.swa_utils.AveragedModel(model, use_buffers=False)
+
+    def sample(index):
+        average.update_parameters(model)
+        return average.module.eval()(torch.ones(2, 4))
+
+    return trainer(model, after=sample, average=average)
+
+
+def sampling_from_a_copy_inside():
+    both = nn.ModuleDict({"student": small(), "teacher": small().requires_grad_(False)})
+
+    def loss():
+        inputs = torch.randn(6, 4)
+        return (both.student(inputs) - both.teacher.eval()(inputs)).square().mean()
+
+    return trainer(both, loss, optimizer=torch.optim.AdamW(both.student.parameters()))
+
+
 TORCH = {
     "train and eval": switching_modes,
     "LSTM": partial(recurrent, nn.LSTM),
@@ -240,6 +261,8 @@ TORCH = {
     "records and a mask built on first use": lambda: trainer(Records()),
     "a mask from a helper, and the input's device": lambda: trainer(BuildsItsMaskInAHelper(4, 2)),
     "a frozen teacher": with_teacher,
+    "an average that is put in eval mode": sampling_from_an_average,
+    "a copy inside the model that is put in eval mode": sampling_from_a_copy_inside,
     "a layer that is frozen from the start": always_frozen,
     "a model that freezes a layer itself": freezes_itself,
 }

@@ -581,6 +581,33 @@ def test_a_layer_that_training_puts_in_eval_mode_is_noticed(tmp_path):
     assert_warned_and_mended(tmp_path, set_up, "model.1.training")
 
 
+def test_a_trained_part_that_is_frozen_gets_one_warning_although_it_has_a_twin(tmp_path):
+    def set_up():
+        model = nn.ModuleDict({name: nn.Sequential(small(), nn.Linear(2, 4), small()) for name in ("first", "second")})
+
+        def loss():
+            return sum(part(torch.randn(6, 4)) for part in model.values()).square().mean()
+
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def step(index):
+            if index == 1:
+                model.first.eval()
+            optimizer.zero_grad()
+            value = loss()
+            value.backward()
+            optimizer.step()
+            return value
+
+        return {"model": model, "optimizer": optimizer}, step
+
+    outcome = trial(tmp_path / "as it is", set_up)
+    assert not outcome.is_exact
+    (warning,) = outcome.warnings
+    assert "(of BatchNorm1d, Dropout)" in warning
+    assert_exact_and_silent(tmp_path / "mended", following_advice(set_up, [warning]))
+
+
 def test_a_layer_that_is_replaced_by_another_kind_is_noticed_and_one_that_is_wrapped_is_not(run):
     model = small()
     with collected_warnings() as warnings, tk.Checkpointer(run, {"model": model}) as ckpt:

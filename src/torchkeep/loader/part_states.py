@@ -5,6 +5,7 @@ A part is a sampler, a dataset, a transform or a `collate_fn`. Its path, such as
 
 import copy
 import gc
+import inspect
 import logging
 import operator
 import os
@@ -87,7 +88,18 @@ def has_state(part: Any) -> bool:
         return False  # A module's state is weights, which belong in the run's state and not in every batch.
     if isinstance(part, DataLoader) or is_hub_stream(part):
         return False  # A loader's describes an iterator that is not used here, and `SeekableStream` has a stream's.
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict") and not _needs_arguments(part.state_dict)
+
+
+def _needs_arguments(method: Callable[..., Any]) -> bool:
+    """The `state_dict` of some streams, such as litdata's, has to be told its place by a loader of their own."""
+    try:
+        inspect.signature(method).bind()
+    except TypeError:
+        return True
+    except ValueError:  # It is written in C, and has no signature.
+        pass
+    return False
 
 
 def is_trusted(part: Any, *, replays: bool) -> bool:

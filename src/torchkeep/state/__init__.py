@@ -20,5 +20,5 @@ The files, by their job:
 - Other tools' files: `positional` names an optimizer's state. `records`, `pickled_subclasses` and `unread_tensors` deal
   with pickled objects.
 - DeepSpeed: `deepspeed_private`, `engine_weights` and `lone_loads`.
-- The warning of state that is not saved: `unsaved`, with the four files whose names begin with that.
+- The warning of state that is not saved: `unsaved`, with the files whose names begin with that.
 """

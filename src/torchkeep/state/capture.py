@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from torchkeep.errors import UnsupportedError
 from torchkeep.state import instances, live
@@ -194,7 +193,7 @@ class Encoder:
     def _advice(self, unstorable: object, path: str) -> str:
         if self._following is not None and self._following.takes_all:
             return f"If it holds no state, leave it out with skip=[{self._following.attribute_at(path)!r}]."
-        if isinstance(unstorable, DataLoader):
+        if live.is_loader(unstorable):
             return live.ADVICE_FOR_A_LOADER
         return "Leave it out, or give it state_dict and load_state_dict, or list its data with torchkeep.attributes()."
 

@@ -76,6 +76,13 @@ def per_rank_names(state: Any) -> set[str]:
     return {name for name, value in state.items() if isinstance(value, PerRank)}
 
 
+def is_loader(value: object) -> bool:
+    """Tell whether it is a `DataLoader`, or an iterable around one, such as Fabric's."""
+    if not hasattr(type(value), "__iter__") or isinstance(value, Iterator | nn.Module):
+        return False
+    return any(issubclass(type(each), DataLoader) for each in (value, *instances.attributes_of(value).values()))
+
+
 def refuse_unless_mutable(name: str, value: object) -> None:
     if not (kind_of(value) or isinstance(value, _MUTABLE) or dataclasses.is_dataclass(type(value))):
         raise UnsupportedError(
@@ -85,7 +92,7 @@ def refuse_unless_mutable(name: str, value: object) -> None:
 
 
 def _how_to_make_an_entry(name: str, value: object) -> str:
-    if isinstance(value, DataLoader):
+    if is_loader(value):
         return ADVICE_FOR_A_LOADER
     if type(value) is tuple:
         return "Make it a list, or keep it in a dict."

@@ -22,10 +22,12 @@ from torchkeep.names import listed, matches
 from torchkeep.state import live
 from torchkeep.state.handlers import handler_for
 from torchkeep.state.instances import attributes_of
+from torchkeep.state.libraries import package_name
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Attributes
 from torchkeep.state.stored_names import is_lightnings_loops
 from torchkeep.state.unsaved_code import AttributeUse, SavingCode, first_use_by_holder, names_used_by
+from torchkeep.state.unsaved_copies import layers_of_idle_copies
 from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
 from torchkeep.state.unsaved_marks import PLAIN, is_indirect, is_iterator, way_to
 from torchkeep.state.unsaved_objects import Change, Link, Place, ReachedObjects, WatchedObject
@@ -59,6 +61,13 @@ class Loss(NamedTuple):
             return self.place.path
         return f"{self.place.path}.{self.name}"
 
+    @property
+    def topic(self) -> object:
+        """Losses of one topic share a warning: the same attribute in layers of one class, or the mode of any layer."""
+        if self.name == "training":
+            return self.place.entry, self.name
+        return self.place.entry, self.owner_class, self.name
+
 
 class LossWarning(NamedTuple):
     """A warning that has been given."""
@@ -83,12 +92,13 @@ class UnsavedWatch:
         """Take the objects as they are now for what a restart would give. That holds just after a resume."""
         self.entries = entries
         self._reached = ReachedObjects(entries)
+        self._loaders = {path: value for path, value in live.walk(entries) if _saves_its_own_place(value)}
         for owner_id, name in self._changed_before_resume:
             self._reached.take_as_changed(owner_id, name)
 
     def note_changes_before_going_back(self) -> None:
         """Keep for the next save what has changed since the last, which a resume in a running job may not undo."""
-        changes = [change for change in self._reached.changes() if not _is_harmless(change)]
+        changes = self._changes_that_matter()
         for change in changes:
             change.owner.take_as_changed(change.name)
         self._changed_before_resume = [(id(change.owner.value), change.name) for change in changes]
@@ -99,17 +109,14 @@ class UnsavedWatch:
         self._changed_before_resume = []
         stored = _Stored(entries, captured)
         losses: dict[object, list[Loss]] = {}
-        for change in self._reached.changes():
-            if _is_harmless(change):
-                continue
+        for change in self._changes_that_matter():
             loss = _loss_in(change, stored)
             # Of an attribute that is saved in part, another part may change later.
             if loss is not None or not _may_be_saved_in_part(change, stored):
                 change.owner.ignore(change.name)
             if loss is not None and (loss.place.path, loss.name) not in self._reported:
                 self._reported.add((loss.place.path, loss.name))
-                # The same attribute in each of a model's layers gets one warning.
-                losses.setdefault((loss.place.entry, loss.owner_class, loss.name), []).append(loss)
+                losses.setdefault(loss.topic, []).append(loss)
         if _identities(entries) != _identities(earlier):
             self.start_afresh(entries)
 
@@ -117,6 +124,7 @@ class UnsavedWatch:
             LossWarning(_message(group, stored.is_under_lightning), group[0].owner_class.__name__)
             for group in losses.values()
         ]
+        warnings += self._new_warnings_of_loaders()
         self.warnings += warnings
         raised = []
         for warning in warnings:
@@ -129,6 +137,36 @@ class UnsavedWatch:
 
     def close(self) -> None:
         _open_watches.pop(id(self), None)
+
+    def _changes_that_matter(self) -> list[Change]:
+        changes = [change for change in self._reached.changes() if not _is_harmless(change)]
+        if self._loaders:  # each gets one warning, for all that it holds
+            loader_ids = set(map(id, self._loaders.values()))
+            changes = [change for change in changes if id(change.route()[0].holder.value) not in loader_ids]
+        if any(change.name == "training" for change in changes):
+            idle = layers_of_idle_copies(self.entries)
+            changes = [change for change in changes if change.name != "training" or id(change.owner.value) not in idle]
+        return changes
+
+    def _new_warnings_of_loaders(self) -> list[LossWarning]:
+        warnings = []
+        for path, loader in self._loaders.items():
+            if (path, None) not in self._reported:
+                self._reported.add((path, None))
+                message = (
+                    f"{path} ({type(loader).__name__}) is a loader that is saved by its own state_dict. That leaves "
+                    "out the seed that its iterator draws and its workers' random state, so a resume in the middle of "
+                    f"an epoch may be inexact. {live.ADVICE_FOR_A_LOADER}"
+                )
+                warnings.append(LossWarning(message, type(loader).__name__))
+        return warnings
+
+
+def _saves_its_own_place(value: Any) -> bool:
+    """Tell whether an object with state is a loader that neither `resumable` nor `continue_as_entry` looks after."""
+    if not live.is_loader(value):
+        return False
+    return package_name(getattr(type(value).__iter__, "__module__", "")) not in ("torchkeep", "torchdata")
 
 
 def _identities(entries: Mapping[str, Any]) -> dict[str, int]:
@@ -391,9 +429,13 @@ def _first_link_not_saved(change: Change, stored: _Stored) -> int | None:
 def _message(losses: list[Loss], is_under_lightning: bool) -> str:
     paths = listed([loss.path for loss in losses])
     return (
-        f"Training has changed {paths} (of {losses[0].owner_class.__name__}), which is not saved, so a resume would be "
+        f"Training has changed {paths} (of {listed(_class_names(losses))}), which is not saved, so a resume would be "
         f"inexact. {losses[0].advice or _how_to_save(losses, is_under_lightning)}"
     )
+
+
+def _class_names(losses: list[Loss]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(loss.owner_class.__name__ for loss in losses))
 
 
 def _how_to_save(losses: list[Loss], is_under_lightning: bool) -> str:
@@ -415,7 +457,10 @@ def _code_to_save(losses: list[Loss]) -> str:
     root = route[0].holder
     are_layers = all(loss.route[0].holder is root and not any(link.name for link in loss.route[:-1]) for loss in losses)
     if name is not None and are_layers and owner_class is not nn.Parameter and len(losses) > _MOST_SPELT_OUT:
-        layers = f'{root.place.code}.modules() if type(layer).__name__ == "{owner_class.__name__}"'
+        is_wanted = f'== "{owner_class.__name__}"'
+        if len(_class_names(losses)) > 1:
+            is_wanted = f"in {_class_names(losses)}"
+        layers = f"{root.place.code}.modules() if type(layer).__name__ {is_wanted}"
         return f'[torchkeep.attributes(layer, "{name}") for layer in {layers} and hasattr(layer, "{name}")]'
     values = [loss.place.code for loss in losses]
     if name is not None:
