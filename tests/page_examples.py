@@ -39,10 +39,10 @@ from tests.transcripts import FENCE
 FILE_NAME = re.compile(r"# ([\w-]+\.(?:py|yaml))\n")
 COMMAND = re.compile(r"^\$ (?P<command>.*)\n(?P<output>(?:(?!\$ ).*\n)*)", re.MULTILINE)
 VARYING = re.compile(
-    r"\b\d+(\.\d+)?\s(s|ms|B|kB|MB)\b"  # ages and sizes
+    r"(?<=step-\d{8}-)\w+"  # random names; first, since one that is all digits could pass for a size
+    r"|\b\d+(\.\d+)?\s(s|min|B|kB|MB)\b"  # ages and sizes
     r"|\d{4}-\d\d-\d\d \d\d:\d\d(:[\d,]+)?"  # times
     r"|\d+\.\d+(e-?\d+)?"  # decimals, whose last digits depend on the processor
-    r"|(?<=step-\d{8}-)\w+|\b[0-9a-f]{16}\b"  # random names
     r"|[\u2580-\u259f\u2800-\u28ff]"  # bars and curves
 )
 WIDTH = 116
