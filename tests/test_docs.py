@@ -56,6 +56,7 @@ def test_a_page_for_newcomers_can_be_followed_in_an_empty_folder(page, tmp_path)
     assert transcripts.follow(page, tmp_path) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if has_python(page) and page not in FIRST_PAGES], ids=name_of)
 def test_examples_run(page, tmp_path):
     if "import deepspeed" not in page.read_text(encoding="utf-8"):

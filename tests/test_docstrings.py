@@ -49,6 +49,7 @@ def test_a_public_name_has_an_example_that_runs(name, tmp_path):
     in_new_process(assert_examples_run, [name], tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_each_public_name_for_a_framework_has_an_example_that_runs(framework, tmp_path):
     """They share a process, since importing the framework takes longer than all of them."""

@@ -22,6 +22,8 @@ from tests.runs import collected_warnings
 from tests.sameness import assert_same
 from tests.storage.operations import watch
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FOR_ONE_PROCESS = ["gan", "replay_buffer"]
 FOR_RANKS = sorted({path.stem for path in EXAMPLES.glob("*_*.py")} - {*FOR_ONE_PROCESS})
@@ -168,7 +170,6 @@ def test_a_restart_builds_the_model_that_the_checkpoint_describes(run):
     assert weights(run)["0.weight"].shape == (32, 48)
 
 
-@pytest.mark.slow
 def test_a_tracker_shows_one_curve_across_a_restart_and_a_rewind(tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
@@ -196,7 +197,6 @@ def under_torchrun(name, *arguments):
     assert "TorchkeepWarning" not in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FOR_RANKS)
 def test_two_ranks_under_torchrun_resume_exactly(name, tmp_path):
     option, end = ("--epochs", 7) if name == "last_and_best" else ("--steps", 23)

@@ -17,10 +17,9 @@ from tests import fuzzing
 from tests.runs import save_once
 from tests.sameness import assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*Sparse:UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*Sparse:UserWarning")]
 
 
-@pytest.mark.slow
 def test_a_mutated_file_gives_the_right_value_or_our_own_error(tmp_path):
     for name, target in fuzzing.targets(tmp_path).items():
         outcomes = Counter(target.attempt(seed) for seed in range(1500 if name == "index, resealed" else 400))

@@ -16,6 +16,8 @@ from tests.processes import Died, in_new_process
 from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked
 from tests.storage.operations import watch
 
+pytestmark = pytest.mark.slow
+
 PERIOD = 5
 PENDING = 3
 KEEP = [
@@ -233,13 +235,11 @@ def histories():
     return list(play_all([*SEEDS, *SEEDS[:20]], keep_traces=True))
 
 
-@pytest.mark.slow
 def test_no_promise_is_broken_by_two_writers_readers_several_machines_outages_kills_and_rewinds(histories):
     failures = [str(outcome) for outcome in histories if outcome.failure]
     assert not failures, "\n".join(failures)
 
 
-@pytest.mark.slow
 def test_the_histories_meet_every_kind_of_trouble(histories):
     counts = sum((outcome.counts for outcome in histories[: len(SEEDS)]), Counter())
     kinds = [
@@ -261,13 +261,11 @@ def test_the_histories_meet_every_kind_of_trouble(histories):
     assert [kind for kind in kinds if counts[kind] < 3] == []
 
 
-@pytest.mark.slow
 def test_a_history_follows_from_its_seed(histories):
     for first, again in zip(histories, histories[len(SEEDS) :], strict=False):
         assert again.trace == first.trace
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "noticed_as"),
     [(sabotages.delete_before_committing, "lost"), (sabotages.take_an_outage_for_an_empty_store, "silently behind")],

@@ -25,6 +25,8 @@ from tests.ranks import on_ranks
 from tests.runs import collected_warnings, files_in, flip_bit, mark, mark_of, marked, resumed_mark, steps_in
 from tests.storage.operations import watch
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 30
 """Seconds after which a rank counts as hung. It is far below the default time limit."""
 
@@ -550,7 +552,6 @@ def save_by_the_clock(run):
                 return saved
 
 
-@pytest.mark.slow
 def test_a_time_cadence_saves_at_the_same_steps_on_all_ranks(run):
     assert agreed(together(save_by_the_clock, run, ranks=3)) == steps_in(run)
 

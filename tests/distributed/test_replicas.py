@@ -18,6 +18,8 @@ from tests.ranks import on_ranks
 from tests.runs import collected_warnings, flip_bit, steps_in
 from tests.sameness import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 def build(layout="fsdp2"):
     torch.manual_seed(0)

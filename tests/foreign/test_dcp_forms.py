@@ -14,6 +14,8 @@ from tests.foreign.damage import refusals
 from tests.ranks import on_ranks
 from tests.sameness import assert_same, by_key
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = {
     "rows": torch.arange(35.0).view(7, 5),
     "columns": torch.arange(24.0).view(4, 6).bfloat16(),

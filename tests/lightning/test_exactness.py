@@ -144,6 +144,7 @@ def test_a_run_with_replicas_ends_bit_identical_after_losing_disks(tmp_path):
     fits.with_quick_children(lose_disks_on_two_ranks, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", [pytest.param(v, marks=LOST) if v.startswith("random") else v for v in VARIANTS])
 def test_a_run_that_fails_again_and_again_ends_bit_identical(run, tmp_path, variant):
     options = VARIANTS[variant]

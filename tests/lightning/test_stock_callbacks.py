@@ -22,7 +22,7 @@ from tests.sameness import assert_same
 from torchkeep.lightning import KeepCheckpoint, export, load_from_checkpoint
 from torchkeep.lightning.stock_callbacks import ADAPTERS
 
-pytestmark = fits.WITHOUT_ADVICE
+pytestmark = [pytest.mark.slow, fits.WITHOUT_ADVICE]
 
 SAMPLES = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 

@@ -8,6 +8,8 @@ from torch.utils.data import Sampler
 
 from tests.loader.loaders import StreamWithState, epoch_loop, indices, over, run, sampled, shuffled
 
+pytestmark = pytest.mark.slow
+
 
 def resume_with(directory, before, after, *, stop, warns):
     run(before, epoch_loop, directory, stop=stop)

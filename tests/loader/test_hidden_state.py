@@ -19,6 +19,8 @@ from tests.loader.pipelines import assert_resumes, events, plain, seed
 from torchkeep.loader.quick_states import global_states
 from torchkeep.state.randomness import host_state
 
+pytestmark = pytest.mark.slow
+
 EVERYWHERE = [count / 15 for count in range(1, 11)]
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 

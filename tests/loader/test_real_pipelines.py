@@ -16,7 +16,7 @@ from tests.loader.loaders import Augmented, noise
 from tests.loader.pipelines import assert_resumes, plain, seed
 
 datasets = pytest.importorskip("datasets")
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")]
 
 WORKERS = [{}, {}, {}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
 

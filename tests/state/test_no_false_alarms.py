@@ -29,6 +29,8 @@ from tests.state.trials import (
     with_adapter,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def evaluating(model, inputs):
     def evaluate(index):
@@ -414,13 +416,11 @@ def test_set_ups_of_torch_are_silent(run, name):
     assert_exact_and_silent(run, TORCH[name])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_set_ups_of_other_libraries_are_silent(run, name):
     assert_exact_and_silent(run, LIBRARIES[name])
 
 
-@pytest.mark.slow
 def test_a_compiled_language_model_is_silent(run):
     assert_exact_and_silent(run, compiled_language_model)
 
@@ -455,7 +455,6 @@ def _train_in_a_process_group(directory):
     dist.destroy_process_group()
 
 
-@pytest.mark.slow
 def test_ddp_zero_and_fsdp_are_silent_but_for_the_state_of_a_communication_hook(tmp_path):
     pytest.importorskip("transformers")
     in_new_process(_train_in_a_process_group, tmp_path)

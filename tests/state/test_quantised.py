@@ -13,7 +13,7 @@ from tests.runs import collected_warnings, save_once
 from tests.state.restarts import assert_exact, run_until, update
 from torchkeep.tools.comparing import differences
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")]
 INPUTS = torch.linspace(-1, 1, 128).view(2, 64)
 
 
@@ -78,7 +78,6 @@ def test_the_tools_keep_and_compare_a_subclass(tmp_path):
         tk.convert(copy, tmp_path / "model.safetensors")
 
 
-@pytest.mark.slow
 def test_a_subclass_is_read_and_converted_without_importing_its_package(tmp_path):
     tk.save(tmp_path / "saved", {"model": (model := quantised())})
     script = (
@@ -129,7 +128,6 @@ def sharded_runs(folder):
     return state["optimizer"].state[state["model"][0].weight]["exp_avg"].to_local().dequantize()
 
 
-@pytest.mark.slow
 def test_low_bit_state_resumes_when_sharded_and_is_cut_anew(tmp_path, monkeypatch):
     pytest.importorskip("torchao")
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -177,7 +175,6 @@ def test_a_4_bit_weight_without_its_statistics_is_refused():
     assert torch.equal(model(INPUTS), before)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("bits", "patterns"), [(4, None), (4, ()), (4, ("*lora_*",)), (8, ())])
 def test_qlora_resumes_and_its_subset_holds_nothing_of_the_base(tmp_path, bits, patterns):
     transformers, peft, _ = map(pytest.importorskip, ("transformers", "peft", "bitsandbytes"))

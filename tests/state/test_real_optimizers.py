@@ -10,6 +10,8 @@ import torchkeep as tk
 from tests.runs import save_once
 from tests.state.restarts import assert_exact, update
 
+pytestmark = pytest.mark.slow
+
 TORCH = [
     name
     for name, value in vars(torch.optim).items()

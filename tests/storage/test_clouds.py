@@ -16,6 +16,8 @@ from tests.storage.test_remote import Relay, answer
 from torchkeep.storage import remote_connection, remote_files
 from torchkeep.storage.locate import store_at
 
+pytestmark = pytest.mark.slow
+
 MIB, GIB = 1 << 20, 1 << 30
 
 
@@ -59,7 +61,6 @@ def test_an_upload_sends_the_parts_that_its_size_asks_for(s3, relay, url, monkey
     assert s3.client().get_object(Bucket=BUCKET, Key=f"{url.rpartition('/')[2]}/file")["Body"].read() == data
 
 
-@pytest.mark.slow
 def test_all_that_botocore_takes_for_throttling_is_tried_again(relay, url):
     from botocore.retries.standard import ThrottledRetryableChecker
 
@@ -96,7 +97,6 @@ def give_key(tmp_path, monkeypatch):
     return give
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "refusal", "renewed_after"),
     [(b"PUT", (400, "ExpiredToken"), 3), (b"PUT", (403, "InvalidAccessKeyId"), 1), (b"HEAD", (400, "ExpiredToken"), 1)],

@@ -13,6 +13,8 @@ from tests.processes import Died, in_new_process
 from tests.runs import collected_warnings, mark, mark_of, marked, save_steps, steps_in
 from tests.storage.operations import watch
 
+pytestmark = pytest.mark.slow
+
 OLD, NEW = 10, 77
 
 
@@ -44,7 +46,6 @@ def recover(run):
     return survivor
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("earlier", "step", "background"),
     [([], 20, True), ([OLD], 20, True), ([OLD], OLD, False)],

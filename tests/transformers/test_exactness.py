@@ -30,6 +30,7 @@ ARGUMENTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ARGUMENTS.values(), ids=ARGUMENTS)
 def test_a_run_goes_on_exactly(tmp_path, arguments):
     assert_exact(tmp_path, partial(masked_lm, **arguments), crashes=[3, 5, 10])
@@ -44,6 +45,7 @@ class Curriculum(TrainerCallback):
             self.harder()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [tokenized, lambda: list(tokenized())], ids=["bare", "wrapped by the Trainer"])
 def test_a_collator_keeps_its_own_generator_and_its_rates(tmp_path, rows):
     def build(folder):
@@ -58,10 +60,12 @@ def test_a_collator_keeps_its_own_generator_and_its_rates(tmp_path, rows):
 PERSISTENT = {**EVALUATING, **ARGUMENTS["persistent workers"], "max_steps": 6}
 
 
+@pytest.mark.slow
 def test_persistent_evaluation_workers_go_on_exactly(tmp_path):
     assert_exact(tmp_path, partial(causal_lm, **PERSISTENT), crashes=[3])
 
 
+@pytest.mark.slow
 def test_persistent_evaluation_workers_that_draw_are_reported(run):
     crash(attach(masked_lm(run, **PERSISTENT)), 3)
     with pytest.raises(tk.InexactWarning, match="evaluation batches are random"):
@@ -80,6 +84,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stream", "accumulation"), [("torch", 1), ("torch", 4), ("datasets", 2)])
 def test_a_stream_goes_on_exactly_in_any_epoch(tmp_path, stream, accumulation):
     def build(folder):
@@ -117,6 +122,7 @@ class TimeLimit(TrainerCallback):
         control.should_training_stop |= state.global_step == self.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 10])
 def test_a_run_that_a_callback_paused_goes_on_exactly(tmp_path, step):
     build = partial(masked_lm, **BEST_OF_EPOCHS)

@@ -10,6 +10,8 @@ from tests.sameness import assert_same
 from tests.transformers.trainings import VOCABULARY, causal_lm, crash, gpt, outcome, tokenized
 from torchkeep.transformers import attach
 
+pytestmark = pytest.mark.slow
+
 
 def mixtral():
     gpt()  # for its seed

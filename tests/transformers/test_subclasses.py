@@ -28,6 +28,8 @@ from tests.transformers import trainings
 from tests.transformers.trainings import ARGUMENTS, assert_exact, crash, gpt, masked_lm, outcome, sentences, tokenizer
 from torchkeep.transformers import attach
 
+pytestmark = pytest.mark.slow
+
 LORA = partial(LoraConfig, r=2, target_modules=["c_attn"], fan_in_fan_out=True, lora_dropout=0.1)
 
 
@@ -95,7 +97,6 @@ def sft_with_lora(folder):
     return trainings.sft(folder, peft_config=LORA(task_type="CAUSAL_LM"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("build", [seq2seq, trainings.sft, sft_with_lora, dpo, grpo, sentence_transformer])
 def test_a_library_trainer_goes_on_exactly(tmp_path, build):
     assert_exact(tmp_path, build, crashes=[3, 7])
