@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 from datetime import timedelta
 
 import pytest
@@ -232,8 +233,10 @@ def test_a_rewind_on_one_machine_holds_for_all_and_no_run_starts_over_another(tm
 
 
 def meet_another_run(root):
-    _, saved, _ = job(root, "abc", [100])
+    _, saved, _ = job(root, "abc", [100], mirror=root / "mirror")
     job(root, "xyz", [1])
+    with pytest.raises(tk.UsageError, match=r"another up to step 100 in .*/mirror"):
+        job(root, "pqz", mirror=root / "mirror")
     with pytest.raises(
         tk.UsageError, match=r"one up to step 100 in .*/a on .*; another up to step 1 in .*/z on .*rank 2"
     ):
@@ -399,3 +402,28 @@ def score_on_new_machines(root):
 
 def test_a_new_best_has_to_beat_one_that_only_the_mirror_has(tmp_path):
     assert on_ranks(2, score_on_new_machines, tmp_path) == [[False, True]] * 2
+
+
+def stop_while_mending(root):
+    _, saved, _ = job(root, "ab", [1, 2, 3])
+    state, create, signalled = build(), os.open, []
+
+    def signal_at_the_first_copy(path, flags, *arguments):
+        if flags & os.O_CREAT and ".rank" in str(path) and not signalled:
+            signalled.append(path)
+            os.kill(os.getpid(), signal.SIGTERM)
+        return create(path, flags, *arguments)
+
+    if dist.get_rank() == 1:
+        os.open = signal_at_the_first_copy
+    with pytest.raises(tk.Preempted), tk.Checkpointer(root / "ax"[dist.get_rank()], state, replicas=1, every=9) as ckpt:
+        ckpt.resume()
+        ckpt.wait()
+        ckpt.save(4)
+    assert [copies_of_ranks(root, step) for step in (1, 3, 4)] == [{2}, {3}, {2}]  # "b" still has its own
+    assert_resumes(root, 1, saved, "ax", source=1)
+    assert copies_of_ranks(root, 1) == {3}
+
+
+def test_a_signal_to_stop_leaves_the_rest_of_the_lost_copies_to_the_next_job(tmp_path):
+    on_ranks(2, stop_while_mending, tmp_path)

@@ -9,10 +9,10 @@ import socket
 from contextlib import suppress
 
 from torchkeep.catalog import commit, metrics_log, rewind_records
-from torchkeep.catalog.listing import Listing, StoredCheckpoint
+from torchkeep.catalog.listing import Listing, StoredCheckpoint, scan
 from torchkeep.catalog.reports import put_report
 from torchkeep.distributed.communicator import Communicator
-from torchkeep.errors import TorchkeepError, UsageError
+from torchkeep.errors import StorageError, TorchkeepError, UsageError
 from torchkeep.manifest.filenames import MANIFEST, PART, new_folder_name
 from torchkeep.manifest.hashing import digest
 from torchkeep.manifest.manifest import parse_manifest
@@ -35,7 +35,9 @@ def are_level(communicator: Communicator, listing: Listing | None) -> bool:
     return highest == -negated_lowest
 
 
-def refuse_different_runs(communicator: Communicator, directory: Store, listing: Listing | None) -> None:
+def refuse_different_runs(
+    communicator: Communicator, directory: Store, mirror: Store | None, listing: Listing | None, machines: int
+) -> None:
     """A disk may still hold another run under the same path. Levelling would mix that into every directory."""
     head = listing.head if listing else None
     own = None
@@ -48,6 +50,12 @@ def refuse_different_runs(communicator: Communicator, directory: Store, listing:
         by_run: dict[str, list[tuple[int, str]]] = {}
         for run, step, where in filter(None, answers):
             by_run.setdefault(run, []).append((step, where))
+        if mirror is not None and 0 < sum(map(len, by_run.values())) < machines:  # the others are about to get it
+            with suppress(StorageError):
+                if mirrored := scan(mirror.impatient()).head:
+                    by_run.setdefault(mirrored.manifest.run, []).append(
+                        (mirrored.manifest.step, str(mirror.location()))
+                    )
         if len(by_run) > 1:
             runs = [
                 f"up to step {max(held)[0]} in {listed([where for _, where in held], 4)}" for held in by_run.values()

@@ -71,6 +71,8 @@ class Replicas:
         )
         self._unmended: set[SaveId] = set()
         """The saves that still lack copies because a machine could not take them."""
+        self._was_interrupted = False
+        self._is_told_to_stop: Callable[[], bool] = lambda: False
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -80,7 +82,9 @@ class Replicas:
             if self.is_keeper:
                 locations.locks[locations.directory].take()  # unlike one from a shared directory, this resume writes
                 locations.look()
-        levelling.refuse_different_runs(communicator, locations.directory, self._listing())
+        levelling.refuse_different_runs(
+            communicator, locations.directory, locations.mirror, self._listing(), self._machines.count
+        )
         self._level(self._training)
         levelling.level_log(communicator, locations.directory, self.is_keeper)
         with communicator.together("listing the machines"):
@@ -107,8 +111,12 @@ class Replicas:
                 ) from None
         return manifest
 
-    def mend_after_resume(self, end: Manifest, warn: Warn) -> None:
-        """Make up for the copies that are lost. A best checkpoint is verified too, lest it push out a sound one."""
+    def mend_after_resume(self, end: Manifest, warn: Warn, is_told_to_stop: Callable[[], bool]) -> None:
+        """Make up for the copies that are lost. A best checkpoint is verified too, lest it push out a sound one.
+
+        A job that is told to stop has little time for its last save, so it leaves the rest to the next job.
+        """
+        self._is_told_to_stop = is_told_to_stop
         self._mend(end, warn, verify_best=True)
 
     def keep_level(self, newest: Manifest, warn: Warn) -> list[StoredCheckpoint]:
@@ -127,8 +135,10 @@ class Replicas:
             if cluster.communicator.is_rank_0:
                 warn(f"{error} No checkpoint is pruned until that is mended.")
             return locations.listing.by_age
-        if has_changed or self._unmended:
-            self._mend(newest, warn, verify_best=False)
+        if has_changed or self._unmended or self._was_interrupted:
+            self._mend(newest, warn, verify_best=self._was_interrupted)
+        if self._was_interrupted:  # it is not known yet which checkpoints are sound
+            return locations.listing.by_age
         # A thinned copy that lacks files must not replace the whole one that has them.
         by_save = locations.listing.by_save()
         return [copy for save in self._unmended for copy in by_save.get(save, []) if len(by_save[save]) > 1]
@@ -180,6 +190,9 @@ class Replicas:
             # One that turns out to be lost gives up its place to another, so the rules are asked again.
             while wanted := cluster.communicator.ask_rank_0("mending", lambda: self._worth_mending(end, seen)):
                 for folder, (writer, sequence, step), is_best, is_on_line in wanted:
+                    self._was_interrupted = cluster.communicator.maximum("mending", [self._is_told_to_stop()]) == [1]
+                    if self._was_interrupted:
+                        return
                     seen.add(folder)
                     try:
                         scattered = self._locate(cluster, folder)

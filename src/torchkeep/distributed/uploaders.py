@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
@@ -210,6 +211,10 @@ class Uploaders:
                 left -= held
         except Exception as error:
             return _Reply(sorted(left), str(error) or repr(error), isinstance(error, DamagedError | NotFoundError))
+        finally:
+            if self._ended.is_set():  # rank 0 may have cleared the folder, and a late file must not lie unmarked
+                with suppress(TorchkeepError):
+                    mirror.touch(join(order.folder, UNFINISHED))
         return _Reply(sorted(left))
 
     def _give_up_if_ended(self, bytes_sent: int) -> None:

@@ -358,7 +358,7 @@ class Session:
             if was_open:
                 if not self._has_begun:  # the directory may be another run's, so its log is left alone
                     self._writer.metrics_log.discard()
-                self._writer.close(leaving_by, self._is_told_to_stop)
+                self._writer.close(leaving_by, self._signals.asks_to_stop)
             signals = set(self._signals.received)
             if self._signals.stop_signal_among(signals) and loader_workers.caused(leaving_by):
                 warn(
@@ -488,7 +488,7 @@ class Session:
         self._has_begun = True
         self._prepare_buffer()
         if parent is not None:
-            self._writer.start_mending(parent)
+            self._writer.start_mending(parent, self._signals.asks_to_stop)
 
     def _next_manifest(self, step: int, epoch: int | None, metrics: dict[str, float]) -> Manifest:
         parent, config = self._lineage.parent, self._settings.config
@@ -535,9 +535,6 @@ class Session:
             self._writer.hurry_mirror()
             log.info("Stopping for %s", signal.Signals(stop_signal).name)
             raise Preempted(128 + stop_signal, parent.step if parent else None)
-
-    def _is_told_to_stop(self) -> bool:
-        return self._signals.stop_signal_among(set(self._signals.received)) is not None
 
     def _is_asked(self, step: int, epoch: int | None) -> bool:
         observer = self._settings.observer

@@ -81,6 +81,10 @@ class SignalRequests:
     def is_saving(self) -> bool:
         return self._is_copying or self._is_writing()
 
+    def asks_to_stop(self) -> bool:
+        """Whether a signal to stop has come, and is not answered yet. Any thread may ask."""
+        return self.stop_signal_among(set(self.received)) is not None
+
     def stop_signal_among(self, numbers: set[int]) -> int | None:
         return max((number for number in numbers if self.actions.get(number) == "stop"), default=None)
 

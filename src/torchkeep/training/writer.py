@@ -119,13 +119,14 @@ class BackgroundWriter:
         if self._mirror is not None and machines is not None and machines.is_first_rank:
             self._uploaders = Uploaders(self._locations, self._mirror, machines, communicator, self._timeout)
 
-    def start_mending(self, end: Manifest) -> None:
+    def start_mending(self, end: Manifest, is_told_to_stop: Callable[[], bool]) -> None:
         """After a resume, make up for the copies that the machines have lost. All ranks call it."""
         replicas = self._replicas
         if replicas is not None:
             writers_by_place[self._directory] = self
             self._run_on_thread(
-                lambda: replicas.mend_after_resume(end, self._warn), "Copying checkpoints between machines"
+                lambda: replicas.mend_after_resume(end, self._warn, is_told_to_stop),
+                "Copying checkpoints between machines",
             )
 
     def start(self, job: WriteJob) -> None:
