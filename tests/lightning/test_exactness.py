@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader
 
@@ -154,6 +155,15 @@ def test_a_run_that_fails_again_and_again_ends_bit_identical(run, tmp_path, vari
         with pytest.raises(Broken):
             fit(KeepCheckpoint(run, every=1), at_batch(batch, fail, options.get("package", PACKAGES[0])), **options)
     assert_ends_as(outcome(fit(KeepCheckpoint(run, every=1), **options)), unbroken)
+
+
+def test_a_hook_that_overwrites_restored_weights_is_named(run):
+    def start_afresh(trainer, module):
+        module.net.fc.bias.data.zero_()
+
+    fit(KeepCheckpoint(run), LambdaCallback(on_train_start=start_afresh), max_epochs=1)
+    with pytest.warns(InexactWarning, match=r"on_train_start hook has changed net\.fc\.bias after"):
+        fit(KeepCheckpoint(run), LambdaCallback(on_train_start=start_afresh), max_epochs=2)
 
 
 def test_saving_changes_nothing_in_a_run(run):

@@ -8,18 +8,23 @@ import threading
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from torchkeep.catalog.listing import Source, StoredCheckpoint
 from torchkeep.catalog.retention import Last, Rule
-from torchkeep.errors import MismatchError, UsageError, warn
+from torchkeep.errors import MismatchError, UsageError, warn, warn_inexact
 from torchkeep.lightning import ckpt_dict, lightning_private
 from torchkeep.lightning.lightning_private import Loops, is_finished
 from torchkeep.lightning.packages import is_lightnings
 from torchkeep.lightning.stock_callbacks import BATCH_NORMS, Adapter, FinderAdapter, SwaAdapter, WeightAveragingAdapter
+from torchkeep.names import listed
 from torchkeep.state.selections import per_rank
 from torchkeep.storage.locate import PathLike
+from torchkeep.tensors import fingerprints, raw, shards
 from torchkeep.training.policy import FrameworkLoop
 from torchkeep.training.session import Session
 from torchkeep.training.settings import Settings, checked_settings
@@ -54,6 +59,7 @@ class FitCall:
         self._loops = Loops(trainer, patches)
         self._session: Session | None = None
         self._metrics_seen: dict[str, Any] = {}
+        self._restored_weights: dict[str, str] = {}
         self._source: ResumeSource | None = None
         self._adapted: Mapping[str, Any] | None = None
         """The adapters' saved states, if the fit resumes."""
@@ -106,6 +112,7 @@ class FitCall:
             session.continue_without_loading()
         if self._adapted is not None:
             self._resume_callbacks(self._adapted)
+            self._restored_weights = _sampled_weights(trainer.lightning_module)
         session.policy.count_from(trainer.global_step)
         self._loops.watch(lambda validated: self._after_batch(session, validated), lambda: self._after_epoch(session))
 
@@ -151,11 +158,23 @@ class FitCall:
         self._adapted = adapted = trainer_state.loaded.get(ckpt_dict.ADAPTED, {})
 
         def before_first_epoch() -> None:
+            self._warn_of_overwritten_weights()
             for key, adapter in self._adapters.items():
                 adapter.before_first_epoch(adapted.get(key, {}))
 
         self._loops.go_on(before_first_epoch)
         self._metrics_seen = dict(trainer.callback_metrics)
+
+    def _warn_of_overwritten_weights(self) -> None:
+        """Lightning calls `on_train_start` after a resume too, and that is where many modules start an EMA."""
+        now = _sampled_weights(self._trainer.lightning_module)
+        changed = [name for name, sample in self._restored_weights.items() if now.get(name, sample) != sample]
+        if changed:
+            warn_inexact(
+                f"An on_train_start hook has changed {listed(changed, 3)} after the resume had restored that, so the "
+                "resume is not exact. If it is set-up for a new run, stop this job before its next save, and put that "
+                "code under `if trainer.global_step == 0:`."
+            )
 
     def _resume_callbacks(self, adapted: Mapping[str, Any]) -> None:
         for key, adapter in self._adapters.items():
@@ -223,6 +242,13 @@ class FitCall:
             subprocess.run(["scontrol", "requeue", job], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             log.error("The run is saved, but job %s could not be requeued (%s). Submit it again.", job, error)
+
+
+def _sampled_weights(module: nn.Module) -> dict[str, str]:
+    """A fingerprint of a few elements of each parameter and buffer, as far as this rank holds them."""
+    tensors = {name: shards.local(value) for name, value in chain(module.named_parameters(), module.named_buffers())}
+    plain = {name: value.detach() for name, value in tensors.items() if raw.can_fill(value) and value.numel()}
+    return dict(zip(plain, fingerprints.of_samples(list(plain.values())), strict=True))
 
 
 def _users_callbacks(trainer: Any) -> dict[str, Any]:
