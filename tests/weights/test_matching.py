@@ -365,3 +365,9 @@ def test_a_misfit_of_the_model_s_entry_is_not_mended_from_another_entry():
     source = {"model": nn.Linear(4, 2).state_dict(), "discriminator": nn.Linear(4, 10).state_dict()}
     with pytest.raises(tk.MismatchError, match=r"file \(2, 4\), model \(10, 4\)"):
         tk.load_weights(nn.Linear(4, 10), source)
+
+
+def test_only_other_models_are_offered_as_parts():
+    model = nn.Linear(2, 2)
+    source = {"model": model.state_dict(), "ema": model.state_dict(), "data": {"order": torch.arange(4)}}
+    assert tk.load_weights(model, source).notes == ["the file also has ema, which part= can choose"]

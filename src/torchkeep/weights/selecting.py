@@ -70,12 +70,8 @@ def choose_for_model(tree: Any, label: str, part: str | None, fitting: Fitting) 
     chosen = _best_fit(preferred, fitting, label)
     if not part:
         chosen = finding.as_lightning_loads(tree, chosen)
-    other_paths = [
-        weights.path
-        for weights in options
-        if not has_prefix(chosen.path, weights.path) and not has_prefix(weights.path, chosen.path)
-    ]
-    return Choice(chosen, other_paths)
+    models = [weights.path for weights in options if _has_layers(weights) or fitting.overlap(weights).names]
+    return Choice(chosen, _apart_from(chosen.path, models))
 
 
 def choose_for_modules(
@@ -166,8 +162,12 @@ def other_models(tree: Any, taken_path: str) -> list[str]:
     for key, value in finding.members(tree).items():  # an average may be a list of tensors, without names
         if finding.is_averaged_name(key_text(key)) and finding.members(value) and accounting.holds_tensors(value):
             paths.append(key_text(key))
-    apart = [path for path in paths if not has_prefix(path, taken_path) and not has_prefix(taken_path, path)]
-    return list(dict.fromkeys(apart))
+    return _apart_from(taken_path, dict.fromkeys(paths))
+
+
+def _apart_from(taken_path: str, paths: Iterable[str]) -> list[str]:
+    """Return the paths that neither lie inside the one that was taken, nor hold it."""
+    return [path for path in paths if not has_prefix(path, taken_path) and not has_prefix(taken_path, path)]
 
 
 def _has_layers(weights: Weights) -> bool:
