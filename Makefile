@@ -18,7 +18,8 @@ CORE_TESTS ?= tests/frozen tests/manifest tests/tensors tests/cli tests/check \
 
 BIN := $(VENV)/bin
 # Compiling every module of every package would take longer than the rest of the installation.
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := $(BIN)/python $(INSTALL)
 
 .PHONY: demo test quick lint docs installs oldest newest core-tests bench gpu fuzz torture
 .PHONY: s3-server deepspeed oldest-transformers always
@@ -54,7 +55,7 @@ installs: | $(BIN)/python
 	set -e; for source in build/installs/*.whl "git+file://$(CURDIR)"; do \
 		echo "Installing $$source"; \
 		$(PYTHON) -m venv --clear build/installs/env; \
-		build/installs/env/bin/python -m pip install --quiet --disable-pip-version-check "$(TORCH)" "$$source"; \
+		build/installs/env/bin/python $(INSTALL) "$(TORCH)" "$$source"; \
 		env -u PYTHONPATH build/installs/env/bin/python tests/transcripts.py README.md docs/tutorial.md; \
 	done
 	rm -rf build/installs/env
