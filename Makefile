@@ -30,10 +30,13 @@ demo: $(VENV)/.core
 # The tests start thousands of processes, and each would compile torchkeep again if it could not keep bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-test: lint docs s3-server deepspeed oldest-transformers
+# What comes before the tests runs side by side, since each step alone keeps at most one core busy.
+test:
+	$(MAKE) -j3 lint docs s3-server deepspeed oldest-transformers
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-quick: lint s3-server
+quick:
+	$(MAKE) -j2 lint s3-server
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
