@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import torchkeep as tk
-from tests.processes import in_new_process
+from tests.processes import Child, in_new_process
 from tests.ranks import LOOPBACK
 from tests.runs import collected_warnings
 from tests.sameness import assert_same
@@ -186,9 +186,27 @@ def test_a_tracker_shows_one_curve_across_a_restart_and_a_rewind(tmp_path):
     assert curve(tmp_path / "resumed") == curve(tmp_path / "unbroken")
 
 
-def under_torchrun(name, *arguments):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def _execute_as_rank(rank, port, name, arguments):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="none")
+    os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, CUDA_VISIBLE_DEVICES="")
+    _execute(name, arguments, None)
+
+
+def on_two_ranks(name, *arguments):
+    """As `under_torchrun`, but without the seconds that a launcher and its ranks take to import torch."""
+    port = free_port()
+    for child in [Child(_execute_as_rank, rank, port, name, arguments) for rank in range(2)]:
+        child.result()
+
+
+def under_torchrun(name, *arguments):
+    port = free_port()
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     command = [sys.executable, *launcher, EXAMPLES / f"{name}.py", *map(str, arguments)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -202,7 +220,7 @@ def test_two_ranks_under_torchrun_resume_exactly(name, tmp_path):
     option, end = ("--epochs", 7) if name == "last_and_best" else ("--steps", 23)
     inside = "checkpoints" if name == "counting_iterations" else ""
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
-    under_torchrun(name, unbroken, option, end)
+    on_two_ranks(name, unbroken, option, end)
     # Without its later checkpoints, a copy is the run as it was when it stopped.
     shutil.copytree(unbroken, resumed)
     first, *later = tk.checkpoints(resumed / inside)
