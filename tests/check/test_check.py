@@ -222,6 +222,32 @@ def test_an_attribute_that_is_not_saved_is_given_as_the_cause():
     assert 'attributes(layer, "calls")' in cause
 
 
+COLLECTING = """
+import sys, gymnasium, torch, torchkeep as tk
+
+torch.manual_seed(0)
+environment = gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1", max_episode_steps=3))
+environment.reset(seed=0)
+model = torch.nn.Linear(4, 1)
+with tk.Checkpointer(sys.argv[1], {"model": model, "environment": tk.attributes(environment)}, every=5) as ckpt:
+    for step in range(ckpt.resume().step + 1, 100):
+        if any(environment.step(0)[2:4]):
+            environment.reset()
+        if step > int(sys.argv[2]):
+            model.weight.data += torch.randn(4)
+        ckpt.maybe_save(step)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("learning_starts", "note_count"), [(0, 0), (50, 1)])
+def test_an_environments_clock_is_not_compared_and_a_model_that_has_yet_to_learn_is_noted(learning_starts, note_count):
+    pytest.importorskip("gymnasium")
+    result = check("-c", COLLECTING, "{dir}", str(learning_starts), imports=["gymnasium"]).json
+    assert result["verdict"] == "exact"
+    assert [note.startswith("No model changed") for note in result["notes"]] == [True] * note_count
+
+
 ACCELERATED = """
 import sys, torch, torchkeep as tk
 from accelerate import Accelerator

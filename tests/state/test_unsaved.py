@@ -608,6 +608,44 @@ def test_a_trained_part_that_is_frozen_gets_one_warning_although_it_has_a_twin(t
     assert_exact_and_silent(tmp_path / "mended", following_advice(set_up, [warning]))
 
 
+class PassesOn:
+    """A wrapper of an optimizer that is not itself one."""
+
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def state_dict(self):
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state):
+        self.optimizer.load_state_dict(state)
+
+
+def accumulating_in_a_wrapper(batches):
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(index):
+        if index % batches == 0:
+            optimizer.zero_grad()
+        model(torch.randn(6, 4)).square().mean().backward()
+        if (index + 1) % batches == 0:
+            optimizer.step()
+        return model.weight
+
+    return {"model": model, "wrapper": PassesOn(optimizer)}, step
+
+
+def test_gradients_that_a_wrapper_of_an_optimizer_would_lose_are_noticed(tmp_path):
+    set_up = partial(accumulating_in_a_wrapper, 2)
+    outcome = trial(tmp_path / "as it is", set_up)
+    assert not outcome.is_exact
+    (warning,) = outcome.warnings
+    assert warning.startswith("wrapper.optimizer has accumulated gradients")
+    assert_exact_and_silent(tmp_path / "mended", following_advice(set_up, [warning]))
+    assert_exact_and_silent(tmp_path / "saved after steps", partial(accumulating_in_a_wrapper, 3))
+
+
 def test_a_layer_that_is_replaced_by_another_kind_is_noticed_and_one_that_is_wrapped_is_not(run):
     model = small()
     with collected_warnings() as warnings, tk.Checkpointer(run, {"model": model}) as ckpt:

@@ -167,6 +167,16 @@ def with_none():
     return training() | {"scaler": None}
 
 
+def test_libraries_whose_import_the_script_has_blocked_are_taken_as_absent(run, monkeypatch):
+    for name in ("bitsandbytes", "torchmetrics", "omegaconf"):
+        monkeypatch.setitem(sys.modules, name, None)
+    saved, resumed = network(), network()
+    save_once(run, {"model": saved})
+    with tk.Checkpointer(run, {"model": resumed}) as ckpt:
+        ckpt.resume()
+    assert_same(resumed.state_dict(), saved.state_dict())
+
+
 def test_none_is_ignored(run):
     assert_continues(run, with_none)
     assert set(tk.read(tk.find(run).path)) == {"model", "optimizer", "rng"}

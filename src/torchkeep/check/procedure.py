@@ -20,7 +20,7 @@ from torchkeep.errors import UsageError
 from torchkeep.state.stored_names import own_class_name
 from torchkeep.tools import comparing
 from torchkeep.tools.comparing import Difference
-from torchkeep.tree import Saved, nodes
+from torchkeep.tree import Saved, children, nodes
 
 # These match the names of values that may differ although the resume is exact.
 _ZEROED_GRADIENTS = r"\.\(details\)\.zeroed$"
@@ -29,6 +29,7 @@ _READ_AHEAD = r"\.(pass|own|attributes|persistent|previews|by_next|maybe_preview
 """How far a loader has read ahead is a matter of timing. Its epoch and position count, and so does what it yields."""
 _HARMLESS_BY_CLASS = {
     own_class_name("ResumableLoader"): _READ_AHEAD,
+    own_class_name("Attributes"): r"\.(episode_start_times?|time_queue)\b",  # gymnasium's RecordEpisodeStatistics
     # A logged value may be a speed. If one steers training, that shows in the rest of the state.
     own_class_name("Loops"): rf"{_READ_AHEAD}|^data\.(metrics|logged_sums)\b",
     own_class_name("TrainerState"): r"\btime_elapsed\b|^trainer\.loops\.(?!fit_loop)|\.val_loop\.",
@@ -120,7 +121,33 @@ def check(command: Sequence[str], saves: int | None) -> CheckResult:
             if results[step].verdict != "exact":
                 deciding_step = step
                 break
-        return replace(results[deciding_step], points=_point_results(chosen, results, places))
+        result = replace(results[deciding_step], points=_point_results(chosen, results, places))
+        if result.verdict == "exact" and _has_only_idle_models(first, unbroken):
+            result.notes.append(
+                "No model changed in the steps that were compared, so they say little about training. If the script "
+                "starts to learn later, as after filling a replay buffer, have it start sooner, or raise --saves."
+            )
+        return result
+
+
+def _has_only_idle_models(first: CheckpointsByRun, unbroken: ScriptRun) -> bool:
+    """Tell whether the states have models, and these are in their last checkpoint as they were in their first."""
+    has_models = False
+    for run in filter(first.get, first):
+        start, end = first[run][-1], unbroken.checkpoints[run][-1]
+        models = {entry for entry in start.manifest.entries if _holds_a_model(saved_entry(start, entry))}
+        if not models:
+            continue
+        has_models = True
+        if any(each.entry in models and each.kind == "values" for each in _differences_that_matter(start, end)):
+            return False
+    return has_models
+
+
+def _holds_a_model(node: object) -> bool:
+    if isinstance(node, Saved) and node.kind == "module":
+        return True
+    return any(map(_holds_a_model, children(node).values()))
 
 
 def _resume_and_compare(
@@ -324,7 +351,10 @@ def _why_the_rate_differs(differences: list[Difference]) -> str:
 
 def _causes_of_variation(differences: list[Difference], left_out: Mapping[str, str]) -> list[str]:
     if all(difference.kind == "value" and difference.entry != "rng" for difference in differences):
-        return ["Only plain values differ, and no tensor. If they are times or the like, the resume is exact."]
+        return [
+            "Only plain values differ, and no tensor, but no later step was compared. If they are times or the like, "
+            "leave them out of the state, as attributes(obj, skip=[...]) can, and check again."
+        ]
     return [
         f"Something that is neither seeded nor in the state takes part: {_OFTEN_UNSAVED}. Add it to the state.",
         "Or the arithmetic varies, as on a GPU. Check with torch.use_deterministic_algorithms(True), or on the CPU.",

@@ -127,14 +127,21 @@ class KeptIterators:
     def names(self) -> list[str]:
         return sorted(self._kept | self._unfinished)
 
+    def have_outlasted_a_start(self) -> bool:
+        """Return whether an iterator from before a pass was still there once that pass had begun."""
+        return bool(self._kept or self._still_there())
+
+    def _still_there(self) -> set[str]:
+        now = self._attributes.iterators()
+        return {name for name, before in self._at_start.items() if now.get(name) is before}
+
     def pass_began(self) -> None:
         self._at_start = self._attributes.iterators()
         self._had_items = {name for name, iterator in self._at_start.items() if _has_items_left(iterator)}
 
     def first_batch_given(self) -> None:
         """By now a part that makes an iterator for each pass has done so."""
-        now, before = self._attributes.iterators(), self._at_start
-        self._kept |= {name for name in before if now.get(name) is before[name]}
+        self._kept |= self._still_there()
         # One that was used up would have been replaced in any case.
         self._renewed |= self._had_items - self._kept
         self._at_start, self._unfinished = {}, set()

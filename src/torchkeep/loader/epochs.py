@@ -3,7 +3,7 @@
 Nothing here looks at the user's code. Whoever opens a pass says what it is for, and says when it ends.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torchkeep.loader.compatibility import version_of
 from torchkeep.loader.part_states import Snapshot
 from torchkeep.loader.pass_reader import PassReader
 from torchkeep.loader.pipeline import Pipeline
+from torchkeep.loader.sampling import SamplerRecording
 
 
 class Role(Enum):
@@ -80,6 +81,7 @@ class Epochs:
         self.to_skip = 0
         """The number of batches that the next pass is to pass over."""
         self._completed = 0
+        self._dropped_recordings: list[SamplerRecording] = []
 
     def current(self) -> Pass | None:
         """Return the open pass that training is in, as opposed to a look at the data from inside it.
@@ -234,7 +236,12 @@ class Epochs:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Drop the open passes, and make the next pass go on from `state`."""
+        begun_order = None
+        current = self.current()
+        if current is not None and state["epoch"] == current.epoch == 0 and state["pass"] is not None:
+            begun_order = self._order_that_cannot_begin_again(current)
         self.start_at(state["epoch"])
+        self.pipeline.begun_order = begun_order
         self.pipeline.load(state)
         self.to_skip = state.get("skip", 0)
         self.pending_state = state
@@ -244,11 +251,23 @@ class Epochs:
         dropped = self.open_passes
         self.open_passes = []
         self.kept_pass = None
+        self.pipeline.begun_order = None
         for each in dropped:
+            recording = each.reader.sampler_recording()
+            if recording is not None and self.pipeline.kept_iterators.have_outlasted_a_start():
+                # Letting go of a `yield from` closes what it reads from, and the sampler would yield nothing again.
+                self._dropped_recordings.append(recording)
             each.reader.close()
         self._completed = epoch
         self.pending_state = None
         self.to_skip = 0
+
+    def _order_that_cannot_begin_again(self, first: Pass) -> Iterator[Any] | None:
+        """Workers read ahead as soon as a pass opens. A sampler that keeps one iterator will not yield that again."""
+        recording = first.reader.sampler_recording()
+        if recording is None or not self.pipeline.kept_iterators.have_outlasted_a_start():
+            return None
+        return recording.from_the_start()
 
     def _skip_in(self, active: Pass) -> None:
         done = active.reader.skip(self.to_skip)

@@ -87,21 +87,21 @@ class LoaderIterator:
         self._ended = False
         self._rest: Mapping[str, Any] | None = None  # If the epoch was divided again: its order, and how much was seen.
 
-        self._recording: SamplerRecording | None = None
+        self.recording: SamplerRecording | None = None
         reader = pool.reader
         if kind is DatasetKind.INDEXED:
             sampler = outermost_sampler(loader)
             states = PartStates({"order": sampler})
-            self._recording = SamplerRecording(sampler, states, yields_indices=True, just_loaded=just_loaded)
+            self.recording = SamplerRecording(sampler, states, yields_indices=True, just_loaded=just_loaded)
         elif kind is DatasetKind.STREAM and pool.size == 0:
             # In this process the stream draws from training's generators, so it is recorded as a sampler is.
-            self._recording = SamplerRecording(StreamBatches(reader), reader.part_states(), yields_indices=False)
+            self.recording = SamplerRecording(StreamBatches(reader), reader.part_states(), yields_indices=False)
             reader.items_are_batches = True
         reader.reports_state_before_read = has_wrapper and pool.size == 0
 
     def begin(self, *, leave_out: int = 0) -> None:
         """Start at the beginning of an epoch. `leave_out` is the count with which `pass_over` will be called."""
-        pool, recording = self._pool, self._recording
+        pool, recording = self._pool, self.recording
         self._initial_worker_states = pool.states_between_epochs()
         if recording is None:
             pool.start(self._task_items())
@@ -120,16 +120,18 @@ class LoaderIterator:
         *,
         leave_out: int = 0,
         on_dropped: Callable[[Any], None] | None = None,
+        begun_order: Iterator[Any] | None = None,
     ) -> None:
         """Start where `saved` was. The caller puts the generators back afterwards.
 
-        `on_dropped` is given each batch of a stream that has to be read again.
+        `on_dropped` is given each batch of a stream that has to be read again. `begun_order` is an iteration of the
+        sampler to use in place of a new one.
         """
         if saved.get("rest") is not None:
             self._read_rest_of_epoch(saved["rest"])
         if self._kind is not DatasetKind.STREAM:
             on_dropped = None
-        pool, recording = self._pool, self._recording
+        pool, recording = self._pool, self.recording
         self._initial_worker_states = list(saved["workers"])
         if self._kind is DatasetKind.STREAM and pool.size > 0:
             self._read_and_drop(position, on_dropped)
@@ -140,7 +142,7 @@ class LoaderIterator:
         unconsumed_items: list[Any] = []
         nothing_left = False
         if recording is not None:
-            unconsumed_items = recording.replay(saved["tape"], self._consumed_count, on_dropped)
+            unconsumed_items = recording.replay(saved["tape"], self._consumed_count, on_dropped, begun_order)
             nothing_left = recording.ended and not unconsumed_items
         elif pool.size == 0 and saved["main"] is not None:
             pool.reader.restore(saved["main"])
@@ -253,17 +255,17 @@ class LoaderIterator:
                 "seed": None,
                 "workers": [self._worker_state(worker, last_consumed) for worker in range(pool.size)],
             }
-            if self._recording is not None:
-                state["tape"] = self._recording.state()
+            if self.recording is not None:
+                state["tape"] = self.recording.state()
             if self._kind is DatasetKind.INDEXED:
                 state |= {"rest": self._rest, "progress": self._progress(state["tape"])}
             if pool.size > 0:
                 state["seed"] = pool.seed
                 return state
             state["ahead"] = [result.state() for result in held]
-            if self._recording is None and held:
+            if self.recording is None and held:
                 state["main"] = state["ahead"][0]
-            elif self._recording is None:
+            elif self.recording is None:
                 state["main"] = pool.reader.state()
             return state
 
@@ -273,15 +275,15 @@ class LoaderIterator:
             self._last_consumed[result.worker] = result
 
     def _task_items(self) -> Iterator[Any]:
-        if self._recording is None:
+        if self.recording is None:
             return repeat(None)  # A stream answers any task with its next batch.
-        return self._recording
+        return self.recording
 
     def _read_rest_of_epoch(self, rest: Mapping[str, Any]) -> None:
         division = division_of(self._loader)
         assert division is not None
         sampler = RestOfEpoch(rest["order"], rest["seen"], self._sample_count(), division)
-        self._recording = SamplerRecording(sampler, PartStates({}), yields_indices=True)
+        self.recording = SamplerRecording(sampler, PartStates({}), yields_indices=True)
         self._rest = rest
 
     def _progress(self, recording: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -293,8 +295,8 @@ class LoaderIterator:
         if start["order"] is None:
             return None
         first_step = None
-        if self._rest is None and self._recording is not None and self._recording.first_item is not None:
-            first_step = {"batch": list(self._recording.first_item), "size": division.batch_size * division.ranks}
+        if self._rest is None and self.recording is not None and self.recording.first_items:
+            first_step = {"batch": list(self.recording.first_items[0]), "size": division.batch_size * division.ranks}
         seen = start["seen"] + self._consumed_count * division.batch_size * division.ranks
         if self._consumed_count >= len(RestOfEpoch(start["order"], start["seen"], samples, division)):
             seen = samples  # What is left was dropped by `drop_last`.

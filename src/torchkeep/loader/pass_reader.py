@@ -137,6 +137,11 @@ class PassReader:
         generators = self._pipeline.part_states.find_generators()
         return [path for path, each in generators.items() if self._generators_at_start.get(path) is not each]
 
+    def sampler_recording(self) -> SamplerRecording | None:
+        if self._loader_iterator is None or self._pipeline.kind is not DatasetKind.INDEXED:
+            return None
+        return self._loader_iterator.recording
+
     def close(self) -> None:
         """Let go of the iterators, which stops workers that are not persistent."""
         self._remove_override()
@@ -218,9 +223,12 @@ class PassReader:
             will_skip = 0
         assert pipeline.iterators is not None
         self._start = saved.get("start", {})
+        begun_order, pipeline.begun_order = pipeline.begun_order, None
         self._loader_iterator = pipeline.iterators.new_iterator(saved["feed"], nested=False)
         self._batches = self._loader_iterator
-        self._loader_iterator.resume(saved["feed"], position, leave_out=will_skip, on_dropped=self._note_batch)
+        self._loader_iterator.resume(
+            saved["feed"], position, leave_out=will_skip, on_dropped=self._note_batch, begun_order=begun_order
+        )
 
     def _announce_replay(self, position: int, *, whole: bool) -> None:
         name = self._pipeline.name()

@@ -50,6 +50,8 @@ class Pipeline:
         self.attributes = ChangedAttributes()
         self.find_parts()
         self.kept_iterators = KeptIterators(self.attributes)
+        self.begun_order: Iterator[Any] | None = None
+        """The sampler's first iteration, if a resume is to go on with it because it cannot be begun again."""
         self._has_had_pass = False  # Until then, whatever changes an attribute is the script's configuration.
 
     def find_parts(self) -> None:

@@ -11,6 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from torchkeep.state.generators import from_bytes
 _FIRST_NOTES = 8
 _MOST_NOTES = 128
 _CHECKED_ITEMS = 16
+_MOST_FIRST_ITEMS = 256  # More than workers read ahead.
 
 
 class SamplerRecording:
@@ -54,7 +56,7 @@ class SamplerRecording:
         self._fingerprints: deque[int] = deque(maxlen=_CHECKED_ITEMS)
         self._count = 0
         self.ended = False
-        self.first_item: Any = None
+        self.first_items: list[Any] = []
         """Only if the items are indices."""
 
     def open(self) -> None:
@@ -88,12 +90,23 @@ class SamplerRecording:
             "check": list(self._fingerprints),
         }
 
+    def from_the_start(self) -> Iterator[Any] | None:
+        """Return all items of this same iteration, or None if it has yielded none yet, or too many to remember."""
+        if not 0 < self._count <= len(self.first_items):
+            return None
+        return chain(self.first_items, self._iterator)
+
     def replay(
-        self, saved: Mapping[str, Any], consumed: int, on_dropped: Callable[[Any], None] | None = None
+        self,
+        saved: Mapping[str, Any],
+        consumed: int,
+        on_dropped: Callable[[Any], None] | None = None,
+        begun: Iterator[Any] | None = None,
     ) -> list[Any]:
         """Start where `saved` was, and return the items that it had yielded after the first `consumed`.
 
-        The parts and the generators are left disturbed, for the caller to put back.
+        The parts and the generators are left disturbed, for the caller to put back. `begun` is an iteration to use in
+        place of a new one.
         """
         calls = saved["count"]
         if saved["ended"]:
@@ -103,7 +116,7 @@ class SamplerRecording:
         self._start = saved["start"]
         self._has_all_notes = saved["complete"]
         self._notes = [note for note in saved["notes"] if note["item"] < calls]
-        self._iterator = iter(self._iterable)
+        self._iterator = begun or iter(self._iterable)
 
         noted_generators = {note["item"]: note["generators"] for note in self._notes}
         unconsumed = []
@@ -139,8 +152,8 @@ class SamplerRecording:
         self._count += 1
         if self._yields_indices:
             self._fingerprints.append(_fingerprint(item))
-            if self._count == 1:
-                self.first_item = item
+            if self._count <= _MOST_FIRST_ITEMS:
+                self.first_items.append(item)
         return item
 
     def _note_draws(self, item_number: int, before: Snapshot, counters_before: Snapshot) -> None:

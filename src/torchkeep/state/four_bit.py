@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from torchkeep.state.libraries import is_imported
 from torchkeep.state.wrappers import ModuleContents
 
 _EIGHT_BIT_STATISTICS = ("SCB", "weight_format")
@@ -16,7 +17,7 @@ _EIGHT_BIT_STATISTICS = ("SCB", "weight_format")
 
 def four_bit_layers(contents: ModuleContents) -> dict[str, nn.Module]:
     """Return the layers whose weight is quantised to 4 bits, by the name of that weight."""
-    if "bitsandbytes" not in sys.modules:
+    if not is_imported("bitsandbytes"):
         return {}
     layer_class = sys.modules["bitsandbytes"].nn.Linear4bit
     return {

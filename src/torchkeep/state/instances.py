@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from torchkeep.state.libraries import package_name
+from torchkeep.state.libraries import is_imported, package_name
 from torchkeep.state.stored_names import class_name
 from torchkeep.tree import Instance
 
@@ -143,7 +143,7 @@ def is_possible(saved: Instance) -> bool:
 def build(saved: Instance, data: Any, live: object) -> Any:
     """Make a value of the saved class from its restored `data`. `live` is the value that it is to replace."""
     if saved.kind == "omegaconf":
-        if "omegaconf" not in sys.modules:
+        if not is_imported("omegaconf"):
             return data
         return sys.modules["omegaconf"].OmegaConf.create(data)
     value_class = find_class(saved.class_name, live, _IS_KIND[saved.kind])

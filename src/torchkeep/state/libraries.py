@@ -9,6 +9,11 @@ def class_if_imported(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def is_imported(module: str) -> bool:
+    """A script may block an import by putting `None` in the module's place."""
+    return sys.modules.get(module) is not None
+
+
 def package_name(module: object) -> str:
     """Return "torch" for the module name "torch.nn.modules"."""
     return str(module).partition(".")[0]

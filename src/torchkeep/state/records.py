@@ -5,7 +5,6 @@ imported and keeps its data in them. Otherwise the script's own value stays, and
 """
 
 import enum
-import sys
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torchkeep.record import Record
 from torchkeep.state import instances
 from torchkeep.state.handlers.protocol import PlanContext
+from torchkeep.state.libraries import is_imported
 from torchkeep.state.live import kind_of
 from torchkeep.state.plan import live_or_absent
 from torchkeep.state.stored_names import class_name
@@ -73,7 +73,7 @@ def imported_class(record: Record, live: object = None) -> type | None:
     if _is_name_of_class(record, type(live)):
         return type(live)
     module, _, name = record.class_name.rpartition(".")
-    if module not in sys.modules:
+    if not is_imported(module):
         return None
     return instances.find_class(f"{module}:{name}", None, lambda _: True)
 

@@ -1,10 +1,10 @@
 """Tensors that a pickle gives only as records, since their values cannot be had: a shard, or an unknown class."""
 
-import sys
 
 import torch
 
 from torchkeep.record import Record
+from torchkeep.state.libraries import is_imported
 
 _TENSOR_CLASSES = (".ShardedTensor", ".Params4bit", ".Int8Params", "torch.ScriptObject")
 """The classes that hold a weight, other than the wrappers, which are told by their arguments."""
@@ -25,6 +25,6 @@ def why_no_tensor(saved: Record) -> str:
         return f"the file has only one rank's part of a {name}; take a checkpoint with the whole tensors"
     if library == "bitsandbytes":
         return f"the file has a pickled {name}; save the model's state_dict instead"
-    if library != "torch" and library not in sys.modules:
+    if library != "torch" and not is_imported(library):
         return f"the file has a {name}, which can be read only in a script that has imported {library}"
     return f"the file has a {name} that cannot be read as a tensor; save plain weights instead"

@@ -20,7 +20,9 @@ from torchkeep import torch_private
 from torchkeep.errors import InexactWarning, warn_inexact
 from torchkeep.names import listed, matches
 from torchkeep.state import live
+from torchkeep.state.gradients import GradientWatch
 from torchkeep.state.handlers import handler_for
+from torchkeep.state.handlers.engine import engine_of
 from torchkeep.state.instances import attributes_of
 from torchkeep.state.libraries import package_name
 from torchkeep.state.randomness import GlobalGenerators
@@ -31,6 +33,7 @@ from torchkeep.state.unsaved_copies import layers_of_idle_copies
 from torchkeep.state.unsaved_libraries import is_a_noise_schedule, is_named_as_a_cache
 from torchkeep.state.unsaved_marks import PLAIN, is_indirect, is_iterator, way_to
 from torchkeep.state.unsaved_objects import Change, Link, Place, ReachedObjects, WatchedObject
+from torchkeep.state.wrappers import optimized_parameters
 from torchkeep.tensors import raw, shards
 from torchkeep.tree import Captured
 
@@ -85,6 +88,7 @@ class UnsavedWatch:
         """What it has said so far."""
         self._reported: set[tuple[str, str | None]] = set()
         self._changed_before_resume: list[tuple[int, str]] = []
+        self._gradients = GradientWatch()
         self.start_afresh(entries)
         _open_watches[id(self)] = self
 
@@ -92,6 +96,9 @@ class UnsavedWatch:
         """Take the objects as they are now for what a restart would give. That holds just after a resume."""
         self.entries = entries
         self._reached = ReachedObjects(entries)
+        self._held_optimizers = self._reached.held_optimizers()
+        for held in self._held_optimizers:
+            self._gradients.watch(held.value)
         self._loaders = {path: value for path, value in live.walk(entries) if _saves_its_own_place(value)}
         for owner_id, name in self._changed_before_resume:
             self._reached.take_as_changed(owner_id, name)
@@ -124,7 +131,7 @@ class UnsavedWatch:
             LossWarning(_message(group, stored.is_under_lightning), group[0].owner_class.__name__)
             for group in losses.values()
         ]
-        warnings += self._new_warnings_of_loaders()
+        warnings += self._new_warnings_of_loaders() + self._new_warnings_of_gradients(stored)
         self.warnings += warnings
         raised = []
         for warning in warnings:
@@ -137,6 +144,7 @@ class UnsavedWatch:
 
     def close(self) -> None:
         _open_watches.pop(id(self), None)
+        self._gradients.close()
 
     def _changes_that_matter(self) -> list[Change]:
         changes = [change for change in self._reached.changes() if not _is_harmless(change)]
@@ -147,6 +155,22 @@ class UnsavedWatch:
             idle = layers_of_idle_copies(self.entries)
             changes = [change for change in changes if change.name != "training" or id(change.owner.value) not in idle]
         return changes
+
+    def _new_warnings_of_gradients(self, stored: "_Stored") -> list[LossWarning]:
+        """A wrapper that is no `Optimizer` may pass on its optimizer's `state_dict`, but that has no gradients."""
+        warnings = []
+        for held in self._held_optimizers:
+            _, path, code = held.place
+            if (path, None) in self._reported:
+                continue
+            if not stored.has_gradients_of(held.value) and self._gradients.pending(held.value):
+                self._reported.add((path, None))
+                message = (
+                    f"{path} has accumulated gradients for its next step, which are not saved, so a resume would be "
+                    f'inexact. Add this to the state: "{path}": {code}'
+                )
+                warnings.append(LossWarning(message, type(held.value).__name__))
+        return warnings
 
     def _new_warnings_of_loaders(self) -> list[LossWarning]:
         warnings = []
@@ -203,6 +227,12 @@ class _Stored:
             if takes_any or name in selection.names or matches(name, selection.skip):
                 return True
         return False
+
+    def has_gradients_of(self, optimizer: Optimizer) -> bool:
+        """Tell whether its parameters belong to optimizers that are entries, or to a DeepSpeed engine."""
+        saved = [value for value in self._listed.values() if isinstance(value, Optimizer)]
+        parameters = {id(parameter) for each in saved for parameter in optimized_parameters(each)}
+        return parameters.issuperset(map(id, optimized_parameters(optimizer))) or engine_of(optimizer) is not None
 
     def names_in(self, entry: str) -> set[str]:
         if entry not in self._names:

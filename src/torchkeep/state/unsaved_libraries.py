@@ -53,6 +53,8 @@ _NOT_WATCHED = (
     "loguru",
     "matplotlib",
     "mlflow",
+    "mmengine.logging",
+    "mmengine.visualization",
     "neptune",
     "rich",
     "sentence_transformers.base.model_card",

@@ -465,6 +465,11 @@ class ReachedObjects:
             if type(watched) is not _PlainLayer or not watched.is_unchanged():
                 yield from self._in_full(key).changes(self.saved)
 
+    def held_optimizers(self) -> list[WatchedObject]:
+        """Return the optimizers that the state does not list, but reaches through an object that holds them."""
+        held = [each for each in self._watched.values() if type(each) is WatchedObject and not each.is_saved]
+        return [each for each in held if isinstance(each.value, Optimizer)]
+
     def _in_full(self, key: int) -> WatchedObject:
         watched = self._watched[key]
         if isinstance(watched, _PlainLayer):

@@ -13,7 +13,7 @@ from torch import nn
 
 from torchkeep.names import listed
 from torchkeep.state.handlers.protocol import PlanContext
-from torchkeep.state.libraries import class_if_imported
+from torchkeep.state.libraries import class_if_imported, is_imported
 from torchkeep.state.wrappers import ModuleContents
 
 # What a metric keeps beside its registered states. The first is in all, and the others in one wrapper or two.
@@ -108,7 +108,7 @@ def _unshared(value: Any) -> Any:
 
 
 def _metrics_in(contents: ModuleContents) -> dict[str, Any]:
-    if "torchmetrics" not in sys.modules:
+    if not is_imported("torchmetrics"):
         return {}
     metric_class = sys.modules["torchmetrics"].Metric
     # Asking the class's bases is several times quicker than `isinstance` with an abstract class.
