@@ -104,6 +104,15 @@ class ChangedAttributes:
             if _is_unsaved_iterator(name, value)
         }
 
+    def lists_of_batches(self, latest: Any, count: int) -> list[list[str]]:
+        """Return the path and the name of each list in which a wrapper seems to keep all `count` batches so far."""
+        return [
+            [path, name]
+            for path, watch in self._of_wrappers.items()
+            for name, value in list(vars(watch.part).items())
+            if type(value) is list and len(value) == count and value[-1] is latest
+        ]
+
     def _values_near(self, part: Any) -> Iterator[tuple[str, Any]]:
         for name, value in held_values(part):
             yield name, value

@@ -62,6 +62,12 @@ def warn_of_unsaved(state: Mapping[str, Any], pipeline: Pipeline) -> None:
             f"The persistent workers of the StatefulDataLoader in {pipeline.name()} start anew, so the resume is not "
             "exact: they and training get other random numbers. Put a plain DataLoader in its place for an exact run."
         )
+    for path, name in state.get("caches", ()):
+        if state["epoch"] > 0 and name not in state["attributes"].get(path, {}):
+            warn_inexact(
+                f"{pipeline.full_name()} keeps the first epoch's batches in `{name}`, and they cannot be saved. It "
+                "reads new ones now, so the resume is not exact. Train without that wrapper for an exact run."
+            )
     is_in_first_pass = state["epoch"] == 0 and state["pass"] is not None
     if is_in_first_pass and pipeline.kind is DatasetKind.INDEXED and not pipeline.has_wrapper:
         return  # The sampler is replayed from its very start, and the replay checks the order itself.

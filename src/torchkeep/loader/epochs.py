@@ -221,6 +221,8 @@ class Epochs:
             "unsaved": pipeline.kept_iterators.names(),
             "pass": None,
         }
+        if pipeline.batch_caches:
+            state["caches"] = pipeline.batch_caches
         if current is None:
             state["attributes"] = pipeline.attributes.changes()
             state["persistent"] = pipeline.lasting_workers_state()

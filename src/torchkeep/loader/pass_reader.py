@@ -39,6 +39,7 @@ class PassReader:
         self._fingerprints: deque[int] = deque(maxlen=MOST_REDONE - 1)
         self._generators_at_start: dict[str, Any] = {}
         self._awaits_first_batch = not nested
+        self._given = 0
         self.attributes_at_start: Changes = {}
         self.workers_at_start: Mapping[str, Any] | None = None
 
@@ -91,6 +92,9 @@ class PassReader:
             self._awaits_first_batch = False
             self._pipeline.kept_iterators.first_batch_given()
             self._pipeline.part_states.find_generators()
+        self._given += 1
+        if self._checks_batches and self._given <= MOST_REDONE:
+            self._look_for_caches(batch)
         if self._feed is not None:
             self._feed.count_batch(self._batches)
             if not self._feed.is_in_step:
@@ -197,6 +201,15 @@ class PassReader:
             self._remove_override()
             feed.wrapper_returned()
             self._batches = iterator
+
+    def _look_for_caches(self, batch: Any) -> None:
+        """Only a replay fills such a list again. One that holds just the latest batches is shorter by now."""
+        pipeline = self._pipeline
+        caches = pipeline.attributes.lists_of_batches(batch, self._given)
+        if caches and self._given in (MOST_REDONE, pipeline.shape()["batches"]):
+            pipeline.batch_caches = caches
+            if self._feed is not None:
+                self._feed.is_in_step = False
 
     def _note_batch(self, batch: Any) -> None:
         self._fingerprints.append(batch_fingerprint(batch))

@@ -50,6 +50,8 @@ class Pipeline:
         self.attributes = ChangedAttributes()
         self.find_parts()
         self.kept_iterators = KeptIterators(self.attributes)
+        self.batch_caches: list[list[str]] = []
+        """The path and the name of each list in which a wrapper keeps an epoch's batches, to give them again."""
         self.begun_order: Iterator[Any] | None = None
         """The sampler's first iteration, if a resume is to go on with it because it cannot be begun again."""
         self._has_had_pass = False  # Until then, whatever changes an attribute is the script's configuration.
@@ -149,6 +151,7 @@ class Pipeline:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Restore the parts now, and the persistent workers when they next start."""
+        self.batch_caches = state.get("caches", [])
         workers = state["persistent"] or {}
         if self.iterators is not None:
             self.iterators.load(workers if "seed" in workers else None)

@@ -15,9 +15,11 @@ from torch.utils.data import get_worker_info
 
 from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import warn
+from torchkeep.state.instances import attributes_of, is_plain_class
 
 _MOST_ITEMS = 8
 _MOST_NUMBERS = 256
+_NO_DATA = (str, bytes, int, float, type, type(None))
 
 
 def announce_replay(position: int, *, reason: str, advice: str) -> None:
@@ -56,7 +58,7 @@ def batch_fingerprint(batch: Any) -> int:
     return zlib.crc32(_sample_of(batch, depth=3))
 
 
-def _sample_of(value: Any, depth: int) -> bytes:
+def _sample_of(value: Any, depth: int, *, only_arrays: bool = False) -> bytes:
     if isinstance(value, torch.Tensor):
         # Reading from a device would make training wait for it.
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided or value.is_nested:
@@ -67,15 +69,21 @@ def _sample_of(value: Any, depth: int) -> bytes:
             return repr(value.detach().reshape(-1)[:: value.numel() // _MOST_NUMBERS + 1].tolist()).encode()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.flat[:: value.size // _MOST_NUMBERS + 1].tobytes()
+    if only_arrays and isinstance(value, str | bytes | int | float):
+        return b""
     if isinstance(value, str | bytes):
         return repr(value[:_MOST_NUMBERS]).encode()
     if isinstance(value, int | float):
         return repr(value).encode()
     if dataclasses.is_dataclass(value):
         value = getattr(value, "__dict__", None)
+    elif not isinstance(value, Mapping) and is_plain_class(type(value)):
+        # An object, such as a graph. Its numbers and texts may be ids or times, which differ in each process.
+        held = {name: item for name, item in attributes_of(value).items() if not isinstance(item, _NO_DATA)}
+        value, only_arrays = held, True
     if isinstance(value, Mapping):
         # Names such as "__url__" say where a sample came from, which may be another place after a restart.
         value = [value[name] for name in sorted(value, key=str) if not str(name).startswith(("__url", "__local"))]
     if isinstance(value, list | tuple) and depth > 0:
-        return b"".join(_sample_of(item, depth - 1) for item in islice(value, _MOST_ITEMS))
+        return b"".join(_sample_of(item, depth - 1, only_arrays=only_arrays) for item in islice(value, _MOST_ITEMS))
     return b""

@@ -1,6 +1,5 @@
 """Tensors that a pickle gives only as records, since their values cannot be had: a shard, or an unknown class."""
 
-
 import torch
 
 from torchkeep.record import Record
