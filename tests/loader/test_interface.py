@@ -169,3 +169,9 @@ def test_torch_still_draws_and_dispatches_in_the_order_relied_on():
     sampler = Watching(torch.Generator())
     next(iter(DataLoader(range(7), sampler=sampler, batch_size=None, generator=sampler.generator)))
     assert sampler.calls == [("iter", 0), ("next", 1)]
+
+
+def test_a_framework_that_takes_it_for_a_dataset_gets_advice():
+    loader = tk.resumable(DataLoader(range(4)))
+    with pytest.raises(tk.UsageError, match="put into another DataLoader as its dataset"):
+        next(iter(DataLoader(loader)))

@@ -331,7 +331,6 @@ def random_map_before_interleave():
     ("make", "named"),
     [
         (lambda: DataLoader(Unseeded(), 2), "Unseeded gave other batches"),
-        (lambda: DataLoader(range(100), 2, sampler=KeepsIterator()), "KeepsIterator.indices"),
         (random_batched_map, "draws random numbers"),
         (sometimes_random_batched_map, "draws random numbers"),
         (packing_with_remainder, "keeps a list"),
@@ -344,6 +343,19 @@ def test_what_cannot_be_exact_is_named(make, named):
     with pytest.warns(tk.InexactWarning, match=named):
         again.load_state_dict(loader.state_dict())
         next(again.forever())
+
+
+def test_a_sampler_that_keeps_its_iterator_is_exact_in_its_first_pass_and_named_after_that():
+    def make():
+        return tk.resumable(DataLoader(range(100), 2, sampler=KeepsIterator()))
+
+    loader, again = make(), make()
+    next(loader.forever())
+    again.load_state_dict(loader.state_dict())
+    for _ in range(5):
+        assert torch.equal(next(again.forever()), next(loader.forever()))
+    with pytest.warns(tk.InexactWarning, match=r"KeepsIterator\.indices"):
+        make().load_state_dict(again.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore:.*are replayed")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from torch.utils.data import Dataset
 
@@ -115,6 +115,13 @@ class ResumableLoader(Generic[Batch]):
 
     def __len__(self) -> int:
         return len(self._pipeline.iterable)
+
+    def __getitems__(self, indices: Any) -> NoReturn:
+        """A `DataLoader` calls this of its dataset. A `__getitem__` would make other code take this for a sequence."""
+        raise UsageError(
+            "A resumable loader has been put into another DataLoader as its dataset. Some frameworks do that to "
+            "whatever is not a DataLoader. Have the framework's method that makes its loader return this one instead."
+        )
 
     def __bool__(self) -> bool:
         return True  # Python would ask `__len__`, which an endless loader lacks.

@@ -106,6 +106,8 @@ _HARMLESS = {
     ("bitsandbytes", "Linear4bit"): "compute_dtype compute_type_is_set quant_state support_avx512bf16_for_cpu",
     ("diffusers", "EMAModel"): "cur_decay_value temp_stored_params",
     ("diffusers", "ConfigMixin"): "_internal_dict",
+    ("ignite", "Engine"): "last_event_name _dataloader_iter _init_iter _internal_run_generator",
+    ("ignite", "State"): "batch dataloader metrics output times",
     ("lightning", "LightningModule"): _LIGHTNING_MODULE,
     ("pytorch_lightning", "LightningModule"): _LIGHTNING_MODULE,
     ("peft", "PeftConfigMixin"): "auto_mapping base_model_name_or_path inference_mode",
