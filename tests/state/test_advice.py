@@ -181,3 +181,35 @@ def test_a_user_of_lightning_is_not_told_to_add_an_entry(run, lightning):
     (warning,) = warnings
     assert "optimizer.steps" in warning
     assert warning.endswith("Give Slowing, or a subclass of it, state_dict and load_state_dict methods that carry it.")
+
+
+def accumulate(run, clears, stop=None, set_to_none=True):
+    torch.manual_seed(0)
+    model, loader = nn.Linear(4, 1), tk.resumable(DataLoader(torch.randn(4, 4)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with tk.Checkpointer(run, {"model": model, "optimizer": optimizer, "data": loader}) as ckpt:
+        step = ckpt.resume().step
+        for _ in range(loader.epoch, 2):
+            if clears == "always" or loader.position == 0:
+                optimizer.zero_grad(set_to_none)
+            for batch in loader:
+                model(batch).square().sum().backward()
+                step += 1
+                if step % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none)
+                if step == stop:
+                    return ckpt.save(step)
+    return model.weight
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    ("clears", "stop", "is_exact"), [("always", 5, False), ("always", 6, True), ("first", 5, True)]
+)
+def test_restored_gradients_that_the_top_of_an_epoch_clears_are_noticed(tmp_path, clears, stop, is_exact, set_to_none):
+    accumulate(tmp_path / "broken", clears, stop, set_to_none)
+    with collected_warnings() as warnings:
+        resumed = accumulate(tmp_path / "broken", clears, None, set_to_none)
+    assert torch.equal(resumed, accumulate(tmp_path / "unbroken", clears, None, set_to_none)) == is_exact
+    assert ["under `if loader.position == 0`" in warning for warning in warnings] == [True] * (not is_exact)

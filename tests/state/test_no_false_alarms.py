@@ -241,6 +241,12 @@ def sampling_from_a_copy_inside():
     return trainer(both, loss, optimizer=torch.optim.AdamW(both.student.parameters()))
 
 
+class InFullPrecision(nn.Linear):
+    @torch.amp.custom_fwd(device_type="cpu", cast_inputs=torch.float32)
+    def forward(self, inputs):
+        return super().forward(inputs)
+
+
 TORCH = {
     "train and eval": switching_modes,
     "LSTM": partial(recurrent, nn.LSTM),
@@ -262,6 +268,7 @@ TORCH = {
     "hand-written caches": hand_written,
     "records and a mask built on first use": lambda: trainer(Records()),
     "a mask from a helper, and the input's device": lambda: trainer(BuildsItsMaskInAHelper(4, 2)),
+    "custom_fwd on a forward": lambda: trainer(InFullPrecision(4, 2)),
     "a frozen teacher": with_teacher,
     "an average that is put in eval mode": sampling_from_an_average,
     "a copy inside the model that is put in eval mode": sampling_from_a_copy_inside,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from torchkeep.errors import warn_inexact
 from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
+from torchkeep.state.gradients import warn_of_cleared_gradients
 
 CallSite = tuple[CodeType, int]
 """A piece of code, and the offset of an instruction in it."""
@@ -52,6 +53,9 @@ class LoopWatcher:
 
     def iterate(self, site: CallSite) -> Iterator[Any]:
         self._end_unused_passes(site)
+        pending = self.epochs.pending_state
+        if pending is not None and pending["position"] > 0:
+            warn_of_cleared_gradients()
         return _WatchedIterator(self, self._open_undecided())
 
     def open_for_training(self) -> Pass:

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchkeep import torch_private
+from torchkeep.errors import warn_inexact
 from torchkeep.state.baseline import Baseline
 from torchkeep.state.wrappers import innermost, name_cleaner
 from torchkeep.tensors import shards
@@ -19,6 +20,8 @@ from torchkeep.torch_private import change_count
 _SAMPLE = 1000
 
 _bucket_orders: "weakref.WeakKeyDictionary[nn.Module, list[str]]" = weakref.WeakKeyDictionary()
+_restored: "weakref.WeakKeyDictionary[Optimizer, str]" = weakref.WeakKeyDictionary()
+"""The path of each optimizer that a resume has given gradients, until its next step."""
 
 
 class _UsedGradients(NamedTuple):
@@ -87,6 +90,7 @@ class GradientWatch:
         # A compiled step goes unnoticed, which costs bytes and not exactness.
         if torch.compiler.is_compiling() or id(optimizer) not in self._used:
             return
+        _restored.pop(optimizer, None)
         earlier = self._used[id(optimizer)].references
         some_are_alive = any(reference() is not None for reference in earlier.values())
         self._gradients_outlived_step[id(optimizer)] = some_are_alive or not earlier
@@ -98,6 +102,25 @@ class GradientWatch:
             references={key: weakref.ref(gradient) for key, gradient in gradients.items()},
             change_counts={key: change_count(gradient) for key, gradient in gradients.items()},
         )
+
+
+def note_restored_gradients(optimizer: Optimizer, path: str, *, has_any: bool) -> None:
+    _restored.pop(innermost(optimizer), None)
+    if has_any:
+        _restored[innermost(optimizer)] = path
+
+
+def warn_of_cleared_gradients() -> None:
+    """Call this when a loop takes up an epoch in its middle. The code above that loop has then run once too often."""
+    for optimizer, path in list(_restored.items()):
+        gradients = map(shards.local, _sample_gradients(optimizer).values())
+        if not any(gradient.layout != torch.strided or gradient.any() for gradient in gradients):
+            del _restored[optimizer]
+            warn_inexact(
+                f"The accumulated gradients of {path} were restored, and the script has cleared them before its first "
+                "batch, so the resume is not exact. Put a zero_grad() at the top of an epoch under "
+                "`if loader.position == 0`."
+            )
 
 
 def _sample_gradients(optimizer: Optimizer) -> dict[int, torch.Tensor]:

@@ -39,6 +39,8 @@ from torchkeep.tree import Captured
 
 _SOURCES_OF_A_WEIGHT = ("_orig", "_g")
 """Pruning and the older weight and spectral norms work out `weight` before each call, from a parameter named so."""
+_SET_BY_CUSTOM_FWD = ("_dtype", "_fwd_used_autocast")
+"""`torch.amp.custom_fwd` writes these at each call, on what it takes for the context of an autograd function."""
 _MOST_SPELT_OUT = 3
 _ADVICE_FOR_AN_ITERATOR = "An iterator cannot be stored: work its values out from a count, and save that."
 _ADVICE_FOR_A_NEW_LAYER = "Which class a layer has cannot be stored: have the script replace it again when it resumes."
@@ -322,6 +324,8 @@ def _is_harmless(change: Change) -> bool:
 def _is_known_to_be_harmless(change: Change) -> bool:
     owner, name = change.owner.value, change.name
     if _ONLY_FOR_MESSAGES.search(name) or _belongs_to_a_held_optimizer(change.value, owner):
+        return True
+    if name in _SET_BY_CUSTOM_FWD and hasattr(owner, "_fwd_used_autocast"):
         return True
     if isinstance(owner, nn.Module):
         return any(name + suffix in torch_private.own_parameters(owner) for suffix in _SOURCES_OF_A_WEIGHT)

@@ -18,7 +18,7 @@ from torchkeep.errors import warn_inexact
 from torchkeep.names import listed
 from torchkeep.state import deepspeed_private, flattened, positional
 from torchkeep.state.following import Following
-from torchkeep.state.gradients import GradientWatch
+from torchkeep.state.gradients import GradientWatch, note_restored_gradients
 from torchkeep.state.handlers.objects import ObjectHandler
 from torchkeep.state.handlers.protocol import CaptureContext, Handler, PlanContext, StateNames
 from torchkeep.state.plan import GroupSources, Phase, RestorePlan
@@ -325,6 +325,7 @@ class OptimizerPlanner:
                 _undo_casts(self._local.state[self._parameters[name]], state)
             if gradients or zeroed or has_stale_gradients:
                 self._set_gradients(gradients, set(zeroed))
+            note_restored_gradients(self._optimizer, path, has_any=bool(gradients))
 
         plan.then("optimizer", path, load)
 
