@@ -225,10 +225,15 @@ class Scaled(nn.Module):
         return self.body(x) * self.scale + self.shift
 
 
-@pytest.mark.parametrize("compile", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2, 3))])
-def test_torchscript_reads_as_its_state_dict(compile, file):
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 cannot write TorchScript")
+
+
+@needs_torchscript
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_torchscript_reads_as_its_state_dict(is_traced, file):
     model = Scaled().eval()
-    compile(model).save(str(file))
+    compiled = torch.jit.trace(model, torch.ones(2, 3)) if is_traced else torch.jit.script(model)
+    compiled.save(str(file))
     assert_same(tk.read(file), model.state_dict())
 
 
@@ -249,11 +254,13 @@ class Packed(nn.Module):
         self.weight, self.training = state
 
 
+@needs_torchscript
 def test_a_scripted_module_that_packs_its_own_state_does_not_lose_it(file):
     torch.jit.script(nn.Sequential(Packed())).save(str(file))
     assert_same(tk.read(file), OrderedDict({"0.state": (torch.ones(2), True)}))
 
 
+@needs_torchscript
 def test_frozen_torchscript_is_refused_with_the_reason(file):
     torch.jit.freeze(torch.jit.script(network().eval())).save(str(file))
     with pytest.raises(tk.UnsupportedError, match="frozen"):

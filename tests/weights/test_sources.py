@@ -46,8 +46,9 @@ WRITERS = {
     "in a list": lambda model, file: torch.save([model.state_dict(), 3], file),
     "parameters": lambda model, file: torch.save(model.state_dict(keep_vars=True), file),
     "protocol 5": lambda model, file: torch.save(model.state_dict(), file, pickle_protocol=5),
-    "torchscript": lambda model, file: torch.jit.save(torch.jit.script(model), file),
 }
+if hasattr(torch.jit, "script"):  # torch 2.16 cannot write TorchScript
+    WRITERS["torchscript"] = lambda model, file: torch.jit.save(torch.jit.script(model), file)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
