@@ -210,8 +210,7 @@ def test_it_says_which_points_it_could_not_reach():
     text = " ".join(outcome.out.split())
     assert f"Resumed from step 2 ({FIRST}, {MIDDLE})" in text
     assert "Resumed from step 4 (a later checkpoint)" in text
-    assert f"Could not reach {END}" in text
-    assert f"Could not reach {LATER}" in text
+    assert f"Could not reach {END}, or {LATER}: " in text
 
 
 @pytest.mark.slow

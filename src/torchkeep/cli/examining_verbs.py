@@ -286,10 +286,14 @@ def _print_check_result(result: "CheckResult") -> None:
     for tried in by_step.values():  # one checkpoint may serve for several points
         for comparison in tried[0].runs:
             _print_run_comparison(comparison, ", ".join(point.point for point in tried))
+    unreached: dict[str | None, list[str]] = {}
     for point in result.points:
         if point.step is None:
-            output.print_line(output.text("Could not reach ", "yellow"), f"{point.point}: {point.reason}.")
-        elif point.verdict is None:
+            unreached.setdefault(point.reason, []).append(point.point)
+    for reason, points in unreached.items():
+        output.print_line(output.text("Could not reach ", "yellow"), f"{', or '.join(points)}: {reason}.")
+    for point in result.points:
+        if point.step is not None and point.verdict is None:
             output.print_line(f"Did not try {point.point}: {point.reason}.")
     for cause in result.causes:
         output.print_line(output.text("Likely cause: ", "bold"), cause)
