@@ -76,7 +76,7 @@ $(VENV)/python-%:
 	micromamba create -q -y -p $(abspath $@) -c conda-forge python=$*
 
 core-tests: $(VENV)/.core
-	$(PIP) "pytest>=8.4" pytest-timeout hypothesis safetensors $(PINS)
+	$(PIP) "pytest>=8.4" pytest-timeout hypothesis omegaconf safetensors $(PINS)
 	$(BIN)/pytest -q -m "not slow" $(CORE_TESTS) $(ARGS)
 
 bench: $(VENV)/.dev s3-server deepspeed
