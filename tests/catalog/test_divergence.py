@@ -9,6 +9,8 @@ import xxhash
 import torchkeep as tk
 from tests.runs import collected_warnings, flip_bit, mark_of, marked, save_steps, steps_in
 
+pytestmark = pytest.mark.slow
+
 
 class Cluster:
     def __init__(self, root):

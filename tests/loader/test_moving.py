@@ -10,6 +10,8 @@ import torchkeep as tk
 from tests.loader.pipelines import Augmenting, Files, Recorded, seed
 from tests.loader.test_loops import OneAhead
 
+pytestmark = pytest.mark.slow
+
 
 def numbers(size=6, **options):
     return tk.resumable(DataLoader(range(size), None, **options))

@@ -8,6 +8,8 @@ import torchkeep as tk
 from tests.runs import collected_warnings, network, save_once
 from tests.state.restarts import assert_exact, run_until, update
 
+pytestmark = pytest.mark.slow
+
 
 def flags(model):
     return [parameter.requires_grad for parameter in model.parameters()]

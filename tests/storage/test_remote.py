@@ -33,6 +33,8 @@ from tests.s3 import BUCKET, KEY, SECRET, free_ports
 from tests.sameness import assert_same
 from torchkeep.storage import remote_connection
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 
@@ -239,7 +241,6 @@ def _growth_of_memory_in_a_save(url, options):
     return (kibibytes("VmHWM") - before) * 1024
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_an_upload_holds_only_a_few_parts(s3, name):
     assert in_new_process(_growth_of_memory_in_a_save, s3.url(name), s3.options) < 200 * MIB
@@ -347,7 +348,6 @@ def test_a_missing_extra_is_named_and_listing_imports_no_more_than_it_needs(tmp_
     assert done.stdout.splitlines() == ['pip install "torchkeep[s3]"', 'pip install "torchkeep[gcs]"'], done.stderr
 
 
-@pytest.mark.slow
 def test_an_upload_outlasts_a_restart_of_the_server(s3, relay, name):
     halfway, stopped = threading.Event(), threading.Event()
 
@@ -424,7 +424,6 @@ def _save_beside_forked_workers(url, options):
     return seen
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_loader_workers_forked_during_an_upload_can_use_the_store_too(s3, name):
     script = f"from {__name__} import *; from {__name__} import _save_beside_forked_workers as f; "
@@ -434,7 +433,6 @@ def test_loader_workers_forked_during_an_upload_can_use_the_store_too(s3, name):
     assert tk.find(s3.url(name), storage_options=s3.options).step == 3
 
 
-@pytest.mark.slow
 def test_a_save_that_is_in_flight_at_exit_is_finished(s3, name):
     # A host name is looked up on a thread pool, which Python closes before it waits for the save.
     options = s3.options | {"endpoint_url": f"http://localhost:{s3.port}"}

@@ -19,6 +19,8 @@ from tests.runs import collected_warnings, mark, mark_of, marked, save_steps, st
 from torchkeep.catalog import mirror
 from torchkeep.storage.local import LocalStore
 
+pytestmark = pytest.mark.slow
+
 
 def hold_commits(monkeypatch):
     """Returns an event. Until it is set, no write in this process commits."""
@@ -112,7 +114,6 @@ print("the end", end="")
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "status"), [("", 1), ("try: ckpt.wait()\nexcept tk.StorageError: pass", 0)])
 def test_a_failed_last_save_fails_the_process_unless_the_script_has_heard_of_it(run, ending, status):
     done = subprocess.run([sys.executable, "-c", UNCLOSED + ending, run], capture_output=True, text=True)
@@ -120,7 +121,6 @@ def test_a_failed_last_save_fails_the_process_unless_the_script_has_heard_of_it(
     assert "Saving step 1 failed" in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("registered", ["before the import", "after the import"])
 def test_a_save_that_fails_in_an_atexit_handler_fails_the_process(run, registered):
     script = UNCLOSED.replace("ckpt.save(1)\n", "")
