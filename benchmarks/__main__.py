@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import multiprocessing
 import pkgutil
 import sys
 import tempfile
@@ -32,6 +33,8 @@ def parse_arguments():
 def main():
     arguments = parse_arguments()
     size = workload.TINY if arguments.tiny else workload.GPT2_SMALL
+    if arguments.tiny:
+        multiprocessing.set_forkserver_preload(["benchmarks.preloaded"])
     for directory in (arguments.directory, arguments.json.parent):
         directory.mkdir(parents=True, exist_ok=True)
 

@@ -30,8 +30,8 @@ class Setup:
 
     def settle(self):
         """Let write-back and deletes finish."""
-        gc.collect()
         if self.size != TINY:
+            gc.collect()
             os.sync()
             # A drive, or the host of a virtual one, is still busy for a moment after it has answered.
             time.sleep(0.2)

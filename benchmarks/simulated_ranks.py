@@ -58,8 +58,10 @@ class Network:
             thread.join()
         return [results[rank] for rank in range(self.size)]
 
-    def cost_so_far(self):
-        """For rank 0 to call: its CPU seconds, and the bytes that it has sent and received."""
+    def cost_so_far(self, rank):
+        """Rank 0's CPU seconds, and the bytes that it has sent and received. Other ranks get nothing."""
+        if rank != 0:
+            return None
         return self._seconds_of_rank_0 + time.process_time() - self._turn_began, self.bytes_through_rank_0
 
     def deliver(self, key, message):
@@ -75,7 +77,8 @@ class Network:
 
     def _await_turn(self, rank):
         self._gates[rank].acquire()
-        self._turn_began = time.process_time()
+        if rank == 0:  # reading this clock takes longer the more threads there are
+            self._turn_began = time.process_time()
 
     def _end_turn(self, rank):
         if rank == 0:

@@ -73,6 +73,7 @@ TWO_LAYERS = replace(LLAMA_70B, depth=2)
 JOBS = [
     Job("FSDP2, 1,024 ranks", LLAMA_70B, 1024, 1024),
     Job("FSDP2, 1,024 ranks, two layers", TWO_LAYERS, 1024, 1024),
+    Job("FSDP2, 16,384 ranks, two layers", TWO_LAYERS, 16384, 16384),
     Job("HSDP, 8 replicas of 128 ranks", LLAMA_70B, 1024, 128),
     Job("DDP, 1,024 ranks", LLAMA_70B, 1024, 1),
 ]
@@ -160,13 +161,13 @@ def save(job, directory):
         captured = {name: held_by(communicator.rank, entry, job) for name, entry in whole.items()}
         captured |= capture({RNG: GlobalGenerators()}, per_rank=[RNG])
         sharing = Sharing(communicator)
-        costs = [network.cost_so_far()]
+        costs = [network.cost_so_far(communicator.rank)]
         sharing.share_of(captured)
-        costs.append(network.cost_so_far())
+        costs.append(network.cost_so_far(communicator.rank))
         contents = HollowContents(sharing.share_of(captured), {}, communicator)
         manifest = contents.write(store, "", Lineage().next_manifest(step=1))
         communicator.ask_rank_0("committing", lambda: commit.commit(store, "", manifest))
-        return [*costs, network.cost_so_far()]
+        return [*costs, network.cost_so_far(communicator.rank)]
 
     (start, _), (planned, plan_bytes), (saved, all_bytes) = network.run(save_as)[0]
     manifest = read_manifest(store, "")
