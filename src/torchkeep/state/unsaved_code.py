@@ -23,6 +23,7 @@ from torchkeep.state.unsaved_marks import PLAIN
 _SAVING = ("state_dict", "_save_to_state_dict", "get_extra_state", "on_save_checkpoint")
 _LOADING = ("load_state_dict", "_load_from_state_dict", "set_extra_state", "on_load_checkpoint", "__setstate__")
 _NO_PART_OF_A_STEP = frozenset({"__init__", "__repr__", "extra_repr", *_SAVING, *_LOADING})
+_MOST_CALLS_DEEP = 4
 _SETS_BY_NAME = frozenset({"__dict__", "__setattr__", "setattr", "vars"})
 _FORM = frozenset({"device", "dim", "dtype", "ndim", "numel", "shape", "size"})
 _CASTS = frozenset({"to", "type", "type_as"})
@@ -191,6 +192,7 @@ class AttributeUse:
         names = {method for base in _own_bases(type(owner)) for method in vars(base)} - _NO_PART_OF_A_STEP
         self._functions = _members(classes, *names) + hooks
         self._called: set[FunctionType] = set()
+        self._helpers: dict[FunctionType, set[FunctionType]] = {}
         forward = []
         if is_hook:
             forward = self._functions
@@ -212,6 +214,10 @@ class AttributeUse:
         return any(self._stores_data(function) for function in self._in_forward_pass)
 
     def _usage(self, function: FunctionType, callers: tuple[FunctionType, ...]) -> Usage:
+        reached = self._reached_from(function, _MOST_CALLS_DEEP - len(callers))
+        if not any(self._name in _mentions(each.__code__) for each in reached):  # as most of a model's methods do not
+            self._called |= reached
+            return Usage()
         self._called.add(function)
         usage, name = Usage(), self._name
         branch_ends: dict[float, bool] = {}  # for each, whether its branch tests anything but `training`
@@ -226,7 +232,7 @@ class AttributeUse:
             if isinstance(operation.argument, str) and operation.argument == name and not is_form_of_another:
                 done = [_usage_at(operation, second, third)]
                 has_just_read |= is_earlier and done[0].reads_earlier and not second.is_attribute(_CASTS)
-            elif len(callers) < 4:
+            elif operation.kind in ("attribute", "global") and len(callers) < _MOST_CALLS_DEEP:
                 helpers = set(self._helpers_named_by(operation, function)) - {function, *callers}
                 calls += [self._usage(helper, (*callers, function)) for helper in helpers]
             if operation.kind in _ENDS:  # a call comes after its arguments, and before its result is stored
@@ -251,6 +257,22 @@ class AttributeUse:
             has_just_read &= operation.kind not in _ENDS
             before = operation
         return usage
+
+    def _reached_from(self, function: FunctionType, most_calls: int) -> set[FunctionType]:
+        """Return the function, and those that it leads to in so many calls."""
+        reached = latest = {function}
+        for _ in range(most_calls):
+            latest = {helper for each in latest for helper in self._helpers_of(each)} - reached
+            reached = reached | latest
+        return reached
+
+    def _helpers_of(self, function: FunctionType) -> set[FunctionType]:
+        if function not in self._helpers:
+            operations = _operations(function.__code__)
+            self._helpers[function] = {
+                helper for each in operations for helper in self._helpers_named_by(each, function)
+            }
+        return self._helpers[function]
 
     def _helpers_named_by(self, operation: _Operation, caller: FunctionType) -> list[FunctionType]:
         """Return the owner's methods of that name, or the global function if it mentions the attribute."""
@@ -506,6 +528,12 @@ def _kind_of_instruction(name: str) -> str:
 
 def _operations(code: CodeType) -> list[_Operation]:
     return [operation for statement in _statements(code) for operation in statement]
+
+
+@lru_cache(maxsize=1024)
+def _mentions(code: CodeType) -> frozenset[str]:
+    """Return the names and strings that the code's operations have."""
+    return frozenset(each.argument for each in _operations(code) if isinstance(each.argument, str))
 
 
 def _with_next_two(operations: Sequence[_Operation]) -> Iterator[tuple[_Operation, _Operation, _Operation]]:
