@@ -7,6 +7,7 @@ histories with `python -m tests.distributed.test_lost_machines FIRST LAST`.
 import errno
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -106,7 +107,7 @@ class History:
                 ckpt.wait()
                 if self.is_emptied:
                     self.harmed, self.is_emptied = None, False
-            assert messages == []
+            self.check_warnings(messages)
             self.crash.arm(crashing_rank, after, is_affected)
             steps = range(self.attempted + 1, self.attempted + 1 + saves)
             self.scores |= {step: self.random.random() for step in steps}
@@ -122,7 +123,7 @@ class History:
 
     def check_best_and_retention(self):
         own, state = self.disks[dist.get_rank() % 3], self.state()
-        with tk.Checkpointer(self.root / own, state, replicas=1, keep=KEEP) as ckpt:
+        with collected_warnings() as messages, tk.Checkpointer(self.root / own, state, replicas=1, keep=KEEP) as ckpt:
             if self.acknowledged:
                 best = ckpt.resume("best", without=["moments", "common", "rng"]).step
                 assert self.scores[best] <= min(self.scores[step] for step in self.acknowledged)
@@ -130,7 +131,15 @@ class History:
             ckpt.resume()
             ckpt.save(self.attempted + 1, metrics={"loss": 2})
         dist.barrier()
-        assert len(tk.checkpoints(self.root / own)) <= 2
+        with collected_warnings() as more:
+            assert len(tk.checkpoints(self.root / own)) <= 2
+        self.check_warnings(messages + more)
+
+    def check_warnings(self, messages):
+        """A save that was cut short may have its manifest on one machine alone, and that may be damaged later."""
+        for message in messages:
+            damaged = re.search(r"step-(\d+)-\w+/manifest.json is damaged", message)
+            assert damaged and int(damaged[1]) not in self.acknowledged, message
 
 
 def marks_in(state):
@@ -153,7 +162,7 @@ def play(root, seeds):
 
 @pytest.mark.slow
 def test_no_acknowledged_checkpoint_and_no_best_one_is_lost_with_one_machine_at_a_time(tmp_path):
-    on_ranks(RANKS, play, tmp_path, range(2), limit=400)
+    on_ranks(RANKS, play, tmp_path, [0, 5], limit=400)
 
 
 if __name__ == "__main__":

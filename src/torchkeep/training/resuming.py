@@ -32,6 +32,7 @@ from torchkeep.checkpoint.writing import not_shared
 from torchkeep.distributed.communicator import Communicator
 from torchkeep.distributed.replicas import Replicas
 from torchkeep.errors import DamagedError, NotFoundError, UsageError, warn
+from torchkeep.manifest.filenames import step_of_folder
 from torchkeep.manifest.manifest import read_manifest
 from torchkeep.names import listed
 from torchkeep.state.report import LoadReport
@@ -230,6 +231,7 @@ def _first_good(
 
     # Only the text of an error is kept: its traceback would hold on to all that had been read.
     addresses, damage = communicator.ask_rank_0("finding a checkpoint", list_candidates)
+    folders_by_fact: dict[str, str] = {}
     for place, folder in addresses:
         is_mirrored = stores[place] is locations.mirror
         try:
@@ -246,9 +248,13 @@ def _first_good(
                     prepared = prepare(checkpoint, request)
         except DamagedError as error:
             damage.append(str(error))
+            folders_by_fact[str(error)] = folder
             locations.damaged.add(str(stores[place].location(folder)))
             continue
         outcome = ", taken from the mirror" if is_mirrored else "; the damaged checkpoint is left in place"
+        if replicas and prepared.manifest and not prepared.manifest.complete:
+            # It is no damage that a job was killed when only some machines had thinned this step.
+            damage = [fact for fact in damage if step_of_folder(folders_by_fact.get(fact, "")) != prepared.step]
         for fact in damage:
             warn(f"{fact} Resuming from step {prepared.step}{outcome}.")
         return prepared
