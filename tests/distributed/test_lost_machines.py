@@ -107,7 +107,8 @@ class History:
                 ckpt.wait()
                 if self.is_emptied:
                     self.harmed, self.is_emptied = None, False
-            self.check_warnings(messages)
+        self.check_warnings(messages)
+        with collected_warnings():  # a disk that has crashed gives cause for many
             self.crash.arm(crashing_rank, after, is_affected)
             steps = range(self.attempted + 1, self.attempted + 1 + saves)
             self.scores |= {step: self.random.random() for step in steps}
