@@ -45,9 +45,10 @@ def plain_copier(source: StoredCheckpoint, names: Collection[str], advance: Adva
             opened[name] = source.store.open(join(source.folder, name))
     if len(opened) < len(names) and source.is_part():
         source.check_sizes()  # so that the error says what it is, and not that a file is missing
+    wanted = set(names)
     pieces_by_file: dict[str, list[Piece]] = {}
     for entry in source.manifest.entries.values():
-        pieces_by_file |= pieces_of(source.store, source.folder, entry, set(names))
+        pieces_by_file |= pieces_of(source.store, source.folder, entry, wanted)
 
     def copy_file(store: Store, folder: str, name: str) -> None:
         pieces = pieces_by_file[name]

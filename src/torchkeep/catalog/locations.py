@@ -308,7 +308,7 @@ class RunLocations:
         line = self.sound_line_to(newest)
         self._durable &= set(line)
         # The spare may not outlive the job, and an empty directory would then look like a run that has not started.
-        protected = [*self._resumable_in_directory(newest)[-1:], *protected]
+        protected = [*self._resumable_in_directory(line)[-1:], *protected]
         decisions = pruning.plan(line, self.rules, listing.reports, protected=protected, is_sound=self._looks_sound)
         self._score_notices.note_pruning(decisions, listing)
         return decisions
@@ -321,7 +321,7 @@ class RunLocations:
         """Carry out the decisions and clear leftovers. Returns warnings about what stays."""
         for store, folders in self._old_leftovers.items():
             self._sweepers[store].sweep(folders, newest.step)
-        resumable = self._resumable_in_directory(newest)
+        resumable = self._resumable_in_directory(self.sound_line_to(newest))
         if resumable:
             rewind_records.delete_spent(self.directory, self._listings[self.directory], resumable[-1])
 
@@ -338,8 +338,8 @@ class RunLocations:
                 warnings.append(message)
         return warnings
 
-    def _resumable_in_directory(self, end: Manifest) -> list[StoredCheckpoint]:
-        return [each for each in self.sound_line_to(end) if each.store is self.directory and each.manifest.complete]
+    def _resumable_in_directory(self, line: list[StoredCheckpoint]) -> list[StoredCheckpoint]:
+        return [each for each in line if each.store is self.directory and each.manifest.complete]
 
     def _looks_sound(self, checkpoint: StoredCheckpoint) -> bool:
         """A part counts until the machines have found that they cannot put it together, and put it in `damaged`."""
