@@ -112,6 +112,16 @@ class StoredCheckpoint:
         """Raise `DamagedError` if a file is missing or has the wrong size. No data is read."""
         check_sizes(self.store, self.folder, self.manifest)
 
+    def damage_by_sizes(self) -> DamagedError | None:
+        """Return what `check_sizes` raises, except for a part, whose other files are on other machines."""
+        try:
+            self.check_sizes()
+        except PartError:
+            return None
+        except DamagedError as error:
+            return error
+        return None
+
     def has_its_files(self) -> bool:
         try:
             self.check_sizes()
@@ -476,16 +486,14 @@ def store_of(path: PathLike | CheckpointInfo, options: Mapping[str, Any] | None 
 
 
 def looks_whole(checkpoint: StoredCheckpoint) -> bool:
-    """Check its files' sizes, and warn of damage. One that a live run has just pruned is not damaged."""
-    try:
-        checkpoint.check_sizes()
-    except PartError:  # left out, it would pass for a step that was never saved; reading it says what it is
-        return True
-    except DamagedError as error:
-        if checkpoint.exists():
-            _warn_left_out(error)
-        return False
-    return True
+    """Check its files' sizes, and warn of damage. One that a live run has just pruned is not damaged.
+
+    A part counts as whole. Left out, it would pass for a step that was never saved, and reading it says what it is.
+    """
+    damage = checkpoint.damage_by_sizes()
+    if damage is not None and checkpoint.exists():
+        _warn_left_out(damage)
+    return damage is None
 
 
 def _warn_of_unread_reports(listing: Listing, checkpoints: Sequence[StoredCheckpoint]) -> None:

@@ -12,7 +12,7 @@ from torchkeep.catalog.copying import runs_under
 from torchkeep.catalog.identify import WORKSPACE_CHECKPOINTS, Kind, identify
 from torchkeep.catalog.listing import Listing, StoredCheckpoint, looking_again, pruned_error, scan
 from torchkeep.cli import charts, output
-from torchkeep.errors import DamagedError, NotFoundError, PartError, TorchkeepError, warn
+from torchkeep.errors import NotFoundError, TorchkeepError, warn
 from torchkeep.masking import masked_config
 from torchkeep.names import in_natural_order
 from torchkeep.storage.locate import store_at
@@ -148,17 +148,13 @@ def _describe(row: _ListedRun, listing: Listing) -> Listing:
 
 def _first_whole(candidates: list[StoredCheckpoint], damaged: list[str]) -> StoredCheckpoint | None:
     for checkpoint in candidates:
-        try:
-            checkpoint.check_sizes()
-        except PartError:  # the other machines have the rest
+        error = checkpoint.damage_by_sizes()
+        if error is None:
             return checkpoint
-        except DamagedError as error:
-            if not checkpoint.exists():
-                raise pruned_error(checkpoint.path) from None
-            if str(error) not in damaged:
-                damaged.append(str(error))
-        else:
-            return checkpoint
+        if not checkpoint.exists():
+            raise pruned_error(checkpoint.path)
+        if str(error) not in damaged:
+            damaged.append(str(error))
     return None
 
 

@@ -10,7 +10,7 @@ from torchkeep.catalog.identify import Kind, identify
 from torchkeep.catalog.listing import CheckpointInfo, Listing, StoredCheckpoint, find, scan
 from torchkeep.catalog.retention import Best, Every, Last, Reason, Rule
 from torchkeep.cli import arguments, charts, many_runs, output
-from torchkeep.errors import DamagedError, NotFoundError, PartError, TorchkeepError, UsageError
+from torchkeep.errors import DamagedError, NotFoundError, TorchkeepError, UsageError
 from torchkeep.names import listed
 from torchkeep.storage.locate import store_at
 from torchkeep.storage.store import Store
@@ -142,15 +142,8 @@ def _list_checkpoints(listing: Listing) -> list[_ListedCheckpoint]:
 
 def _find_damage(listing: Listing) -> dict[StoredCheckpoint, str]:
     """A message for each checkpoint that lacks a file or has one of the wrong size. No data is read."""
-    damage = {}
-    for checkpoint in listing.by_age:
-        try:
-            checkpoint.check_sizes()
-        except PartError:
-            pass
-        except DamagedError as error:
-            damage[checkpoint] = str(error)
-    return damage
+    errors = {checkpoint: checkpoint.damage_by_sizes() for checkpoint in listing.by_age}
+    return {checkpoint: str(error) for checkpoint, error in errors.items() if error is not None}
 
 
 def _metric_history(store: Store, listing: Listing, metric: str) -> dict[int, float]:
