@@ -284,6 +284,7 @@ def test_one_machines_disk_says_that_it_holds_a_part(tmp_path):
     for command in (["verify", disk], ["inspect", disk], ["convert", disk, tmp_path / "out.safetensors"]):
         done = torchkeep(*command)
         assert done.status and "only this machine's part of step 1" in " ".join((done.out + done.err).split())
+    assert torchkeep("verify", disk).out.startswith("a part ")
     for read in (tk.read, lambda path: tk.sync(path, tmp_path / "copy")):
         with pytest.raises(tk.DamagedError, match="only this machine's part of step 1"):
             read(disk)

@@ -152,7 +152,8 @@ def verify(
         for result in results:
             _print_verification(result)
         if len(results) > 1:
-            output.print_line(f"{len(damaged) or 'None'} of {len(results)} checkpoints damaged.")
+            count = sum(not _is_a_sound_part(result) for result in damaged)
+            output.print_line(f"{count or 'None'} of {len(results)} checkpoints damaged.")
     if damaged:
         raise typer.Exit(output.EXIT_PROBLEM_FOUND)
 
@@ -174,8 +175,15 @@ def _verify_argument(path: str) -> list[Verification]:
     return results
 
 
+def _is_a_sound_part(result: Verification) -> bool:
+    return [type(damage) for damage in result.damage] == [verifying.OnOtherMachines]
+
+
 def _print_verification(result: Verification) -> None:
-    if result.damage:
+    if _is_a_sound_part(result):
+        output.print_line(output.text("a part    ", "yellow"), result.path)
+        output.print_line("  What is here is sound. ", result.damage[0].message)
+    elif result.damage:
         output.print_line(output.text("damaged   ", "bold red"), result.path)
         for damage in result.damage:
             output.print_line("  ", damage.message)

@@ -33,6 +33,10 @@ class Damage:
     tensor: str | None = None
 
 
+class OnOtherMachines(Damage):
+    """Not the whole checkpoint is here, because it was saved with `replicas=`."""
+
+
 @dataclass
 class Verification:
     """The result of verifying one checkpoint. The fields are those of the command's JSON."""
@@ -119,7 +123,7 @@ def _damage_in_checkpoint(checkpoint: StoredCheckpoint, advance: Advance) -> Ite
         try:
             checkpoint.check_sizes()
         except PartError as error:  # what is here is still read, but cannot vouch for the checkpoint
-            yield Damage(str(error))
+            yield OnOtherMachines(str(error))
     for entry in checkpoint.manifest.entries.values():
         try:
             pieces_by_file = pieces_of(checkpoint.store, checkpoint.folder, entry, held)
