@@ -1,6 +1,7 @@
 """Checkpoints that earlier releases wrote. They must open, whole, in every later one: never write them again.
 
 "single" and "sharded" are the first release's. "rank-indexes" holds the same state, and has that requirement.
+"parts" holds it as the disks of three machines do, with replicas=1.
 """
 
 import argparse
@@ -64,14 +65,15 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
 
 
-def resume(run, ranks):
+def resume(run, ranks, **options):
     state, rank = build(ranks), dist.get_rank() if ranks > 1 else 0
-    with tk.Checkpointer(run, state) as ckpt:
+    taken = 2 if ranks == 3 else 4  # each of three ranks has only two batches
+    with tk.Checkpointer(run, state, **options) as ckpt:
         resumed = ckpt.resume()
         assert (resumed.step, resumed.metrics, ckpt.best("loss", mode="min").step) == (2, {"loss": 0.5}, 1)
         assert random.random() == random.Random(rank).random()
         assert torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(rank)))
-        assert next(state["data"].forever()).tolist() == list(range(12))[rank::ranks][4:6]
+        assert next(state["data"].forever()).tolist() == list(range(12))[rank::ranks][taken : taken + 2]
         ckpt.save(3)
     for index, parameter in enumerate(state["model"].parameters()):
         assert torch.equal(whole(parameter), ramp(parameter, 100 * index))
@@ -91,6 +93,18 @@ def test_a_run_resumes_and_goes_on(sample):
     run, ranks = sample
     on_ranks(ranks, resume, run, ranks)
     assert tk.find(run).step == 3
+
+
+def resume_from_own_disk(disks):
+    resume(disks / str(dist.get_rank()), 3, replicas=1)
+
+
+@pytest.mark.slow
+def test_a_run_in_parts_resumes_after_a_disk_is_lost(tmp_path):
+    disks = shutil.copytree(SAMPLES / "parts", tmp_path / "parts")
+    shutil.rmtree(disks / "0")
+    on_ranks(3, resume_from_own_disk, disks)
+    assert tk.find(disks / "0").step == 3
 
 
 def test_it_is_listed_and_read_in_one_process(sample):
