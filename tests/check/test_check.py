@@ -3,6 +3,7 @@
 import gc
 import importlib
 import multiprocessing
+import multiprocessing.util
 import os
 import random
 import runpy
@@ -62,6 +63,7 @@ with first, second:
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
+    multiprocessing.util.get_temp_dir()  # fixed now, since a path in the scratch folder is too long for its sockets
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)

@@ -91,9 +91,17 @@ def write_all(root):
             for stage in (1, 2):
                 _continue_with_torchkeep(root, stage)
     _write_with_lightning(root)
-    _write_with_accelerate(root)
-    for case in ("trainer-2", "trainer-3", "trainer-lora"):
-        _write_with_trainer(root, case)
+    with mock.patch("torch.save", _save_whole):
+        _write_with_accelerate(root)
+        for case in ("trainer-2", "trainer-3", "trainer-lora"):
+            _write_with_trainer(root, case)
+
+
+def _save_whole(value, path, save=torch.save, **options):
+    """On a CPU, Accelerate takes each rank for the first, and two that wrote one file at once would garble it."""
+    draft = f"{path}.{dist.get_rank()}"
+    save(value, draft, **options)
+    os.replace(draft, path)
 
 
 def _tokens():
