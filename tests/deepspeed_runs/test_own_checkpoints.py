@@ -241,6 +241,13 @@ def test_a_file_of_another_save_is_an_error(saved, tmp_path):
         tk.read(folder)
 
 
+def test_a_save_that_was_cut_short_while_it_wrote_over_another_is_noticed(saved, tmp_path):
+    folder = copy_of(saved, "2-fp16", tmp_path) / TAG
+    shutil.copy(saved / "later" / "mp_rank_00_model_states.pt", folder)
+    with pytest.warns(tk.TorchkeepWarning, match=f"count {STEPS + 1} updates, but its optimizer counts {STEPS}"):
+        tk.convert(folder, tmp_path / "weights.safetensors")
+
+
 def test_a_flipped_bit_in_a_master_is_noticed_before_the_model_changes(saved, tmp_path):
     folder = copy_of(saved, "3-bf16", tmp_path)
     file = folder / TAG / "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"

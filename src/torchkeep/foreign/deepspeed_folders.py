@@ -116,7 +116,7 @@ class _TagFolder:
             )
             return _without_fragments(states)
         ranks = self._read_optimizers()
-        return self._whole(states, zero_partitions.join_ranks(ranks, states["param_shapes"]), ranks[0])
+        return self._whole(states, self._join(ranks, states), ranks[0])
 
     def _read_stage_3(self, states: dict[str, Any]) -> dict[str, Any]:
         """The model states have placeholders for the parameters, and each rank's range of the frozen ones."""
@@ -130,7 +130,7 @@ class _TagFolder:
         all_states = [states, *map(self._parse, other_files)]
         if any(other["global_steps"] != states["global_steps"] for other in all_states):
             raise ValueError("its ranks' files were saved at different steps")
-        masters, optimizer = zero_partitions.join_ranks(ranks, states["param_shapes"])
+        masters, optimizer = self._join(ranks, states)
         for name, shape in (states.get("frozen_param_shapes") or {}).items():
             fragments = [its_states["frozen_param_fragments"][name] for its_states in all_states]
             frozen = zero_partitions.by_parameter(Interleaved({name: shape}, len(ranks)), fragments)
@@ -140,6 +140,21 @@ class _TagFolder:
         tree = self._whole(states, NamedState(masters, optimizer), ranks[0])
         self._drop_placeholders(tree["module"], states)
         return tree
+
+    def _join(self, ranks: list[dict[str, Any]], states: dict[str, Any]) -> NamedState:
+        """DeepSpeed writes the model states first, so a kill leaves them beside what an earlier save had there."""
+        named = zero_partitions.join_ranks(ranks, states["param_shapes"])
+        counters = _numbers_in(states, _COUNTERS)
+        engine_steps = counters.get("global_steps", 0) - counters.get("skipped_steps", 0)
+        optimizer_steps = zero_partitions.steps_taken(named.optimizer)
+        if optimizer_steps is not None and optimizer_steps < engine_steps:
+            warn(
+                f"The model states in {self._location} count {engine_steps} updates, but its optimizer counts "
+                f"{optimizer_steps}. Unless the run once began its optimizer afresh, a save over an earlier one was "
+                "cut short, and the weights and the optimizer's state are the earlier one's. Give the folder of "
+                "another step, if there is one."
+            )
+        return named
 
     def _whole(self, states: dict[str, Any], named: NamedState, wrapper: Mapping[str, Any]) -> dict[str, Any]:
         """Return the model states with the masters and the optimizer. `wrapper` is DeepSpeed's own optimizer's."""

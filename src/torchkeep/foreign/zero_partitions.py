@@ -195,6 +195,16 @@ def _named_optimizer(layouts: Sequence[GroupLayout], optimizers: Sequence[Any]) 
     return {"state": state, "param_groups": with_names(groups, names_at)}
 
 
+def steps_taken(optimizer: Mapping[str, Any] | None) -> int | None:
+    """Return the highest count of steps in the `state_dict` of a `NamedState`, if it has any."""
+    if optimizer is None:
+        return None
+    counts = []
+    for group in optimizer["param_groups"]:  # FusedAdam may count there
+        counts += [_step_in(group), *(_step_in(optimizer["state"].get(name, {})) for name in group["params"][:1])]
+    return max((int(count) for count in counts if type(count) in (int, float)), default=None)
+
+
 def _step_in(state: Mapping[str, Any]) -> Any:
     step = state.get("step")
     if isinstance(step, LazyTensor) and prod(step.shape) == 1:
