@@ -444,3 +444,22 @@ def test_a_save_that_is_in_flight_at_exit_is_finished(s3, name):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert tk.read(s3.url(name), storage_options=s3.options)["weights"].eq(1).all()
+
+
+def test_a_resume_keeps_no_local_copy_of_what_it_reads_only_once(s3, name, monkeypatch):
+    def state_with_moments():
+        model = torch.nn.Linear(2000, 1000)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    url, state, restored = s3.url(name), state_with_moments(), state_with_moments()
+    state["model"](torch.randn(2000)).sum().backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    with tk.Checkpointer(url, state, storage_options=s3.options) as ckpt:
+        ckpt.save(1)
+    kept, pwrite = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda file, data, start: kept.append(len(data)) or pwrite(file, data, start))
+    with tk.Checkpointer(url, restored, storage_options=s3.options) as ckpt:
+        ckpt.resume()
+    assert_same(contents(restored), contents(state))
+    assert 1 <= sum(kept) / state["model"].weight.nbytes < 1.2, "the weights, which are verified first, and no moments"

@@ -20,6 +20,7 @@ from torchkeep.storage.threads import run_all
 _PAGE = 256 << 10
 _PAGES_PER_REQUEST = 32
 _REQUESTS_AT_ONCE = 4
+_FEWEST_PAGES_NOT_KEPT = 8  # the pages at its ends may be downloaded again, for its neighbours
 # The states of a page.
 _ABSENT, _DOWNLOADING, _PRESENT = range(3)
 
@@ -74,6 +75,15 @@ class RemoteReader:
                 self._release(runs)
         with _explained_for_copy(self.location):
             copy.read_into(start, buffer)
+
+    def read_without_keeping(self, start: int, buffer: memoryview) -> None:
+        """Download straight into the buffer, unless it is small or its pages have been downloaded already."""
+        stop = start + len(buffer)
+        whole_pages = self._page_states[_pages_for(start) : stop // _PAGE]
+        if len(whole_pages) >= _FEWEST_PAGES_NOT_KEPT and whole_pages.count(_ABSENT) == len(whole_pages):
+            buffer[:] = self._fetch_exactly(start, stop)
+        else:
+            self.read_into(start, buffer)
 
     def _claim(self, wanted: range) -> list[range]:
         """Mark the absent pages among `wanted` as this thread's to download, and return them as runs, one per request.

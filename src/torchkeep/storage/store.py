@@ -133,6 +133,11 @@ def read_bytes(reader: Reader, start: int = 0, size: int | None = None) -> bytea
     return data
 
 
+def read_for_the_last_time(reader: Reader, start: int, buffer: memoryview) -> None:
+    """Fill the buffer with bytes that nobody is expected to read again, so that a download need not keep them."""
+    getattr(reader, "read_without_keeping", reader.read_into)(start, buffer)
+
+
 def cut_short(reader: Reader, needed: int) -> DamagedError:
     """Return the error for a file that has fewer than `needed` bytes."""
     return DamagedError(f"{reader.location} is damaged: it is cut short, and has no byte {needed:,}.")

@@ -11,7 +11,7 @@ import torch
 from torchkeep.errors import DamagedError, NotFoundError, UnsupportedError
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import Chunk, Header, Shard, TensorRecord
-from torchkeep.storage.store import Reader, Store, join, read_bytes
+from torchkeep.storage.store import Reader, Store, join, read_bytes, read_for_the_last_time
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range, split
 from torchkeep.tensors.lazy import LazyTensor, Read, scratch
@@ -105,8 +105,11 @@ class StoredTensor(LazyTensor):
                     yield stop - start, partial(self._read_and_copy, reader, chunk, start, stop, box, into)
 
     def _read(self, reader: Reader, chunk: Chunk, start: int, buffer: memoryview) -> None:
-        """Read the block that begins at byte `start` of the chunk, and check its hash."""
-        reader.read_into(chunk.start + start, buffer)
+        """Read the block that begins at byte `start` of the chunk into its place, and check its hash."""
+        read_for_the_last_time(reader, chunk.start + start, buffer)
+        self._check(reader, chunk, start, buffer)
+
+    def _check(self, reader: Reader, chunk: Chunk, start: int, buffer: memoryview) -> None:
         first_digit = start // self._block * DIGITS
         if digest(buffer) != chunk.hashes[first_digit : first_digit + DIGITS]:
             raise DamagedError(f"{reader.location} is damaged: {self._name} does not match its hash.")
@@ -116,7 +119,8 @@ class StoredTensor(LazyTensor):
     ) -> None:
         """Read and check one block in scratch memory, then copy what lies in the box to `into`, if that is given."""
         buffer = scratch(stop - start, into)
-        self._read(reader, chunk, start, buffer)
+        reader.read_into(chunk.start + start, buffer)
+        self._check(reader, chunk, start, buffer)
         if into is None:
             return
         for part, values in split(raw.tensor_of(buffer, self.dtype), chunk.shape, start // self.dtype.itemsize):
