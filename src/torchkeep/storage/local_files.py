@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
@@ -67,6 +67,13 @@ def sync(descriptor: int) -> None:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
     os.fsync(descriptor)
+
+
+def start_writing_back(descriptor: int) -> None:
+    """Have the system begin to put what has been written on the disk, so that a later `sync` has little left to do."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sync_folder(path: Path) -> None:

@@ -17,6 +17,7 @@ from torchkeep.errors import UnsupportedError
 from torchkeep.names import listed
 from torchkeep.progress import Advance
 from torchkeep.record import Record
+from torchkeep.storage.local_files import start_writing_back
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.data_file import Spec, lay_out_file
 from torchkeep.tensors.lazy import LazyTensor
@@ -39,6 +40,7 @@ _TYPED_STORAGES = {
     torch.complex64: "ComplexFloatStorage",
     torch.complex128: "ComplexDoubleStorage",
 }
+_LARGE_TENSOR = 1 << 20
 _PT_ALIGNMENT = 64
 _ZIP_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
@@ -57,6 +59,8 @@ def write_safetensors(path: Path, weights: Mapping[str, Any], advance: Advance) 
         file.write(layout.header)
         for slot in layout.slots:
             _write_tensor(weights[slot.spec.name], file, advance)
+            if slot.size >= _LARGE_TENSOR:
+                start_writing_back(file.fileno())
 
 
 def _check_safetensors_can_hold(weights: Mapping[str, Any]) -> None:
@@ -147,6 +151,8 @@ def write_pt(path: Path, weights: Mapping[str, Any], advance: Advance) -> None:
             info = _aligned_zip_info(f"archive/data/{key}", file.tell(), needs_zip64)
             with archive.open(info, "w", force_zip64=needs_zip64) as member:
                 _write_tensor(tensor, member, advance)
+            if tensor.nbytes >= _LARGE_TENSOR:
+                start_writing_back(file.fileno())
 
 
 def _aligned_zip_info(name: str, header_start: int, needs_zip64: bool) -> zipfile.ZipInfo:
