@@ -59,23 +59,6 @@ class LazyTensor:
         return tensor
 
 
-class InMemoryTensor(LazyTensor):
-    """A dense tensor that needs no reading, for code that fills tensors from `LazyTensor`s alone."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.shape = tensor.dtype, tuple(tensor.shape)
-        self._tensor = tensor
-
-    def reads(self, box: Box, into: torch.Tensor | None) -> Iterable[Read]:
-        if into is None:
-            return []
-
-        def copy() -> None:
-            into.copy_(box.of(self._tensor))
-
-        return [(into.nbytes, copy)]
-
-
 def run_reads(reads: Iterable[Read], target_devices: Iterable[torch.device] = ()) -> None:
     """Run the steps of reading, on several threads if the devices allow, and return once all are done."""
     threads = 1

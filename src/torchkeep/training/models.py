@@ -14,7 +14,7 @@ from torchkeep.distributed.communicator import is_distributed
 from torchkeep.errors import UsageError, warn
 from torchkeep.names import listed
 from torchkeep.state.deepspeed_private import whole_shape
-from torchkeep.tensors import shards
+from torchkeep.tensors import devices, shards
 
 
 class ParameterCount(NamedTuple):
@@ -102,18 +102,18 @@ def _needs_ddp(model: nn.Module) -> bool:
 
 
 def _choose_device(wanted: torch.device | str | int | None, distributed: bool) -> torch.device:
-    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    present = devices.accelerator()
     if wanted is None:
-        wanted = "cpu"
-        if present is not None and not (distributed and present.type == "mps"):  # Apple's GPUs have no collectives
-            wanted = present.type
+        wanted = present.type
+        if distributed and present.type == "mps":  # Apple's GPUs have no collectives
+            wanted = "cpu"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f'{wanted!r:.80} is not a device here. Leave it out, or name one such as "cpu".') from error
     if device.type == "cpu":
         return device
-    if present is None or present.type != device.type:
+    if present.type != device.type:
         raise UsageError(f"torch finds no {device.type} device here. Leave device= out to use what there is.")
     count = torch.accelerator.device_count()
     if device.index is not None:

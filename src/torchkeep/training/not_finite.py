@@ -32,10 +32,9 @@ def _advice(manifest: Manifest, path: Location, locations: RunLocations) -> str:
             if not is_this_run:
                 return f"The last finite checkpoint of that run is step {step}, in {checkpoint.path}."
             place = locations.directory
+            # From a directory that no job has saved to, `rewind` does not go to the mirror.
             if all(each.save_id != checkpoint.save_id for each in locations.listing.committed.values()):
-                place = (
-                    checkpoint.store
-                )  # from a directory that no job has saved to, `rewind` does not go to the mirror
+                place = checkpoint.store
             command = shlex.join(["torchkeep", "rewind", str(place.location()), str(step)])
             return f"The last finite checkpoint is step {step}. To go back to it, stop this job and run: {command}"
     return "No finite checkpoint before it was found. Start afresh in a new directory."

@@ -20,7 +20,8 @@ from torchkeep.state.engine_weights import UnchangedParameters
 from torchkeep.state.handlers.protocol import PlanContext
 from torchkeep.state.wrappers import FIRST_VERSION, name_restorer
 from torchkeep.tensors import raw, shards, subclasses
-from torchkeep.tensors.lazy import InMemoryTensor, LazyTensor
+from torchkeep.tensors.computed_tensors import as_lazy
+from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened, Live
 
 
@@ -244,7 +245,7 @@ class WeightsPlanner:
         plan.refuse_untied(saved, live, path, skip_name=name)
         if name in self._engine_weights.parameters and not isinstance(saved, LazyTensor):
             whole = shards.gathered(self._context.read_now(saved, None, path))
-            saved = self._stored[name] = InMemoryTensor(whole.to_dense())
+            saved = self._stored[name] = as_lazy(whole.to_dense())
         if isinstance(saved, LazyTensor) and raw.can_fill(live, saved.shape):
             plan.transfer.into(saved, live)
             parameter = self._engine_weights.also_to_fill(name)
