@@ -71,8 +71,8 @@ def _object_id(value: object) -> int:
 
 
 def _address_if_simple(value: Any) -> int:
-    """Return the address of a plain, dense and contiguous tensor on the CPU, and 0 for anything else."""
-    if type(value) not in shards.PLAIN_CLASSES or not value.is_cpu or value.layout is not torch.strided:
+    """Return the address of a plain, dense and contiguous tensor that has values, and 0 for anything else."""
+    if type(value) not in shards.PLAIN_CLASSES or value.layout is not torch.strided or value.is_meta:
         return 0
     if value.is_quantized or value.is_nested or not value.is_contiguous():
         return 0
@@ -132,6 +132,8 @@ class Encoder:
             return value
         if (value_type is int and abs(value) < 1 << 53) or (value_type is float and math.isfinite(value)):
             return value  # every reader of JSON keeps these exact
+        if value_type is torch.Tensor:
+            return self._tensor_outside_module(value, path)
         if value_type is bytes and len(value) > _LARGEST_INLINE_BYTES:
             data = raw.tensor_of(memoryview(bytearray(value)), torch.uint8)
             return {"$": "long_bytes", "data": self.encode_tensor(data, path)}
@@ -274,7 +276,7 @@ class Encoder:
 
     def _tensor_outside_module(self, tensor: torch.Tensor, path: str) -> Any:
         """Encode a tensor together with whether it is trained, which no module is there to remember."""
-        is_parameter = isinstance(tensor, nn.Parameter)
+        is_parameter = type(tensor) is not torch.Tensor and isinstance(tensor, nn.Parameter)  # the first is quicker
         is_trained = tensor.requires_grad and tensor.is_leaf
         encoded = self.encode_tensor(tensor, path, weight=is_parameter)
         changed = self.gradients is not None and tensor.is_leaf and self.gradients.baseline.flag_has_changed(tensor)
@@ -283,21 +285,10 @@ class Encoder:
         return encoded
 
     def encode_state(self, state: Mapping[str, Any], path: str, weights: Container[str]) -> dict[str, Any]:
-        """Encode a module's state. `weights` has the names of its parameters.
-
-        A model may have tens of thousands of tensors, so those that need no special care are stored in this loop.
-        """
+        """Encode a module's state. `weights` has the names of its parameters."""
         encoded: dict[str, Any] = {}
-        tensors, specs = self._captured.tensors, self._captured.specs
-        prefix = f"{path}."[len(self._entry) :].removeprefix(".")
         for name, item in state.items():
-            address, stored_name = _address_if_simple(item), f"{prefix}{name}"
-            is_new = address not in self._first_at_address and stored_name not in tensors
-            if address and is_new and stored_name not in ("", "__metadata__"):
-                self._first_at_address[address] = tensors[stored_name] = item
-                encoded[name] = self._stored[address] = {"$": "tensor", "name": stored_name}
-                specs.append(Spec(stored_name, item.dtype, tuple(item.shape), name in weights))
-            elif isinstance(item, torch.Tensor):
+            if isinstance(item, torch.Tensor):
                 encoded[name] = self.encode_tensor(item, f"{path}.{name}", name in weights)
             else:
                 encoded[name] = self.encode_part(item, f"{path}.{name}")
@@ -305,6 +296,12 @@ class Encoder:
 
     def encode_tensor(self, tensor: torch.Tensor, path: str, weight: bool = False) -> Any:
         """Store a tensor's values, and return the reference to them. A `weight` is a parameter of a model."""
+        # A state may have tens of thousands of tensors, and nearly all of them need none of the care that follows.
+        address = _address_if_simple(tensor)
+        if address and address not in self._first_at_address:
+            self._first_at_address[address] = tensor
+            self._stored[address] = self._add(tensor, path, weight)
+            return self._stored[address]
         if type(tensor) not in shards.PLAIN_CLASSES:
             if nn.parameter.is_lazy(tensor):
                 return _LIVE
@@ -375,7 +372,7 @@ class Encoder:
         if not tensor.numel():
             reference = self._store(tensor.part.view(whole), path, weight)
         else:
-            reference = self._reference_to(self._tensor_name(path), tensor.device)
+            reference = self._reference_to(self._tensor_name(path), tensor.part)
             name, start = reference["name"], tensor.start
             for box, piece in shards.boxes_of(tensor):
                 piece_name = f"{name}[{start}:{start + piece.numel()}]"
@@ -448,16 +445,15 @@ class Encoder:
             name = f"{name}#{len(tensors)}"
         return name
 
-    def _reference_to(self, name: str, device: torch.device) -> dict[str, Any]:
+    def _reference_to(self, name: str, tensor: torch.Tensor) -> dict[str, Any]:
         reference: dict[str, Any] = {"$": "tensor", "name": name}
-        if device.type != "cpu":
-            reference["device"] = devices.name_to_store(device, self._main_device)
-            self._captured.devices.add(device)
+        if not tensor.is_cpu:
+            reference["device"] = devices.name_to_store(tensor.device, self._main_device)
+            self._captured.devices.add(tensor.device)
         return reference
 
     def _store(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
-        name = self._tensor_name(path)
-        reference = self._reference_to(name, tensor.device)
+        reference = self._add(tensor, path, weight)
         if not tensor.is_contiguous():
             # Kernels may add up in another order for another layout, so the layout is part of being exact.
             order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
@@ -465,9 +461,13 @@ class Encoder:
                 reference["order"] = order
         if not tensor.data_ptr() and tensor.numel():
             self._refuse(path, "its memory has been freed", "Save while the tensor holds its values.")
+        return reference
+
+    def _add(self, tensor: torch.Tensor, path: str, weight: bool) -> dict[str, Any]:
+        name = self._tensor_name(path)
         self._captured.tensors[name] = tensor
         self._captured.specs.append(Spec(name, tensor.dtype, tuple(tensor.shape), weight))
-        return reference
+        return self._reference_to(name, tensor)
 
     def _array(self, tag: str, array: np.ndarray[Any, Any], path: str) -> Any:
         encoded: dict[str, Any] = {"$": tag, "shape": list(array.shape)}

@@ -69,13 +69,13 @@ def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
             start += stop_in_row - start_in_row
 
 
-def split(flat: torch.Tensor, shape: Shape, start: int) -> Iterator[tuple[Box, torch.Tensor]]:
-    """Yield the boxes that a run of a tensor's elements makes up, each with its view of `flat`.
+def split(flat: torch.Tensor, shape: Shape, start: int) -> list[tuple[Box, torch.Tensor]]:
+    """Return the boxes that a run of a tensor's elements makes up, each with its view of `flat`.
 
     `flat` holds the elements from `start` on, in row-major order, of a tensor of this shape.
     """
-    done = 0
-    for box in boxes_of_range(shape, start, start + flat.numel()):
-        count = prod(box.shape)
-        yield box, flat[done : done + count].view(box.shape)
-        done += count
+    boxes = list(boxes_of_range(shape, start, start + flat.numel()))
+    if len(boxes) <= 1:  # as for most ranges, which spares a call to torch
+        return [(box, flat.view(box.shape)) for box in boxes]
+    parts = flat.split([prod(box.shape) for box in boxes])
+    return [(box, part.view(box.shape)) for box, part in zip(boxes, parts, strict=True)]

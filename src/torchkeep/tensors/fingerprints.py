@@ -1,6 +1,6 @@
 """Computes fingerprints: short hashes that tell whether tensors are equal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,16 +25,20 @@ def of_whole(value: object) -> str:
 
     A sharded tensor is gathered first, so that its fingerprint is the same however it is sharded.
     """
-    hasher = xxhash.xxh3_64()
     with raw.untracked():
-        for tensor in map(shards.gathered, dense_parts(value)):
-            hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-            if raw.is_plain_memory(tensor):
-                hasher.update(raw.bytes_of(tensor))
-            elif not tensor.is_meta:
-                scratch = pages.allocate(min(BLOCK, pages.round_up(tensor.nbytes)))
-                for block in blocks_of(tensor, scratch):
-                    hasher.update(block)
+        return _of_dense(map(shards.gathered, dense_parts(value)))
+
+
+def _of_dense(tensors: Iterable[torch.Tensor]) -> str:
+    hasher = xxhash.xxh3_64()
+    for tensor in tensors:
+        hasher.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        if raw.is_plain_memory(tensor):
+            hasher.update(raw.bytes_of(tensor))
+        elif not tensor.is_meta:
+            scratch = pages.allocate(min(BLOCK, pages.round_up(tensor.nbytes)))
+            for block in blocks_of(tensor, scratch):
+                hasher.update(block)
     return hasher.hexdigest()
 
 
@@ -51,7 +55,7 @@ def of_whole_in_place(tensors: Sequence[torch.Tensor]) -> list[str]:
                 if tensor.device not in multipliers:
                     multipliers[tensor.device] = _odd_multipliers().to(tensor.device)
                 sums[position] = _weighted_sums(tensor, multipliers[tensor.device])
-    return [of_whole(sums.get(position, tensor)) for position, tensor in enumerate(tensors)]
+        return [_of_dense([sums.get(position, tensor)]) for position, tensor in enumerate(tensors)]
 
 
 @cache

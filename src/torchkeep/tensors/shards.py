@@ -80,7 +80,7 @@ def local(tensor: Any) -> torch.Tensor:
 def boxes_of(tensor: Any) -> list[tuple[Box, torch.Tensor]]:
     """Return each box of the whole tensor that this rank holds, with its values."""
     if type(tensor) is FlatShard:
-        return list(split(tensor.part, tuple(tensor.shape), tensor.start))
+        return split(tensor.part, tuple(tensor.shape), tensor.start)
     return [(box_of(tensor), local(tensor))]
 
 
