@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from functools import cache, partial
 
 import torch
@@ -17,6 +18,7 @@ from tests.deepspeed_runs.starting import IS_INSTALLED, engine_config, start_dee
 from torchkeep import Checkpointer
 
 STAGES = (2, 3)
+SECONDS_BEFORE_FIRST_SAVE = 3  # in place of the first steps, during which the buffer is faulted in
 VERIFIED, COPY = "torchkeep, verified", "floor: one copy of the rank's state"
 SAVE, LOAD = "engine.save_checkpoint (no sync)", "engine.load_checkpoint"
 
@@ -86,13 +88,16 @@ def write_sources(size, stage, ours, theirs):
 def save_with_torchkeep(label, setup, stage, directory):
     """With overlap the copy is made after the call, and on a CPU it competes with the next step, which is not timed."""
     with Checkpointer(directory, state_of(trained(setup.size, stage)), overlap=label == OVERLAP) as ckpt:
-        for step in (1, 2):  # the first also takes the memory that the later ones reuse
+        if setup.size != workload.TINY:
+            time.sleep(SECONDS_BEFORE_FIRST_SAVE)
+        times = {}
+        for step, row in enumerate((f"{label}, first save", label), start=1):
             setup.settle()
             elapsed = start_together()
             ckpt.save(step)
-            blocked = elapsed()
+            times["blocked", row] = elapsed()
             ckpt.wait()
-        return {("blocked", label): blocked, ("durable", label): elapsed()}
+        return times | {("durable", label): elapsed()}
 
 
 def copy_alone(setup, stage, directory):

@@ -1,6 +1,7 @@
 """What torchkeep cannot save of an engine is refused by name, before any training is lost to it."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -81,6 +82,21 @@ def refused(folder, build, feature):
     ):
         with pytest.raises(tk.UnsupportedError, match=f"uses {feature}, which torchkeep does not support"):
             call()
+
+
+def test_quantised_moments_of_flat_masters_are_refused_at_the_start(tmp_path):
+    with_deepspeed(1, quantised_moments, tmp_path)
+
+
+def quantised_moments(folder):
+    from bitsandbytes import optim
+
+    for kind in (optim.AdamW8bit, partial(optim.Lion, optim_bits=8)):
+        model = new_net(0)
+        engine = Setup(2).engine(model, kind(model.parameters()))
+        with pytest.raises(tk.UnsupportedError, match="keeps quantised moments, which cannot be divided"):
+            tk.Checkpointer(folder / "run", state_of(engine))
+    tk.save(folder / "weights", engine)
 
 
 def test_nothing_empty_or_partial_is_written_or_loaded(tmp_path):

@@ -25,6 +25,7 @@ from tests.deepspeed_runs.engines import (
 )
 from tests.deepspeed_runs.starting import needs_deepspeed, with_deepspeed
 from tests.sameness import assert_same, by_key
+from torchkeep.state.live import expected_share
 
 pytestmark = [needs_deepspeed, pytest.mark.slow]
 
@@ -318,3 +319,18 @@ def with_losses(folder):
         model.mix.count += 1
         with pytest.warns(tk.InexactWarning, match=r"mix\.count"):
             ckpt.save(1)
+
+
+def test_the_memory_that_is_prepared_for_the_first_save_is_what_a_rank_writes(run):
+    with_deepspeed(2, compare_estimate, run)
+
+
+def compare_estimate(run):
+    model = nn.Linear(300, 300)
+    engine = Setup(2).engine(model, torch.optim.AdamW(model.parameters()))
+    estimate = expected_share(state_of(engine), ranks=2)
+    engine.backward(engine(torch.ones(4, 300, dtype=torch.bfloat16)).mean())
+    engine.step()
+    with tk.Checkpointer(run, state_of(engine)) as ckpt:
+        ckpt.save(1)
+    assert estimate == pytest.approx(ckpt.timings[0].size / 2, rel=0.1)

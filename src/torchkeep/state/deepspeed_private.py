@@ -53,10 +53,20 @@ class Master(NamedTuple):
     ranks: Any
     """The process group that has the rest of those parameters, or `None` if this rank has all of them."""
 
-    def shard(self, span: MasterRange, flat: torch.Tensor, owner: object = None) -> FlatShard:
-        """Return one parameter's part of the master, or of a moment that is laid out as the master is."""
-        values = flat.detach()[span.position : span.position + span.length]
-        return FlatShard(values, span.start, whole_shape(span.parameter), self.ranks, owner)
+    def shards(self) -> dict[torch.Tensor, FlatShard]:
+        """Return each parameter's part of the master."""
+        shards = {span.parameter: shard for span, shard in zip(self.spans, self.cut(self.tensor), strict=True)}
+        for parameter, shard in shards.items():
+            shard.owner = parameter
+        return shards
+
+    def cut(self, flat: torch.Tensor) -> list[FlatShard]:
+        """Return each span's part of a tensor that is laid out as the master is, such as a moment."""
+        flat = flat.detach()
+        return [
+            FlatShard(flat[position : position + length], start, whole_shape(parameter), self.ranks)
+            for parameter, start, position, length in self.spans
+        ]
 
 
 def is_imported() -> bool:
@@ -212,10 +222,14 @@ def whole_masters(engine: Any) -> dict[torch.Tensor, torch.Tensor]:
     return {parameter: master for group in groups for parameter, master in zip(*group, strict=True)}
 
 
+def has_flat_masters(engine: Any) -> bool:
+    return inner_optimizer(engine) is not None and _kind(engine) in (_FUSED, _STAGES_1_AND_2, _STAGE_1_BF16, _STAGE_3)
+
+
 def flat_masters(engine: Any) -> list[Master]:
     """Return the flat masters, in the order of the optimizer's groups."""
     wrapper, kind = engine.optimizer, _kind(engine)
-    if inner_optimizer(engine) is None:
+    if not has_flat_masters(engine):
         return []
     if kind == _STAGE_3:
         return [_stage_3_master(wrapper, index) for index in range(len(wrapper.fp16_groups))]
@@ -223,10 +237,8 @@ def flat_masters(engine: Any) -> list[Master]:
         parts = wrapper.single_partition_of_fp32_groups, wrapper.bit16_groups, wrapper.bit16_groups_flat
     elif kind == _STAGE_1_BF16:
         parts = wrapper.fp32_groups_flat_partition, wrapper.bf16_groups, wrapper.bf16_groups_flat
-    elif kind == _FUSED:
-        parts = wrapper.fp32_groups_flat, wrapper.fp16_groups, wrapper.fp16_groups_flat
     else:
-        return []
+        parts = wrapper.fp32_groups_flat, wrapper.fp16_groups, wrapper.fp16_groups_flat
 
     masters = []
     for index, (tensor, parameters, buffer) in enumerate(zip(*parts, strict=True)):
@@ -265,12 +277,12 @@ def _span_in_buffer(parameter: torch.Tensor, buffer: torch.Tensor, first: int, s
     return MasterRange(parameter, begin - offset, begin - first, end - begin)
 
 
-def working_values(span: MasterRange) -> torch.Tensor:
-    """Return the span's elements as the forward pass sees them."""
-    parameter: Any = span.parameter
+def working_values(parameter: Any, master: FlatShard, stride: int = 1) -> torch.Tensor:
+    """Return the elements that this rank has a master of, as the forward pass sees them."""
+    length = master.part.numel()
     if is_partitioned(parameter):
-        return parameter.ds_tensor.detach()[: span.length]
-    return parameter.detach().view(-1)[span.start : span.start + span.length]
+        return parameter.ds_tensor.detach()[:length:stride]
+    return parameter.detach().view(-1)[master.start : master.start + length : stride]
 
 
 def publish_masters(engine: Any) -> None:
@@ -282,8 +294,8 @@ def publish_masters(engine: Any) -> None:
     for parameter, whole in whole_masters(engine).items():
         parameter.detach().copy_(whole)
     for master in flat_masters(engine):
-        for span in master.spans:
-            working_values(span).copy_(master.shard(span, master.tensor).part)
+        for parameter, shard in master.shards().items():
+            working_values(parameter, shard).copy_(shard.part)
     if engine.zero_optimization_partition_weights():
         offload = getattr(wrapper, "parameter_offload", wrapper)
         offload.partition_all_parameters()

@@ -4,9 +4,9 @@ A parameter that has a master is stored as that master, and loaded into it: the 
 ZeRO-3 leaves the other parameters empty, and they are stored as their partitions.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from torchkeep.errors import UnsupportedError, warn_inexact
 from torchkeep.names import listed
 from torchkeep.state import deepspeed_private, lone_loads
 from torchkeep.state.deepspeed_private import is_partitioned
-from torchkeep.tensors import fingerprints, raw, shards
+from torchkeep.tensors import raw, shards
 
 _SAMPLES = 16
 
@@ -52,8 +52,7 @@ def masters_by_parameter(engine: Any) -> dict[torch.Tensor, torch.Tensor]:
     """Return this rank's part of the master of each parameter that has one."""
     masters = {parameter: whole.detach() for parameter, whole in deepspeed_private.whole_masters(engine).items()}
     for master in deepspeed_private.flat_masters(engine):
-        for span in master.spans:
-            masters[span.parameter] = master.shard(span, master.tensor, owner=span.parameter)
+        masters |= master.shards()
     return masters
 
 
@@ -141,31 +140,16 @@ class EngineWeights:
 
     def warn_of_overwritten_parameters(self, path: str) -> None:
         """Warn of parameters that are not what their masters say, going by a sample of each."""
-        names, working, expected = [], [], []
-        for parameter, values, master in self._pairs():
-            if parameter in self._mastered and values.numel():
-                stride = (values.numel() // _SAMPLES) | 1
-                names.append(f"{path}.{self._mastered[parameter]}")
-                working.append(values[::stride])
-                expected.append(master[::stride].to(values.dtype))
-        pairs = zip(names, fingerprints.of_samples(working), fingerprints.of_samples(expected), strict=True)
-        if changed := [name for name, one, other in pairs if one != other]:
+        samples = {
+            f"{path}.{name}": _sample_of(parameter, self.stand_ins[parameter])
+            for parameter, name in self._mastered.items()
+        }
+        if changed := _those_that_differ(samples):
             warn_inexact(
                 f"{listed(changed, 3)} changed outside DeepSpeed's optimizer. Its next step will undo that, and the "
                 "checkpoint holds its master copies, so a resume would be inexact. Set weights with "
                 "torchkeep.load_weights, or with deepspeed.utils.safe_set_full_fp32_param as well."
             )
-
-    def _pairs(self) -> Iterable[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """Yield each parameter with the elements that this rank has a master of, and that master, both flat."""
-        for engine in self.engines:
-            for parameter, whole in deepspeed_private.whole_masters(engine).items():
-                yield parameter, parameter.detach().reshape(-1), whole.detach().reshape(-1)
-            for master in deepspeed_private.flat_masters(engine):
-                flat = master.tensor.detach()
-                for span in master.spans:
-                    values = flat[span.position : span.position + span.length]
-                    yield span.parameter, deepspeed_private.working_values(span), values
 
     def also_to_fill(self, name: str) -> torch.Tensor | None:
         """Return the parameter itself, if it has a stand-in and the other ranks will not send it their parts."""
@@ -191,6 +175,36 @@ class EngineWeights:
         masters = [self.stand_ins[parameter] for parameter in self._filled if parameter in self._mastered]
         for engine in self.engines:
             lone_loads.note_load(engine, shards.ranks_holding(masters))
+
+
+class _Sample(NamedTuple):
+    """The same few elements of a parameter and of its master."""
+
+    working: torch.Tensor
+    master: torch.Tensor
+
+
+def _sample_of(parameter: torch.Tensor, master: torch.Tensor) -> _Sample:
+    stride = (shards.local(master).numel() // _SAMPLES) | 1
+    if isinstance(master, shards.FlatShard):
+        return _Sample(deepspeed_private.working_values(parameter, master, stride), master.part[::stride])
+    return _Sample(parameter.detach().reshape(-1)[::stride], master.reshape(-1)[::stride])
+
+
+def _those_that_differ(samples: Mapping[str, _Sample]) -> list[str]:
+    """All samples of one kind are compared at once, since training waits for each call to torch."""
+    names_by_kind: dict[object, list[str]] = {}
+    for name, (working, master) in samples.items():
+        names_by_kind.setdefault((working.dtype, working.device, master.device), []).append(name)
+    differing = []
+    for names in names_by_kind.values():
+        working = torch.cat([samples[name].working for name in names]).cpu()
+        rounded = torch.cat([samples[name].master for name in names]).cpu().to(working.dtype)
+        is_same = (working == rounded) | (working.isnan() & rounded.isnan())
+        if not is_same.all():
+            parts = is_same.split([len(samples[name].working) for name in names])
+            differing += [name for name, part in zip(names, parts, strict=True) if not part.all()]
+    return differing
 
 
 def _publish_together(engine: Any) -> None:

@@ -184,8 +184,17 @@ def _has_optimizer_of(engine: Any, entries: Mapping[str, Any]) -> bool:
     return any(engine_of(value) is engine for _, value in walk(entries))
 
 
-def expected_size(entries: Mapping[str, Any]) -> int:
-    """Estimate how many bytes this rank holds of the state, once its optimizers have taken a step."""
+def expected_share(entries: Mapping[str, Any], ranks: int) -> int:
+    """Estimate how many bytes of the state this rank will write, once its optimizers have taken a step."""
+    size = _expected_size(entries)
+    if ranks == 1 or any(map(deepspeed_private.has_flat_masters, engines_in(entries))):  # ZeRO has divided it already
+        return size
+    if kept_equal(entries):  # DDP's ranks share out the writing
+        return size // ranks
+    return size
+
+
+def _expected_size(entries: Mapping[str, Any]) -> int:
     names = ParameterNames(entries)
     sizes: dict[object, int] = {}  # by id, so that what is shared counts once
     for _, value in walk(entries):
@@ -261,11 +270,10 @@ def kept_equal(entries: Mapping[str, Any]) -> set[int]:
 
 def _replicated_by(engine: Any) -> Iterator[torch.Tensor]:
     """Yield the stored tensors that an engine has whole on each rank."""
-    stand_ins = EngineWeights(engine.module, with_optimizer=True).stand_ins
     yield from filter(deepspeed_private.is_whole, engine.module.parameters())
-    yield from (weight for weight in stand_ins.values() if not shards.is_sharded(weight))
+    yield from deepspeed_private.whole_masters(engine).values()
     optimizer = deepspeed_private.inner_optimizer(engine)
-    if optimizer is not None and not deepspeed_private.flat_masters(engine):
+    if optimizer is not None and not deepspeed_private.has_flat_masters(engine):
         for state in optimizer.state.values():
             yield from items_of(state).values()
 

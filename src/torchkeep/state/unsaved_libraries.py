@@ -88,7 +88,7 @@ _TRANSFORMERS_CONFIG = """
     use_cache
 """
 _HARMLESS = {
-    ("torch", "Module"): " ".join(vars(nn.Module())) + " _compiled_call_impl _is_hf_initialized",
+    ("torch", "Module"): " ".join(vars(nn.Module())) + " _compiled_call_impl _is_hf_initialized _is_torch_compile",
     ("torch", "LazyModuleMixin"): "in_channels in_features num_features",
     ("torch", "RNNBase"): "_flat_weights _flat_weight_refs",
     ("torch", "ParameterList"): "_size",
@@ -132,6 +132,7 @@ _HARMLESS_IN_PACKAGE = {
 
 _SET_BY_ZERO_3 = """
     _external_params _original_parameters applied_pre_backward_ref_cnt ds_grads_remaining ds_recompute_parameters
+    all_parameters ds_external_parameters post_bwd_fn pre_bwd_fn
 """
 _HARMLESS_ANYWHERE = frozenset({"gradient_checkpointing", "_gradient_checkpointing_func", *_SET_BY_ZERO_3.split()})
 

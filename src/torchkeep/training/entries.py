@@ -15,6 +15,7 @@ from torchkeep.loader.resumable import ResumableLoader, completed_epochs
 from torchkeep.names import listed
 from torchkeep.state import deepspeed_private, live
 from torchkeep.state.gradients import GradientWatch
+from torchkeep.state.handlers.engine import refuse_indivisible_state
 from torchkeep.state.randomness import GlobalGenerators
 from torchkeep.state.selections import Subset, module_of
 from torchkeep.state.wrappers import optimized_parameters, with_own_state
@@ -42,6 +43,9 @@ class Entries:
                 for optimizer in (value, *with_own_state(value).values()):
                     self.gradients.watch(optimizer)
         self.note_set_up()
+        if self._engines:
+            for path, value in live.walk(entries):
+                refuse_indivisible_state(value, path)
         self._has_looked_for_recurrent_dropout = False
 
     def note_set_up(self) -> None:

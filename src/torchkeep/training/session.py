@@ -556,13 +556,8 @@ class Session:
         return whole_number("epoch", given, least=0)
 
     def _prepare_buffer(self) -> None:
-        if self._buffer is None:
-            return
-        entries, ranks = self._entries.now(), self._ranks.communicator.size
-        size = live.expected_size(entries)
-        if ranks > 1 and live.kept_equal(entries):  # DDP's ranks share out the writing
-            size //= ranks
-        self._buffer.prepare(size)
+        if self._buffer is not None:
+            self._buffer.prepare(live.expected_share(self._entries.now(), self._ranks.communicator.size))
 
     def _check_may_save(self, step: int, entries: Mapping[str, Any]) -> None:
         communicator, directory = self._ranks.communicator, self._locations.directory.location()

@@ -4,8 +4,9 @@ The state of a flat master is cut up by parameter, so that any other layout can 
 loss scale go into the details, under "deepspeed". The masters themselves are the model's weights: see `engine_weights`.
 """
 
+import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +35,8 @@ from torchkeep.tensors import raw
 from torchkeep.tensors.lazy import LazyTensor
 from torchkeep.tree import Flattened, Saved, detail
 
+_LOW_BIT_OPTIMIZER = re.compile(r"[48]bit|Fp8")
+
 
 def engine_of(value: object) -> Any:
     """Return the engine whose optimizer this is, or `None`. It may be what the engine wraps, or be wrapped again."""
@@ -53,6 +56,13 @@ def _inside_all_wrappers(optimizer: Any) -> Optimizer:
     if deepspeed_private.is_wrapper(held):  # Accelerate's wrapper of DeepSpeed's
         return innermost(held)  # type: ignore[arg-type]
     return optimizer
+
+
+def refuse_indivisible_state(optimizer: object, path: str) -> None:
+    """Refuse what the first save would, as far as that shows before a step has made any state."""
+    engine = engine_of(optimizer)
+    if engine is not None and deepspeed_private.has_flat_masters(engine):
+        _OneEngine(optimizer, path).refuse_by_kind()
 
 
 class EngineOptimizerHandler(OptimizerHandler):
@@ -99,7 +109,7 @@ class _OneEngine(OptimizerHandler):
             return super().named_groups(optimizer, names)
         pairs: list[list[tuple[torch.Tensor, torch.Tensor]]] = [[] for _ in optimizer.param_groups]
         for master in self._masters:
-            pairs[master.group_index] += [(span.parameter, master.shard(span, master.tensor)) for span in master.spans]
+            pairs[master.group_index] += master.shards().items()
         if not self._masters:
             parameters = {whole: of for of, whole in deepspeed_private.whole_masters(self._engine).items()}
             pairs = [[(parameters[whole], whole) for whole in group["params"]] for group in optimizer.param_groups]
@@ -132,29 +142,37 @@ class _OneEngine(OptimizerHandler):
         state, details = state_and_details(optimizer, state_dict, groups, gradients=None)
         return self.kind, state, {**details, PROGRESS: progress}
 
+    def refuse_by_kind(self) -> None:
+        if with_own_state(self.inner):
+            raise self._not_elementwise("another optimizer")
+        bits = getattr(getattr(self.inner, "args", None), "optim_bits", None)  # bitsandbytes' setting
+        if bits == 8 or _LOW_BIT_OPTIMIZER.search(type(self.inner).__name__):
+            raise self._not_elementwise("quantised moments")
+
     def _cut_up(self, optimizer: Optimizer) -> dict[str, Any]:
         """Return the `state_dict` as it would be if the optimizer had the model's parameters, and not flat masters."""
+        self.refuse_by_kind()
         with deepspeed_private.masters_in_groups(self._engine):
             flat = optimizer.state_dict()
-        if with_own_state(optimizer):
-            raise self._not_elementwise("another optimizer")
         keys = [key for group in flat["param_groups"] for key in group["params"]]
         states = {key: value for key, value in flat["state"].items() if key not in keys}
         groups = [{**group, "params": []} for group in flat["param_groups"]]
         for key, master in zip(keys, self._masters, strict=True):
-            for index, span in enumerate(master.spans):
+            parts = {name: self._parts(name, value, master) for name, value in flat["state"].get(key, {}).items()}
+            for index in range(len(master.spans)):
                 groups[master.group_index]["params"].append((key, index))
-                parts = flat["state"].get(key, {}).items()
-                states[key, index] = {name: self._part(name, value, master, span) for name, value in parts}
+                states[key, index] = {name: values[index] for name, values in parts.items()}
         return {**flat, "state": states, "param_groups": groups}
 
-    def _part(self, name: str, value: Any, master: Master, span: deepspeed_private.MasterRange) -> Any:
+    def _parts(self, name: str, value: Any, master: Master) -> Sequence[Any]:
+        """Return what each of the master's parameters gets of one value in its state."""
         if isinstance(value, int | float | str | None):
-            return value
+            return [value] * len(master.spans)
         if type(value) is torch.Tensor and value.shape == master.tensor.shape:
-            return master.shard(span, value)
+            return master.cut(value)
         if type(value) is torch.Tensor and value.dim() == 0:
-            return value.clone()  # or the parameters' counts of steps would be tied, and a plain optimizer's add up
+            # Each has a copy, or their counts of steps would be tied, and a plain optimizer's would add up.
+            return value.repeat(len(master.spans)).unbind()
         raise self._not_elementwise(f"its {name}")
 
     def _not_elementwise(self, what: str) -> UnsupportedError:
@@ -284,9 +302,8 @@ class _FlatPlanner(OptimizerPlanner):
             dtype = next(source.dtype for source in sources.values() if source is not None)
             with raw.untracked():
                 flat = torch.zeros_like(master.tensor, dtype=torch.promote_types(dtype, master.tensor.dtype))
-        for span, (name, source) in zip(master.spans, sources.items(), strict=True):
+        for target, (name, source) in zip(master.cut(flat), sources.items(), strict=True):
             if source is not None:
-                target = master.shard(span, flat)
                 plan.note_cast(source, target, f"{self._path}.{name}.{key}")
                 if is_reused:
                     plan.transfer.into(source, target)
