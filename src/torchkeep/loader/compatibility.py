@@ -14,6 +14,9 @@ FIRST_VERSION = 1
 NEWEST_VERSION = 2
 """Readers ignore keys that they do not know, so a state has this version only if an older reader would go wrong."""
 
+BEFORE_IGNITES_EPOCH_END = "before_epoch_completed"
+"""A state has this key if it was saved at an epoch's last batch under Ignite."""
+
 # The keys of `Pipeline.shape`, and what a warning calls them.
 _SHAPE_WORDS = {
     "kind": "the kind of dataset",
@@ -52,6 +55,12 @@ def version_of(state: Mapping[str, Any], pipeline: Pipeline) -> int:
 
 def warn_of_unsaved(state: Mapping[str, Any], pipeline: Pipeline) -> None:
     loader = pipeline.data_loader
+    if state.get(BEFORE_IGNITES_EPOCH_END):
+        warn_inexact(
+            "The checkpoint was saved at an epoch's last batch, before Ignite's handlers of EPOCH_COMPLETED had run. "
+            "Ignite goes on in the next epoch without them, so the resume is not exact. For an exact run, leave "
+            "maybe_save out at an epoch's last batch, and save in the last of those handlers."
+        )
     if loader is not None and loader.num_workers and not loader.in_order:
         warn_inexact(
             "The data loader has `in_order=False`, so the resume is not exact and may repeat or miss a few "

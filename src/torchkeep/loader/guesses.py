@@ -7,14 +7,19 @@ the script is stored with the place in the data.
 """
 
 import dis
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torchkeep.errors import warn_inexact
+from torchkeep.loader import ignite_private
+from torchkeep.loader.compatibility import BEFORE_IGNITES_EPOCH_END
 from torchkeep.loader.epochs import Driver, Epochs, Pass, ResumePoint, Role
 from torchkeep.state.gradients import warn_of_cleared_gradients
+from torchkeep.state.restored_state import RestoredState
 
 CallSite = tuple[CodeType, int]
 """A piece of code, and the offset of an instruction in it."""
@@ -48,14 +53,19 @@ class LoopWatcher:
         self.loads = 0
         """How often the place has been set from outside. An iterator from before that goes on from the new place."""
         self._state_when_left: dict[str, Any] | None = None  # Where the latest pass was left early.
+        self.restored: weakref.WeakSet[RestoredState] = weakref.WeakSet()
+        """The states that were restored with this loader. A session holds its own until training has begun."""
 
     # What happens to the loader.
 
-    def iterate(self, site: CallSite) -> Iterator[Any]:
-        self._end_unused_passes(site)
+    def iterate(self, caller: FrameType) -> Iterator[Any]:
+        self._end_unused_passes(site_of(caller))
         pending = self.epochs.pending_state
         if pending is not None and pending["position"] > 0:
             warn_of_cleared_gradients()
+            if self.restored and not self._may_be_inside_step(caller):
+                for restored in self.restored:
+                    restored.warn_of_changes()
         return _WatchedIterator(self, self._open_undecided())
 
     def open_for_training(self) -> Pass:
@@ -165,12 +175,15 @@ class LoopWatcher:
         if current is None and self._state_when_left is not None and _is_handling_exception():
             return dict(self._state_when_left)
         maybe_preview = current is not None and self._looks_like_held_preview(current) and current.start_position == 0
-        return self.epochs.state() | {
+        state = self.epochs.state() | {
             "epoch_set_by_user": sorted(self._epoch_setter.set_by_user),
             "previews": max(self._previews, self._saved_previews),
             "by_next": self.epochs.training_driver is Driver.NEXT,
             "maybe_preview": maybe_preview,
         }
+        if current is not None and ignite_private.has_yet_to_end_epoch():
+            state[BEFORE_IGNITES_EPOCH_END] = True
+        return state
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._epoch_offsets = self._epoch_setter.offsets(self.epochs.completed(), self.epochs.pipeline.dataset())
@@ -194,6 +207,9 @@ class LoopWatcher:
         return WatchedPass(new, self._previews, _is_in_except_block(), self.loads)
 
     def _open(self, role: Role, driver: Driver) -> Pass:
+        if self.epochs.position() > 0:  # Otherwise it may be a validation's loader, and training's is still to come.
+            for restored in self.restored:
+                restored.forget()
         held_previews = [each for each in self.epochs.open_passes if self._looks_like_held_preview(each)]
         for held in held_previews:
             self._end_early(held, leave_readable=True)
@@ -239,12 +255,31 @@ class LoopWatcher:
             state = {**state, "pass": None, "position": 0, "maybe_preview": False, "previews": self._previews}
         self._load({**state, "skip": self.epochs.to_skip})
         self.epochs.pipeline.part_states.restore(resume_point.generators)
+        for restored in self.restored:
+            restored.mark()
 
     # The guesses.
 
     def _expects_preview(self) -> bool:
         """Guess that a preview is still to come: the saved run began with more of them than this one has made."""
         return self._previews < self._saved_previews
+
+    def _may_be_inside_step(self, caller: FrameType) -> bool:
+        """Guess that a pass is being opened on demand, by a step that has already begun.
+
+        The evidence is that the saved run took its batches with `next`, or that a generator asks for the pass and is
+        either endless or itself read with `next`. Ignite uses `next` too, but opens its pass before any step.
+        """
+        if ignite_private.is_engines(caller):
+            return False
+        if _is_generator(caller) and _is_repeated(site_of(caller)):
+            return True
+        frame: FrameType | None = caller
+        while frame is not None and _is_generator(frame):
+            if not _is_in_loop(frame.f_back):
+                return True
+            frame = frame.f_back
+        return self.epochs.training_driver is Driver.NEXT
 
     def _proves_to_be_training(self, undecided: Pass) -> bool:
         """Guess that a pass which has just given a batch is an epoch.
@@ -449,6 +484,17 @@ def _is_in_loop(frame: FrameType | None) -> bool:
     while code[offset] == dis.EXTENDED_ARG:
         offset += 2
     return dis.opname[code[offset]] in _LOOP_INSTRUCTIONS
+
+
+def _is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _is_repeated(site: CallSite) -> bool:
+    """Return whether the site is inside a loop, which shows in a jump from after it to before it."""
+    code, offset = site
+    jumps = [each for each in dis.get_instructions(code) if each.opcode in dis.hasjrel + dis.hasjabs]
+    return any(jump.argval < offset < jump.offset for jump in jumps)
 
 
 def _is_compared(site: CallSite) -> bool:

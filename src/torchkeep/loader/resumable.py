@@ -1,7 +1,7 @@
 """`resumable`, the loader that it returns, and what the rest of torchkeep may ask of that loader."""
 
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -12,6 +12,8 @@ from torchkeep.loader.compatibility import adapt_state, check_state, warn_of_uns
 from torchkeep.loader.epochs import Epochs
 from torchkeep.loader.guesses import LoopWatcher, site_of
 from torchkeep.loader.pipeline import Pipeline, find_data_loader, holds_data_loader
+from torchkeep.state import live
+from torchkeep.state.restored_state import RestoredState
 
 Batch = TypeVar("Batch")
 
@@ -111,7 +113,7 @@ class ResumableLoader(Generic[Batch]):
         warn_of_unsaved(state, self._pipeline)
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._watcher.iterate(site_of(sys._getframe(1)))
+        return self._watcher.iterate(sys._getframe(1))
 
     def __len__(self) -> int:
         return len(self._pipeline.iterable)
@@ -150,6 +152,17 @@ def completed_epochs(loader: ResumableLoader[Any]) -> int:
 def start_at_epoch(loader: ResumableLoader[Any], epoch: int) -> None:
     """Make the loader go on at the start of `epoch`, for a checkpoint that knows no more than that."""
     _watcher_of(loader).start_at(epoch)
+
+
+def watch_until_first_batch(entries: Callable[[], Mapping[str, Any]]) -> RestoredState | None:
+    """Have the loaders among these entries, just restored, warn of changes to the others while the result is held."""
+    loaders = [value for _, value in live.walk(entries()) if isinstance(value, ResumableLoader)]
+    if not any(loader.position for loader in loaders):
+        return None
+    restored = RestoredState(entries)
+    for loader in loaders:
+        _watcher_of(loader).restored.add(restored)
+    return restored
 
 
 def one_epoch(loader: ResumableLoader[Batch]) -> Generator[Batch, None, None]:

@@ -61,6 +61,8 @@ class TensorMark:
     shape: tuple[int, ...]
     dtype: torch.dtype
     values: Hashable
+    writes: int | None
+    """Of a tensor that is only sampled, torch's count of writes. It sees one that falls between the samples."""
     tensor: "weakref.ref[torch.Tensor] | None" = field(compare=False)
     """It tells a write in place from a replacement."""
 
@@ -241,12 +243,11 @@ def _mark_of_tensor(tensor: torch.Tensor) -> TensorMark | None:
     if is_readable and local.untyped_storage().size() > 0:  # a sharded model frees its tensors between uses
         local = local.detach().as_subclass(torch.Tensor)
         if local.nbytes <= _LARGEST_HASHED_WHOLE:
-            return TensorMark(tuple(tensor.shape), tensor.dtype, fingerprints.of_whole(local), reference)
+            return TensorMark(tuple(tensor.shape), tensor.dtype, fingerprints.of_whole(local), None, reference)
         if local.is_contiguous():
             values = fingerprints.of_samples([local.resolve_conj()])[0]
-    if not tensor.is_inference():  # this sees a write that falls between the samples
-        values = values, torch_private.change_count(tensor)
-    return TensorMark(tuple(tensor.shape), tensor.dtype, values, reference)
+    writes = None if tensor.is_inference() else torch_private.change_count(tensor)
+    return TensorMark(tuple(tensor.shape), tensor.dtype, values, writes, reference)
 
 
 def _mark_of_array(values: np.ndarray[Any, Any]) -> Hashable:

@@ -1,6 +1,6 @@
 """The state that a session was given. The script may change the mapping, so it is read again at each call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,6 +81,9 @@ class Entries:
         for name, value in entries.items():
             live.refuse_unless_mutable(name, value)
         return {**entries, RNG: GlobalGenerators()}
+
+    def now_without(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: value for name, value in self.now().items() if name not in names}
 
     def per_rank(self) -> set[str]:
         """The names of the entries that each rank saves for itself."""

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -23,12 +23,14 @@ from torchkeep.distributed.communicator import Communicator, ranks_of
 from torchkeep.distributed.ranks import Ranks, Vote
 from torchkeep.distributed.replicas import Replicas, find_machines
 from torchkeep.errors import Preempted, StorageError, UsageError, warn
+from torchkeep.loader.resumable import watch_until_first_batch
 from torchkeep.manifest.manifest import Extreme, Manifest
 from torchkeep.masking import masked_config
 from torchkeep.names import as_names
 from torchkeep.state import live
 from torchkeep.state.capture import capture
 from torchkeep.state.gradients import impose_bucket_order
+from torchkeep.state.restored_state import RestoredState
 from torchkeep.state.selections import Attributes
 from torchkeep.state.unsaved import UnsavedWatch
 from torchkeep.storage.store import Store
@@ -82,6 +84,7 @@ class Session:
         watched: Mapping[str, Attributes] | None = None,
     ) -> None:
         self._settings = settings
+        self._script_has_the_loop = framework is None
         self._before_save = framework.before_save if framework else None
         self._watched = watched or {}
         self._locations = settings.locations()
@@ -100,6 +103,8 @@ class Session:
         self._has_begun = False
         """Whether it has resumed or saved, and so has settled what to do about the directory's checkpoints."""
         self._half_loaded_from: object = None
+        self._restored: RestoredState | None = None
+        """It is held from a resume until training is known to have begun."""
         self._closed = self._is_forked_rank = False
         self._process, self._lock = os.getpid(), threading.RLock()
 
@@ -166,6 +171,8 @@ class Session:
 
         # 4. Make it the parent of the next checkpoint.
         self._continue_from(chosen.manifest, chosen.step, is_rewind=source not in (None, "last"))
+        if self._script_has_the_loop and chosen.manifest is not None:
+            self._restored = watch_until_first_batch(partial(self._entries.now_without, request.without))
         if communicator.is_rank_0:
             log.info("Resumed step %d from %s", chosen.step, chosen.path)
         epoch = chosen.epoch
@@ -248,6 +255,8 @@ class Session:
                 self.wait()
         if type(step) is not int or step < 0:
             step = whole_number("step", step, least=0)
+        if step != self.policy.counted_from:
+            self._restored = None
         if step < self.policy.counted_from:
             self.wait()
             self._refuse_going_back(step)
@@ -290,7 +299,7 @@ class Session:
                 wait_for_devices(captured)
                 self._unsaved.warn_of_losses(self._with_watched(entries), captured)
                 self._entries.warn_of_recurrent_dropout()
-            self._has_begun = True
+            self._has_begun, self._restored = True, None
 
             # 2. Agree with the other ranks on the step, on any signals, and on who writes which tensor.
             signals = self._ranks.agree_on_save(step, self._signals.received)
