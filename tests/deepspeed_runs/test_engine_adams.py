@@ -1,6 +1,7 @@
 """DeepSpeed's own Adams, which a config's "optimizer" section builds. They are compiled when they are first used."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -46,25 +47,37 @@ def test_a_resume_is_exact(tmp_path, setup):
     with_deepspeed(2, stopped_and_unbroken, tmp_path, setup, build=with_own_adam, batches=30, limit=580)
 
 
-def test_cpu_adam_gets_its_bias_correction_back_to_the_last_bit(run):
-    with_deepspeed(1, after_many_steps, run, limit=580)
+@pytest.mark.parametrize("kind", ["DeepSpeedCPUAdam", "FusedAdam"])
+@pytest.mark.parametrize("cycles_betas", [False, True])
+def test_the_bias_correction_comes_back_to_the_last_bit(run, kind, cycles_betas):
+    [unbroken] = with_deepspeed(1, many_steps, run, kind, cycles_betas, limit=580)
+    [resumed] = with_deepspeed(1, many_steps, run, kind, cycles_betas, limit=580)
+    assert_same(resumed, unbroken)
 
 
-def after_many_steps(run):
-    def steps(engine, count):
-        for _ in range(count):
-            for master in engine.optimizer.single_partition_of_fp32_groups:
-                master.grad = master.detach().cos()
-            engine.basic_optimizer.step()
-        engine.optimizer.update_lp_params()
-        return engine.optimizer.single_partition_of_fp32_groups
+def many_steps(run, kind, cycles_betas):
+    """Save at step 200 and go on to 220. The second call, in a new process, resumes."""
+    import deepspeed.ops.adam
+    from deepspeed.runtime.lr_schedules import OneCycle
 
-    first, second = (with_own_adam(Setup(2, "fp32", zero=OFFLOAD), seed)[0] for seed in (0, 1))
-    steps(first, 300)
-    tk.save(run / "saved", state_of(first))
-    with tk.Checkpointer(run / "resumed", state_of(second)) as ckpt:
-        ckpt.resume(initial=run / "saved")
-    assert_same(steps(second, 20), steps(first, 20))
+    os.environ["PATH"] += f"{os.pathsep}{FOLDER / 'bin'}"  # for ninja
+    model = new_net(0).requires_grad_()
+    optimizer = adam_for(model, getattr(deepspeed.ops.adam, kind))
+    scheduler = OneCycle(optimizer, 0.01, 0.1, cycle_first_step_size=500, cycle_momentum=cycles_betas)
+    is_warned = cycles_betas and run.exists()
+    with tk.Checkpointer(run, {"model": model, "optimizer": optimizer, "scheduler": scheduler}) as ckpt:
+        with pytest.warns(tk.InexactWarning, match="a schedule for them") if is_warned else nullcontext():
+            start = ckpt.resume().step
+        assert start in (0, 200)
+        for step in range(start + 1, 221):
+            for parameter in model.parameters():
+                parameter.grad = parameter.detach().cos()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            if step == 200:  # at some other steps, both ways of working out the powers happen to agree
+                ckpt.save(step)
+    return model.state_dict()
 
 
 def test_they_and_torchs_adamw_take_each_others_state(tmp_path):

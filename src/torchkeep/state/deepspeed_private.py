@@ -352,27 +352,38 @@ def torch_equivalent(adam: Any) -> str | None:
     return "AdamW" if adam.adam_w_mode else "Adam"
 
 
-def finish_loading_own_adam(adam: Any) -> None:
+def finish_loading_own_adam(adam: Any) -> bool:
+    """Bring the compiled side of one of those to the loaded step, and tell whether that is sure to be exact.
+
+    On a CPU it multiplies its powers of the betas up from step to step. It works them out afresh, with other last
+    bits, after a jump or a change of the betas. They cannot be read or set, so all steps are taken again on nothing.
+    """
     for state in adam.state.values():
         if "step" in state:
             state["step"] = int(state["step"])  # torch's optimizers count in tensors
-    if hasattr(adam, "ds_opt_adam"):
-        _replay_bias_correction(adam)
-
-
-def _replay_bias_correction(optimizer: Any) -> None:
-    """Bring the C++ side of a `DeepSpeedCPUAdam` to the loaded step, by taking all steps again on no elements.
-
-    It multiplies its powers of the betas up from step to step, and after a jump would get other last bits.
-    """
-    steps = max((state.get("step", 0) for state in optimizer.state.values()), default=0)
-    all_betas = [tuple(group["betas"]) for group in optimizer.param_groups]
+    if not hasattr(adam, "ds_opt_adam") and adam._dummy_overflow_buf.device.type != "cpu":
+        return True
+    all_betas = [tuple(group["betas"]) for group in adam.param_groups]
     if len(set(all_betas)) == 1:
         all_betas = all_betas[:1]
+        # When a schedule last changed them is not known. Most do so at every step, and then the jump is right.
+        if all_betas[0] != tuple(adam.defaults["betas"]) or "max_momentum" in adam.param_groups[0]:
+            return False
+    steps = max((state.get("step", 0) for state in adam.state.values()), default=0)
     nothing = [torch.empty(0, dtype=torch.float32, device="cpu")] * 4
     for step in range(steps + 1):
         for betas in all_betas:
-            optimizer.ds_opt_adam.adam_update(optimizer.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *nothing)
+            _take_step(adam, step, betas, nothing)
+    return True
+
+
+def _take_step(adam: Any, step: int, betas: tuple[float, ...], tensors: list[torch.Tensor]) -> None:
+    rate, epsilon, decay, corrects_bias = 0.0, 1.0, 0.0, True
+    if hasattr(adam, "ds_opt_adam"):
+        adam.ds_opt_adam.adam_update(adam.opt_id, step, rate, *betas, epsilon, decay, corrects_bias, *tensors)
+    else:
+        lists, flag, mode = [[tensor] for tensor in tensors], adam._dummy_overflow_buf, adam.adam_w_mode
+        adam.multi_tensor_adam(1, flag, lists, rate, *betas, epsilon, step, mode, corrects_bias, decay)
 
 
 def is_accumulating(engine: Any) -> bool:

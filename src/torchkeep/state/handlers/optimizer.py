@@ -104,7 +104,7 @@ class OptimizerHandler(Handler):
             return
         local = local_optimizer(live)
         if deepspeed_private.is_own_adam(local):
-            context.plan.then("optimizer", path, partial(deepspeed_private.finish_loading_own_adam, local))
+            context.plan.then("optimizer", path, partial(_finish_own_adam, local, path, context.plan))
         if detail(saved, PROGRESS, dict).get(GRADIENTS_LOST):
             context.plan.inexact.append(lost_gradients(context.plan.report.source))
         live_inner = with_own_state(live)
@@ -132,6 +132,15 @@ def lost_gradients(source: str) -> str:
         "step lacks the earlier batches' gradients, so the run does not continue exactly. For an exact run, "
         "resume from a checkpoint that was saved after the engine's step."
     )
+
+
+def _finish_own_adam(adam: Optimizer, path: str, plan: RestorePlan) -> None:
+    if not deepspeed_private.finish_loading_own_adam(adam):
+        plan.inexact.append(
+            f"{path} has other betas than it was built with, or a schedule for them. On a CPU, DeepSpeed's "
+            f"{type(adam).__name__} keeps their history where it cannot be saved, so the last bits may differ. "
+            "For an exact run, give the betas to its constructor and pass cycle_momentum=False to the scheduler."
+        )
 
 
 def _warn_if_still_new(inner: Optimizer, path: str, plan: RestorePlan) -> None:
