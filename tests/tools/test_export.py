@@ -224,6 +224,20 @@ def test_a_classifier_keeps_the_names_of_its_labels(tmp_path, run, base):
     assert config_in(tk.convert(run, tmp_path / "out", like=base))["id2label"] == {"0": "no", "1": "maybe", "2": "yes"}
 
 
+@pytest.mark.parametrize("notes", [{}, {"architectures": ["LlamaForSequenceClassification"]}], ids=["typed", "saved"])
+@pytest.mark.parametrize("has_like", [False, True])
+def test_labels_that_are_given_only_by_name_are_kept(tmp_path, run, base, notes, has_like):
+    labels = {"O": 0, "B-PASSWORD": 1, "I-PASSWORD": 2}
+    model = build("llama", class_name="LlamaForSequenceClassification", num_labels=3)
+    config = model.config.to_dict() | {"label2id": labels} | notes
+    del config["id2label"]
+    with tk.Checkpointer(run, {"model": model}, config=config) as ckpt:
+        ckpt.save(1)
+    out = tk.convert(run, tmp_path / "out", to="hf", like=base if has_like else None)
+    loaded = transformers.AutoModelForSequenceClassification.from_pretrained(out).config
+    assert (loaded.label2id, loaded.id2label) == (labels, dict(enumerate(labels)))
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "said"),
     [

@@ -13,7 +13,7 @@ from torchkeep.errors import warn
 from torchkeep.names import listed
 from torchkeep.tools.pretrained_files import Files, Pretrained
 from torchkeep.tree import dotted
-from torchkeep.weights.architecture import Config, common_settings, in_current_spelling
+from torchkeep.weights.architecture import Config, common_settings, in_current_spelling, with_both_label_maps
 
 _LABEL_SETTINGS = ("id2label", "label2id", "problem_type")
 _OF_TRAINING_ALONE = (
@@ -31,8 +31,9 @@ _OF_TRAINING_ALONE = (
 
 def with_labels_of(own: Config | None, config: Config) -> Config:
     """Return the config with the names that the source gives to its classes. They belong to the trained head."""
-    labels = (own or {}).get("id2label")
-    if own is None or not isinstance(labels, dict) or all(name == f"LABEL_{key}" for key, name in labels.items()):
+    own = with_both_label_maps(own or {})
+    labels = own.get("id2label")
+    if not isinstance(labels, dict) or all(name == f"LABEL_{key}" for key, name in labels.items()):
         return config
     return {**config, **{key: own[key] for key in _LABEL_SETTINGS if own.get(key) is not None}}
 

@@ -85,7 +85,8 @@ class Architecture:
         One that `save_pretrained` wrote keeps its spelling, which older releases and other programs may depend on.
         """
         if given.get("architectures") and given.get("transformers_version"):
-            config = _with_changes(given, _parse_config(given).to_dict(), self.model.config.to_dict())
+            before, after = _parse_config(given).to_dict(), self.model.config.to_dict()
+            config = _with_changes(with_both_label_maps(given), before, after)
         else:
             config = json.loads(self.model.config.to_json_string())
         config.pop("_name_or_path", None)
@@ -146,6 +147,14 @@ def in_current_spelling(config: Config) -> Config:
     return config
 
 
+def with_both_label_maps(config: Config) -> Config:
+    """Without an `id2label`, transformers would put labels such as "LABEL_0" in the place of those in `label2id`."""
+    numbers = config.get("label2id")
+    if config.get("id2label") or not numbers or not isinstance(numbers, Mapping):
+        return config
+    return {**config, "id2label": {str(number): label for label, number in numbers.items()}}
+
+
 def common_settings(a: Any, b: Any) -> tuple[Any, Any]:
     """Return what two Hugging Face configs both spell out. A saved one leaves defaults out, and adds a few notes."""
     if not isinstance(a, dict) or not isinstance(b, dict):
@@ -182,7 +191,7 @@ def _model_class(name: object) -> Any:
 def _parse_config(config: Config) -> Any:
     transformers = importlib.import_module("transformers")
     try:
-        return transformers.CONFIG_MAPPING[config["model_type"]](**_harmless(config))
+        return transformers.CONFIG_MAPPING[config["model_type"]](**_harmless(with_both_label_maps(config)))
     except Exception as error:  # its validators raise classes of their own
         raise ValueError(error) from None
 
