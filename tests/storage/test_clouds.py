@@ -13,7 +13,7 @@ import torchkeep as tk
 from tests.runs import marked, save_steps, steps_in
 from tests.s3 import BUCKET, KEY, SECRET
 from tests.storage.test_remote import Relay, answer
-from torchkeep.storage import remote_connection, remote_files
+from torchkeep.storage import remote_connection, remote_uploads
 from torchkeep.storage.locate import store_at
 
 pytestmark = pytest.mark.slow
@@ -35,13 +35,13 @@ def url(s3):
 
 @pytest.mark.parametrize("size", [GIB, 78 * GIB, 157 * GIB, 1700 * GIB, 5 << 40])
 def test_parts_are_equal_and_few_enough(size):
-    sizes = {remote_files.part_size(number, size) for number in range(10_000)}
+    sizes = {remote_uploads.part_size(number, size) for number in range(10_000)}
     assert len(sizes) == 1
     assert size / 10_000 <= sizes.pop() <= 5 * GIB
 
 
 def test_a_file_of_unknown_size_has_equal_parts_for_long_and_can_be_huge():
-    sizes = [remote_files.part_size(number, None) for number in range(10_000)]
+    sizes = [remote_uploads.part_size(number, None) for number in range(10_000)]
     assert set(sizes[:5000]) == {16 * MIB}
     assert sum(sizes) > 1700 * GIB
 
@@ -52,8 +52,8 @@ def test_an_upload_sends_the_parts_that_its_size_asks_for(s3, relay, url, monkey
             sizes[int(found[1])] = int(found[2])
 
     sizes, data = {}, os.urandom(25 * MIB)
-    monkeypatch.setattr(remote_files, "_SMALLEST_PART", 5 * MIB)
-    monkeypatch.setattr(remote_files, "_MOST_PARTS", 3)
+    monkeypatch.setattr(remote_uploads, "_SMALLEST_PART", 5 * MIB)
+    monkeypatch.setattr(remote_uploads, "_MOST_PARTS", 3)
     relay.on_request = note
     with store_at(url, relay.options).create("file", len(data)) as writer:
         writer.write(memoryview(data))

@@ -22,7 +22,8 @@ from torchkeep.names import listed
 from torchkeep.record import Record
 from torchkeep.storage.store import Store
 from torchkeep.tensors.boxes import Box
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.reading import Read
 
 FORMAT = "DeepSpeed folder"
 ENGINE_PROGRESS = "deepspeed"

@@ -10,7 +10,8 @@ import torch
 
 from torchkeep.foreign.spans import StridedTensor
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.reading import Read
 
 _MAX_CUT_AXES = 8
 _WORTH_SEVERAL_THREADS = 16 << 20

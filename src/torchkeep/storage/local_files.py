@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
@@ -21,6 +21,7 @@ NOT_OFFERED = {errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errn
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _SMALLEST_DIRECT_WRITE = 1 << 20
 _BUFFER_SIZE = 16 << 20
+_SHORTEST_TO_OPEN_AGAIN = 8 << 20
 
 _NEXT_STEPS = {
     errno.ENOSPC: "Free some space, or save elsewhere.",
@@ -52,6 +53,10 @@ def explained(action: str, path: Location) -> Iterator[None]:
         if isinstance(error, TorchkeepError):
             raise
         raise explain(action, path, error) from error
+
+
+def explained_for_copy(location: Location) -> AbstractContextManager[None]:
+    return explained("keep a temporary copy (in TMPDIR) of", location)
 
 
 def sync(descriptor: int) -> None:
@@ -130,7 +135,7 @@ class LocalReader:
                 self._file = KeptOpen(path)
             except (FileNotFoundError, NotADirectoryError):
                 raise NotFoundError(f"{path} does not exist. Check the path.") from None
-        self.size = self._file.size
+        self.size, self.version = self._file.size, self._file.version
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
@@ -145,6 +150,18 @@ class LocalReader:
             raise explain("read", self.location, error) from error
         if not is_filled:
             raise cut_short(self, start + len(buffer))
+
+    def in_order(self, start: int, stop: int, *, is_last_time: bool) -> AbstractContextManager["LocalReader"]:
+        """Open the file once more for a long stretch.
+
+        The system decides for each descriptor how far to read ahead, and threads that share one confuse it.
+        """
+        if stop - start >= _SHORTEST_TO_OPEN_AGAIN:
+            with suppress(NotFoundError, StorageError):  # a file that was deleted can still be read through this one
+                again = LocalReader(Path(self.location))
+                if again.version == self.version:
+                    return nullcontext(again)
+        return nullcontext(self)
 
 
 class LocalWriter:

@@ -77,7 +77,7 @@ class KeptOpen:
         descriptor = _open_to_read(path)
         status = os.fstat(descriptor.number)
         self.size = status.st_size
-        self._version = _version_of(status)
+        self.version = _version_of(status)
         self._keep(descriptor)
 
     def descriptor(self) -> _Descriptor:
@@ -90,7 +90,7 @@ class KeptOpen:
 
     def _open_again(self) -> _Descriptor:
         descriptor = _open_to_read(self._path)
-        if _version_of(os.fstat(descriptor.number)) != self._version:
+        if _version_of(os.fstat(descriptor.number)) != self.version:
             raise FileNotFoundError
         self._keep(descriptor)
         return descriptor

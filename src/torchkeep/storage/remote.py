@@ -6,12 +6,15 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError, UsageError
 from torchkeep.storage.remote_connection import S3, Connection, connection_to, options_in_url, path_in_url, system_class
-from torchkeep.storage.remote_files import RemoteReader, upload_in_parts, upload_through_disk
+from torchkeep.storage.remote_ranges import download
+from torchkeep.storage.remote_reader import RemoteReader
+from torchkeep.storage.remote_uploads import upload_in_parts, upload_through_disk
 from torchkeep.storage.store import UNPUBLISHED, Writer
 
 T = TypeVar("T")
@@ -109,10 +112,7 @@ class RemoteStore:
         size = self._file_size(path)
         if size is None:
             raise NotFoundError(f"{self.location(path)} does not exist. Check the path.")
-
-        def fetch(start: int, stop: int) -> bytes:
-            return self._call("read", path, lambda system, name: system.cat_file(name, start=start, end=stop))
-
+        fetch = partial(download, self._connection, self._path(path), self.location(path))
         return RemoteReader(self.location(path), size, fetch)
 
     @contextmanager

@@ -1,6 +1,6 @@
 """Defines the interface that every kind of storage offers: `Store`, with its `Reader` and `Writer`."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -133,9 +133,15 @@ def read_bytes(reader: Reader, start: int = 0, size: int | None = None) -> bytea
     return data
 
 
-def read_for_the_last_time(reader: Reader, start: int, buffer: memoryview) -> None:
-    """Fill the buffer with bytes that nobody is expected to read again, so that a download need not keep them."""
-    getattr(reader, "read_without_keeping", reader.read_into)(start, buffer)
+def reading_in_order(reader: Reader, start: int, stop: int, *, is_last_time: bool) -> AbstractContextManager[Reader]:
+    """Give one thread a reader with which to read every byte from `start` to `stop`, once and in order.
+
+    A reader that has a quicker way to do that offers it as `in_order`. With `is_last_time`, nobody is expected to read
+    these bytes again, so a download need not keep them.
+    """
+    if hasattr(reader, "in_order"):
+        return reader.in_order(start, stop, is_last_time=is_last_time)
+    return nullcontext(reader)
 
 
 def cut_short(reader: Reader, needed: int) -> DamagedError:

@@ -11,10 +11,11 @@ import torch
 from torchkeep.errors import DamagedError, NotFoundError, UnsupportedError
 from torchkeep.manifest.hashing import DIGITS, digest
 from torchkeep.manifest.index import Chunk, Header, Shard, TensorRecord
-from torchkeep.storage.store import Reader, Store, join, read_bytes, read_for_the_last_time
+from torchkeep.storage.store import Reader, Store, join, read_bytes
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range, split
-from torchkeep.tensors.lazy import LazyTensor, Read, scratch
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.reading import RangeStep, Read, scratch
 
 _MAX_DIMENSIONS = 64
 
@@ -76,10 +77,9 @@ class StoredTensor(LazyTensor):
             return self._reads_of_blocks(chunks, box, into, memory)
         # Most tensors are small and wanted whole. Working out which blocks they need would take longer than the read.
         file, chunk = chunks[0]
-        reader = file.open()
         if memory is not None:
-            return [(size, partial(self._read, reader, chunk, 0, memory))]
-        return [(size, partial(self._read_and_copy, reader, chunk, 0, size, box, into))]
+            return [self._step_into_place(file.open(), chunk, 0, memory)]
+        return [self._step_through_scratch(file.open(), chunk, 0, size, box, into)]
 
     def _reads_of_blocks(
         self, chunks: list[tuple[ChunkFile, Chunk]], box: Box, into: torch.Tensor | None, memory: memoryview | None
@@ -100,27 +100,34 @@ class StoredTensor(LazyTensor):
                 stop = min(size, start + self._block)
                 first, last = chunk_in_memory + start, chunk_in_memory + stop
                 if memory is not None and has_whole_rows and first >= 0 and last <= len(memory):
-                    yield stop - start, partial(self._read, reader, chunk, start, memory[first:last])
+                    yield self._step_into_place(reader, chunk, start, memory[first:last])
                 elif shared == stored or _elements_overlap(chunk, start // itemsize, stop // itemsize, box):
-                    yield stop - start, partial(self._read_and_copy, reader, chunk, start, stop, box, into)
+                    yield self._step_through_scratch(reader, chunk, start, stop, box, into)
 
-    def _read(self, reader: Reader, chunk: Chunk, start: int, buffer: memoryview) -> None:
-        """Read the block that begins at byte `start` of the chunk into its place, and check its hash."""
-        read_for_the_last_time(reader, chunk.start + start, buffer)
-        self._check(reader, chunk, start, buffer)
+    def _step_into_place(self, reader: Reader, chunk: Chunk, start: int, place: memoryview) -> Read:
+        in_file, read_from = chunk.start + start, partial(self._read, chunk, start, place)
+        return len(place), RangeStep(reader, in_file, in_file + len(place), True, read_from)
 
-    def _check(self, reader: Reader, chunk: Chunk, start: int, buffer: memoryview) -> None:
+    def _step_through_scratch(
+        self, reader: Reader, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None
+    ) -> Read:
+        read_from = partial(self._read_and_copy, chunk, start, stop, box, into)
+        is_last_time = into is not None  # what is only checked now is read again to be loaded
+        return stop - start, RangeStep(reader, chunk.start + start, chunk.start + stop, is_last_time, read_from)
+
+    def _read(self, chunk: Chunk, start: int, buffer: memoryview, reader: Reader) -> None:
+        """Read the block that begins at byte `start` of the chunk into the buffer, and check its hash."""
+        reader.read_into(chunk.start + start, buffer)
         first_digit = start // self._block * DIGITS
         if digest(buffer) != chunk.hashes[first_digit : first_digit + DIGITS]:
             raise DamagedError(f"{reader.location} is damaged: {self._name} does not match its hash.")
 
     def _read_and_copy(
-        self, reader: Reader, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None
+        self, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None, reader: Reader
     ) -> None:
         """Read and check one block in scratch memory, then copy what lies in the box to `into`, if that is given."""
         buffer = scratch(stop - start, into)
-        reader.read_into(chunk.start + start, buffer)
-        self._check(reader, chunk, start, buffer)
+        self._read(chunk, start, buffer, reader)
         if into is None:
             return
         for part, values in split(raw.tensor_of(buffer, self.dtype), chunk.shape, start // self.dtype.itemsize):

@@ -8,7 +8,8 @@ import torch
 
 from torchkeep.tensors import raw
 from torchkeep.tensors.boxes import Box, Shape
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.reading import Read
 
 Tensors = dict[str, torch.Tensor]
 

@@ -1,22 +1,13 @@
 """Tensors that are still in a file, and filling other tensors from them once all is verified."""
 
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from math import prod
 
 import torch
 
-from torchkeep.storage.threads import cores, run_all
 from torchkeep.tensors import devices, late_copy, raw, shards
 from torchkeep.tensors.boxes import Box, Shape
-
-Read = tuple[int, Callable[[], None]]
-"""One step of reading: the number of bytes that it moves, and the function that does it."""
-
-_SMALLEST_BATCH, _LARGEST_BATCH = 8 << 20, 64 << 20
-_FEWEST_BATCHES = 24
-_SMALL_READ = 32 << 10
-_thread_buffers = threading.local()
+from torchkeep.tensors.reading import Read, run_reads
 
 
 class LazyTensor:
@@ -57,61 +48,6 @@ class LazyTensor:
         raw.prefer_huge_pages(tensor)
         run_reads(self.reads(Box.whole(self.shape), tensor))
         return tensor
-
-
-def run_reads(reads: Iterable[Read], target_devices: Iterable[torch.device] = ()) -> None:
-    """Run the steps of reading, on several threads if the devices allow, and return once all are done."""
-    threads = 1
-    if devices.allow_several_threads(target_devices):
-        threads = min(2 * cores(), 12)  # more than cores, so that some hash while others wait for the disk
-    run_all([_as_job(batch) for batch in _batches(reads)], threads)
-    vars(_thread_buffers).clear()  # the other threads' buffers went with them
-
-
-def scratch(size: int, into: torch.Tensor | None = None) -> memoryview:
-    """Return this thread's reusable buffer, which is valid until the thread asks for it again.
-
-    If the data is bound for a CUDA tensor the buffer is pinned, so that one thread copies while the others read.
-    """
-    if into is not None and into.is_cuda:
-        if len(getattr(_thread_buffers, "pinned", b"")) < size:
-            _thread_buffers.pinned = torch.empty(size, dtype=torch.uint8, device=raw.CPU, pin_memory=True).numpy().data
-        return _thread_buffers.pinned[:size]
-    if len(getattr(_thread_buffers, "scratch", b"")) < size:
-        _thread_buffers.scratch = memoryview(bytearray(size))
-    return _thread_buffers.scratch[:size]
-
-
-def _batches(reads: Iterable[Read]) -> Iterator[list[Callable[[], None]]]:
-    # Small reads are mostly Python, and on several threads would only compete for the GIL. So they are one batch.
-    small, large = [], []
-    for size, step in reads:
-        if size < _SMALL_READ:
-            small.append(step)
-        else:
-            large.append((size, step))
-    if small:
-        yield small
-    # The system reads ahead better in long stretches, but every thread should get some.
-    batch_size = min(max(sum(size for size, _ in large) // _FEWEST_BATCHES, _SMALLEST_BATCH), _LARGEST_BATCH)
-    batch, total = [], 0
-    for size, step in large:
-        batch.append(step)
-        total += size
-        if total >= batch_size:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
-def _as_job(batch: list[Callable[[], None]]) -> Callable[[], None]:
-    def job() -> None:
-        with raw.untracked():
-            for step in batch:
-                step()
-
-    return job
 
 
 _SourceAndTarget = tuple[LazyTensor, torch.Tensor]

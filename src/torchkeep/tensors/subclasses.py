@@ -11,7 +11,8 @@ import torch
 
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.boxes import Box, Shape
-from torchkeep.tensors.lazy import LazyTensor, Read
+from torchkeep.tensors.lazy import LazyTensor
+from torchkeep.tensors.reading import Read
 
 _LOOKUP_TABLES = ("qmap", "nf4")
 """The parts of torchao's tensors that every shard has whole."""

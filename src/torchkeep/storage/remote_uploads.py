@@ -1,28 +1,18 @@
-"""Reads a remote file by ranges, and writes one so that a failure publishes nothing."""
+"""Writes a remote file so that a failure publishes nothing."""
 
 import io
 import math
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
-from torchkeep.storage.local_files import explained
-from torchkeep.storage.open_files import SpooledCopy
+from torchkeep.storage.local_files import explained_for_copy
 from torchkeep.storage.remote_connection import Connection
-from torchkeep.storage.store import Location, Writer, cut_short
-from torchkeep.storage.threads import run_all
-
-_PAGE = 256 << 10
-_PAGES_PER_REQUEST = 32
-_REQUESTS_AT_ONCE = 4
-_FEWEST_PAGES_NOT_KEPT = 8  # the pages at its ends may be downloaded again, for its neighbours
-# The states of a page.
-_ABSENT, _DOWNLOADING, _PRESENT = range(3)
+from torchkeep.storage.store import Writer
 
 _SMALLEST_PART = 16 << 20
 _PARTS_AT_ONCE = 4
@@ -33,106 +23,6 @@ _EQUAL_PARTS = 5000
 _PARTS_PER_SIZE = 125
 # The client's own limits do not cover a server that stops taking a request's body.
 _SECONDS_PER_REQUEST = 300
-
-
-class RemoteReader:
-    """An open remote file, which is downloaded page by page as it is read.
-
-    The pages are kept in a nameless local file, so that a second read costs nothing and sees the same bytes.
-    """
-
-    def __init__(self, location: str, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self.location: Location = location
-        self.size = size
-        self._fetch = fetch
-        self._page_states = bytearray(_pages_for(size))
-        self._changed = threading.Condition()
-        self._local_copy: SpooledCopy | None = None
-        self._small_file = b""
-        if 0 < size <= _PAGE:
-            # A small file is fetched at once, so that a manifest that is being pruned is either whole or not found.
-            self._small_file = self._fetch_exactly(0, size)
-
-    def read_into(self, start: int, buffer: memoryview) -> None:
-        if not len(buffer):
-            return
-        if start + len(buffer) > self.size:
-            raise cut_short(self, start + len(buffer))
-        if self._small_file:
-            buffer[:] = self._small_file[start : start + len(buffer)]
-            return
-        with self._changed, _explained_for_copy(self.location):
-            if self._local_copy is None:  # a reader that is only held takes no room
-                self._local_copy = SpooledCopy(self.size)
-            copy = self._local_copy
-        wanted = range(start // _PAGE, _pages_for(start + len(buffer)))
-        while runs := self._claim(wanted):
-            try:
-                run_all([partial(self._download, run, copy) for run in runs], _REQUESTS_AT_ONCE)
-            except NotFoundError:
-                raise NotFoundError(f"{self.location} was deleted while it was being read. Try again.") from None
-            finally:
-                self._release(runs)
-        with _explained_for_copy(self.location):
-            copy.read_into(start, buffer)
-
-    def read_without_keeping(self, start: int, buffer: memoryview) -> None:
-        """Download straight into the buffer, unless it is small or its pages have been downloaded already."""
-        stop = start + len(buffer)
-        whole_pages = self._page_states[_pages_for(start) : stop // _PAGE]
-        if len(whole_pages) >= _FEWEST_PAGES_NOT_KEPT and whole_pages.count(_ABSENT) == len(whole_pages):
-            buffer[:] = self._fetch_exactly(start, stop)
-        else:
-            self.read_into(start, buffer)
-
-    def _claim(self, wanted: range) -> list[range]:
-        """Mark the absent pages among `wanted` as this thread's to download, and return them as runs, one per request.
-
-        If other threads are downloading all that is missing, this waits for them. No runs means that all are present.
-        """
-        with self._changed:
-            while self._is_left_to_others(wanted):
-                self._changed.wait()
-            runs: list[range] = []
-            for page in wanted:
-                if self._page_states[page] != _ABSENT:
-                    continue
-                self._page_states[page] = _DOWNLOADING
-                if runs and runs[-1].stop == page and len(runs[-1]) < _PAGES_PER_REQUEST:
-                    runs[-1] = range(runs[-1].start, page + 1)
-                else:
-                    runs.append(range(page, page + 1))
-            return runs
-
-    def _is_left_to_others(self, wanted: range) -> bool:
-        states = self._page_states[wanted.start : wanted.stop]
-        return _DOWNLOADING in states and _ABSENT not in states
-
-    def _release(self, runs: list[range]) -> None:
-        """Mark the runs that failed to download as absent again, so that no other thread waits for them."""
-        with self._changed:
-            for run in runs:
-                if self._page_states[run.start] == _DOWNLOADING:
-                    self._page_states[run.start : run.stop] = [_ABSENT] * len(run)
-            self._changed.notify_all()
-
-    def _download(self, run: range, copy: SpooledCopy) -> None:
-        start = run.start * _PAGE
-        data = self._fetch_exactly(start, min(run.stop * _PAGE, self.size))
-        with _explained_for_copy(self.location):
-            copy.write(start, data)
-        with self._changed:
-            self._page_states[run.start : run.stop] = [_PRESENT] * len(run)
-            self._changed.notify_all()
-
-    def _fetch_exactly(self, start: int, stop: int) -> bytes:
-        data = self._fetch(start, stop)
-        if len(data) != stop - start:
-            raise StorageError(
-                f"Cannot read {self.location}: the store sent {len(data):,} bytes instead of {stop - start:,}. "
-                "If the file is being replaced, try again."
-            )
-        return data
 
 
 @contextmanager
@@ -153,7 +43,7 @@ def upload_through_disk(connection: Connection, path: str, location: str) -> Ite
 
     fsspec has no common way to send parts, and a file from its `open` is published even after an exception.
     """
-    with _explained_for_copy(location), tempfile.TemporaryDirectory("-torchkeep") as folder:
+    with explained_for_copy(location), tempfile.TemporaryDirectory("-torchkeep") as folder:
         with open(f"{folder}/upload", "wb") as file:
             yield _TemporaryFileWriter(file)
         connection.call("write", location, lambda system: system.put_file(file.name, path))
@@ -262,11 +152,3 @@ def part_size(parts_before: int, file_size: int | None) -> int:
     if parts_before < _EQUAL_PARTS:
         return _SMALLEST_PART
     return _SMALLEST_PART * (2 + (parts_before - _EQUAL_PARTS) // _PARTS_PER_SIZE)
-
-
-def _pages_for(size: int) -> int:
-    return (size + _PAGE - 1) // _PAGE
-
-
-def _explained_for_copy(location: Location) -> AbstractContextManager[None]:
-    return explained("keep a temporary copy (in TMPDIR) of", location)
