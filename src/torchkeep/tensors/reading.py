@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 
+from torchkeep.manifest.index import BLOCK
+from torchkeep.storage import pages
 from torchkeep.storage.store import Reader, reading_in_order
 from torchkeep.storage.threads import cores, run_all
 from torchkeep.tensors import devices, raw
@@ -73,7 +75,7 @@ def scratch(size: int, into: torch.Tensor | None = None) -> memoryview:
             _thread_buffers.pinned = torch.empty(size, dtype=torch.uint8, device=raw.CPU, pin_memory=True).numpy().data
         return _thread_buffers.pinned[:size]
     if len(getattr(_thread_buffers, "scratch", b"")) < size:
-        _thread_buffers.scratch = memoryview(bytearray(size))
+        _thread_buffers.scratch = pages.allocate(max(size, BLOCK))
     return _thread_buffers.scratch[:size]
 
 
@@ -118,13 +120,14 @@ def _batches(tasks: Iterable[_Task], batch_size: int) -> Iterator[list[_Task]]:
             large.append(task)
     if small:
         yield small
-    batch, total = [], 0
+    batch: list[_Task] = []
+    total = 0
     for task in large:
-        batch.append(task)
-        total += task.size
-        if total >= batch_size:
+        if batch and total + task.size > batch_size:
             yield batch
             batch, total = [], 0
+        batch.append(task)
+        total += task.size
     if batch:
         yield batch
 
