@@ -22,8 +22,8 @@ class _OpenIndex(NamedTuple):
     """One for each of its headers."""
 
     def listed_tensors(self) -> dict[str, StoredTensor]:
-        block = self.contents.block
-        return {name: ChunkedTensor(name, record, self.files, block) for name, record in self.contents.tensors.items()}
+        index = self.contents
+        return {name: ChunkedTensor(name, index.record(name), self.files, index.block) for name in index.tensors}
 
 
 class _Indexes:
@@ -79,7 +79,7 @@ class _TensorOfShards(StoredTensor):
     def _chunk_of(self, shard: Shard) -> tuple[ChunkFile, Chunk]:
         path, index, files = self._indexes.of_rank(shard.rank)
         with reporting_damage(path):
-            record = index.tensors[self._name]
+            record = index.record(self._name)
             if (record.dtype, record.shape, index.block) == (self._dtype_name, self.shape, self._block):
                 for chunk in record.chunks:
                     if chunk.offset == shard.offset and chunk.shape == shard.shape:

@@ -143,7 +143,7 @@ class RankContents:
                     "them save together."
                 )
         self._communicator = communicator
-        self._entries = {name: replace(entry, tensors={}) for name, entry in captured.items()}
+        self._entries = {name: replace(entry, tensors={}, specs=[]) for name, entry in captured.items()}
         self._files_by_entry: dict[str, list[DataFile]] = {}
         self._stems = filenames.stems(captured)
         if communicator.size > 1:

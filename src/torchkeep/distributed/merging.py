@@ -5,14 +5,15 @@ values become one tagged JSON value, in which whatever differs between the ranks
 tag "per_rank". See docs/format.md.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchkeep.distributed.communicator import Variants
 from torchkeep.distributed.holdings import Holdings
 from torchkeep.errors import UnsupportedError
-from torchkeep.manifest.index import Chunk, Header, Index, ShardedRecord, Split, TensorRecord
+from torchkeep.manifest.index import Header, Index, ShardedRecord, Split, TensorRow
 from torchkeep.tensors.boxes import Shape
 from torchkeep.tensors.chunked import check_cover
 
@@ -35,20 +36,13 @@ class Written(NamedTuple):
     """For each tensor: its name, dtype and whole shape; then the first byte, offset, shape and hashes of the chunk."""
 
 
-class _RankChunk(NamedTuple):
-    """A whole tensor that one rank wrote."""
-
-    rank: int
-    record: TensorRecord
-
-
 def index_of_rank(value: Any, files: list[Written]) -> Index:
     """Return the index in which one rank describes these chunks."""
-    tensors: dict[str, TensorRecord] = {}
+    tensors: dict[str, TensorRow] = {}
     for file_number, (_, chunks) in enumerate(files):
         for name, dtype, whole_shape, start, offset, shape, hashes in chunks:
-            record = tensors.setdefault(name, TensorRecord(dtype, whole_shape, []))
-            record.chunks.append(Chunk(file_number, start, offset, shape, hashes))
+            _, _, earlier = tensors.get(name, (dtype, whole_shape, ()))
+            tensors[name] = dtype, whole_shape, (*earlier, (file_number, start, offset, shape, hashes))
     return Index(value, [file.header for file in files], tensors)
 
 
@@ -57,8 +51,8 @@ def merge_entry(entry: str, values: Variants, files: Mapping[int, list[Written]]
 
     `size` is the number of ranks.
     """
-    headers, chunks_by_name = _collect_chunks(files)
-    tensors, renamed = _merge_tensors(chunks_by_name)
+    headers, rows_by_rank = _collect_rows(files)
+    tensors, renamed = _merge_tensors(rows_by_rank)
     if size == 1:
         _, value = values[0]
     else:
@@ -84,9 +78,10 @@ def _with_shards(index: Index, entry: str, shards: Holdings, renamed: _Renamed) 
                     raise shards_do_not_fit(entry, name) from None
                 positions[number] = len(splits)
                 splits.append(Split(shape, filled))
-        position, whole = positions[number], index.tensors.get(name)
+        position = positions[number]
+        whole = index.record(name) if name in index.tensors else None
         if position is None:  # right only if another rank's shard is all of the tensor
-            if whole is None or (whole.dtype, tuple(whole.shape)) != (dtype, shape):
+            if whole is None or (whole.dtype, whole.shape) != (dtype, shape):
                 raise shards_do_not_fit(entry, name)
         elif whole is not None or name in renamed or name in sharded:
             raise shards_do_not_fit(entry, name)
@@ -102,34 +97,43 @@ def shards_do_not_fit(entry: str, name: str) -> UnsupportedError:
     )
 
 
-def _collect_chunks(files: Mapping[int, list[Written]]) -> tuple[list[Header], dict[str, list[_RankChunk]]]:
-    """Return the headers of all the files, and for each tensor's name what the ranks wrote under it."""
+def _collect_rows(files: Mapping[int, list[Written]]) -> tuple[list[Header], dict[int, dict[str, TensorRow]]]:
+    """Return the headers of all the files, and the whole tensors that each rank wrote."""
     headers: list[Header] = []
-    chunks_by_name: dict[str, list[_RankChunk]] = {}
+    rows_by_rank: dict[int, dict[str, TensorRow]] = {}
     for rank, files_of_rank in files.items():
+        rows = rows_by_rank[rank] = {}
         for header, tensors in files_of_rank:
             file_number = len(headers)
             headers.append(header)
             for name, dtype, whole_shape, start, offset, shape, hashes in tensors:
-                chunk = Chunk(file_number, start, offset, shape, hashes)
-                chunks_by_name.setdefault(name, []).append(_RankChunk(rank, TensorRecord(dtype, whole_shape, [chunk])))
-    return headers, chunks_by_name
+                rows[name] = dtype, whole_shape, ((file_number, start, offset, shape, hashes),)
+    return headers, rows_by_rank
 
 
-def _merge_tensors(chunks_by_name: dict[str, list[_RankChunk]]) -> tuple[dict[str, TensorRecord], _Renamed]:
-    tensors: dict[str, TensorRecord] = {}
+def _merge_tensors(rows_by_rank: dict[int, dict[str, TensorRow]]) -> tuple[dict[str, TensorRow], _Renamed]:
+    writers = Counter(name for rows in rows_by_rank.values() for name in rows)
+    tensors: dict[str, TensorRow] = {}
+    repeated: dict[str, dict[int, TensorRow]] = {}
+    for rank, rows in rows_by_rank.items():
+        for name, row in rows.items():
+            if writers[name] == 1:
+                tensors[name] = row
+            else:
+                repeated.setdefault(name, {})[rank] = row
     renamed: _Renamed = {}
-    for name, parts in chunks_by_name.items():
-        if len(parts) == 1 or _are_one_empty_tensor([part.record for part in parts]):
-            tensors[name] = parts[0].record
+    for name, by_rank in repeated.items():
+        if _are_one_empty_tensor(by_rank.values()):
+            tensors[name] = by_rank[min(by_rank)]
         else:  # each rank has a tensor of its own
-            renamed[name] = {part.rank: f"{name}@{part.rank}" for part in parts}
-            tensors |= {renamed[name][part.rank]: part.record for part in parts}
+            renamed[name] = {rank: f"{name}@{rank}" for rank in by_rank}
+            tensors |= {renamed[name][rank]: row for rank, row in by_rank.items()}
     return tensors, renamed
 
 
-def _are_one_empty_tensor(records: list[TensorRecord]) -> bool:
-    return not all(records[0].shape) and len({(record.dtype, tuple(record.shape)) for record in records}) == 1
+def _are_one_empty_tensor(rows: Iterable[TensorRow]) -> bool:
+    (_, shape), *other_kinds = {(dtype, tuple(shape)) for dtype, shape, _ in rows}
+    return not other_kinds and not all(shape)
 
 
 def _without_unless_common(key: str, dicts: Variants) -> Variants:

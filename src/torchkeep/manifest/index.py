@@ -5,7 +5,7 @@ then says only which rank has which box, and holds the hash of each rank's index
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,6 +51,14 @@ class TensorRecord(NamedTuple):
     chunks: list[Chunk]
 
 
+TensorRow = tuple[str, tuple[int, ...], Sequence[tuple[int, int, tuple[int, ...], tuple[int, ...], str]]]
+"""A `TensorRecord` in plain tuples, or in lists if it comes from JSON.
+
+Python's garbage collector forgets plain tuples. Named ones for each of many tensors would make it stop training to
+walk the whole heap.
+"""
+
+
 class IndexFile(NamedTuple):
     name: str
     hash: str
@@ -82,7 +90,7 @@ class Index:
     value: Any
     """Tagged JSON that refers to the tensors by name."""
     headers: list[Header]
-    tensors: dict[str, TensorRecord]
+    tensors: dict[str, TensorRow]
     block: int = BLOCK
     ranks: list[IndexFile | None] = field(default_factory=list)
     """For each rank, its own index if it has one. The fields below are stored only if this is not empty."""
@@ -91,6 +99,12 @@ class Index:
     splits: list[Split] = field(default_factory=list)
     sharded: dict[str, ShardedRecord] = field(default_factory=dict)
     """The tensors whose chunks are in the ranks' indexes."""
+
+    def record(self, name: str) -> TensorRecord:
+        """Return what the index says of a tensor. It has not been checked, so this belongs in `reporting_damage`."""
+        dtype, shape, rows = self.tensors[name]
+        chunks = [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in rows]
+        return TensorRecord(dtype, tuple(shape), chunks)
 
     def to_bytes(self, name: str) -> bytes:
         fields = {"block": self.block, "headers": self.headers, "value": self.value, "tensors": self.tensors}
@@ -138,10 +152,7 @@ def _parse_index(fields: dict[str, Any], entry: Entry) -> Index:
     block = expect(fields["block"], int)
     if not 0 < block <= _LARGEST_BLOCK or block % 16 != 0:
         raise ValueError("its block size is out of range")
-    tensors = {}
-    for name, (dtype, shape, rows) in fields["tensors"].items():
-        chunks = [Chunk(file, start, tuple(offset), tuple(size), hashes) for file, start, offset, size, hashes in rows]
-        tensors[name] = TensorRecord(dtype, tuple(shape), chunks)
+    tensors = expect(fields["tensors"], dict)
     if "ranks" not in fields:
         return Index(fields["value"], headers, tensors, block)
 

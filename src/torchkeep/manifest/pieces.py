@@ -91,8 +91,8 @@ def verified(store: Store, path: str, pieces: list[Piece], opened: Reader | None
 def _add_chunks(index: Index, headers: dict[str, Header], chunks_by_file: dict[str, list[_StoredChunk]]) -> None:
     """Add what one index says of the data files. A rank's file may be described by its own and by the entry's."""
     headers.update((header.file, header) for header in index.headers)
-    for name, record in index.tensors.items():
-        for chunk in record.chunks:
+    for name in index.tensors:
+        for chunk in index.record(name).chunks:
             if chunk.hashes:
                 chunks_by_file[index.headers[chunk.file].file].append(_StoredChunk(chunk.start, chunk.hashes, name))
 
