@@ -45,7 +45,7 @@ class LazyTensor:
         """Read and verify the whole tensor, into new memory on the CPU."""
         with raw.untracked():
             tensor = self.empty()
-        raw.prefer_huge_pages(tensor)
+        raw.prefer_huge_pages([tensor])
         run_reads(self.reads(Box.whole(self.shape), tensor))
         return tensor
 
@@ -79,7 +79,6 @@ class Transfer:
             return tensor
         with raw.untracked():
             tensor = source.empty(device) if like is None else torch.empty_like(like, dtype=source.dtype)
-        raw.prefer_huge_pages(shards.local(tensor))
         self._new[key] = source, tensor
         return tensor
 
@@ -116,6 +115,7 @@ class Transfer:
 
     def verify(self) -> None:
         """Fill the new tensors, and check the stored bytes for the live ones without changing them."""
+        raw.prefer_huge_pages(shards.local(tensor) for _, tensor in self._new.values())
         _read(to_fill=self._new.values(), to_check=self._live.values())
 
     def apply(self) -> None:

@@ -17,6 +17,7 @@ from torchkeep.tensors import shards
 
 CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25  # Python has no name for it
 _LARGEST_MEMMOVE = 64 << 20
 _MOST_COPY_THREADS = 8
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -84,15 +85,27 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.device, tensor.is_conj(), tensor.is_neg()
 
 
-def prefer_huge_pages(tensor: torch.Tensor) -> None:
-    """Ask Linux to back a new tensor with huge pages.
+def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
+    """Ask Linux to back new tensors with huge pages.
 
     Faulting in new memory 4 KiB at a time costs several times more than filling it.
     """
-    if _libc and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
-        start = round_up(tensor.data_ptr())
-        size = (tensor.data_ptr() + tensor.nbytes - start) // ALIGNMENT * ALIGNMENT
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    if _libc is None:
+        return
+    ranges = [(each.data_ptr(), each.nbytes) for each in tensors if each.is_cpu and each.nbytes >= _HUGE_PAGE]
+    for start, size in ranges:
+        _advise(start, size, ALIGNMENT, mmap.MADV_HUGEPAGE)
+    # The allocator has written just before each tensor, which would keep the 2 MiB around that place in small pages.
+    # They can be joined only now, when the neighbours in them have had the same advice.
+    for start, _ in ranges:
+        _advise(start, 1, _HUGE_PAGE, _MADV_COLLAPSE)
+
+
+def _advise(start: int, size: int, page: int, advice: int) -> None:
+    """Give advice on every page of this size that the range touches. Linux is free to refuse it."""
+    assert _libc is not None
+    first = start // page * page
+    _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(round_up(start + size, page) - first), advice)
 
 
 def memmove_jobs(targets_and_sources: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> list[Job]:
