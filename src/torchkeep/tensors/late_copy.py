@@ -112,7 +112,7 @@ class LateCopy:
             if self._is_finished:
                 return
             try:
-                raw.run_memmoves(self._memmoves)
+                raw.run_memmoves(self._memmoves, beside_training=True)
                 with self._on_own_stream():
                     if self._stream is not None:
                         self._stream.synchronize()

@@ -12,7 +12,7 @@ import torch
 
 from torchkeep import torch_private
 from torchkeep.storage.pages import ALIGNMENT, round_up
-from torchkeep.storage.threads import Job, run_all
+from torchkeep.storage.threads import Job, cores, run_all
 from torchkeep.tensors import shards
 
 CPU = torch.device("cpu")
@@ -118,8 +118,11 @@ def memmove_jobs(targets_and_sources: Iterable[tuple[torch.Tensor, torch.Tensor]
     return jobs
 
 
-def run_memmoves(jobs: list[Job]) -> None:
-    run_all(jobs, min(torch.get_num_threads(), _MOST_COPY_THREADS))
+def run_memmoves(jobs: list[Job], *, beside_training: bool = False) -> None:
+    threads = min(torch.get_num_threads(), _MOST_COPY_THREADS)
+    if beside_training:  # its thread would otherwise have to wait for a core
+        threads = max(min(threads, cores() - 1), 1)
+    run_all(jobs, threads)
 
 
 @contextmanager
