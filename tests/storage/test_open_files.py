@@ -13,7 +13,7 @@ import torch
 
 import torchkeep as tk
 from torchkeep.storage.locate import store_at
-from torchkeep.storage.store import read_bytes
+from torchkeep.storage.store import read_bytes, reading_in_order
 
 SPOOLED = 300_000
 """A remote file of this size is too large to be kept in memory."""
@@ -67,6 +67,18 @@ def test_a_deleted_file_is_read_while_it_is_open_and_never_mistaken_afterwards(t
     for reader in (deleted, replaced):
         with pytest.raises(tk.NotFoundError, match="while it was being read"):
             read_bytes(reader)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["deleted", "replaced"])
+def test_a_long_stretch_is_read_from_the_file_that_was_opened(tmp_path, is_replaced):
+    size = 20 << 20
+    (tmp_path / "file").write_bytes(b"a" * size)
+    opened = store_at(tmp_path).open("file")
+    (tmp_path / "file").unlink()
+    if is_replaced:
+        (tmp_path / "file").write_bytes(b"b" * size)
+    with reading_in_order(opened, 0, size, is_last_time=True) as reader:
+        assert read_bytes(reader).count(b"a") == size
 
 
 def test_threads_that_close_each_others_files_read_the_right_bytes(tmp_path):

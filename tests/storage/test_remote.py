@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -229,6 +230,86 @@ def test_each_byte_is_fetched_once_and_only_if_it_is_wanted(s3, relay, name):
     assert 1 <= fetched(lambda: tk.load_weights(layers(), url + ".pt", storage_options=relay.options)) < 1.1
 
 
+def _many_moments():
+    """20 MB of weights in 128 tensors, with an optimizer that has taken no step."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(280, 280) for _ in range(64)))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+def _saved_with_moments(url, options):
+    state = _many_moments()
+    for parameter in state["model"].parameters():
+        parameter.grad = torch.randn_like(parameter)
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    with tk.Checkpointer(url, state, storage_options=options) as ckpt:
+        ckpt.save(1)
+    return state
+
+
+def _resumed(url, options):
+    state = _many_moments()
+    with tk.Checkpointer(url, state, storage_options=options) as ckpt:
+        assert ckpt.resume().step == 1
+    return state
+
+
+def test_tensors_of_all_sizes_come_back_from_long_stretches(place):
+    url, options = place
+    state = _saved_with_moments(url, options)
+    assert_same(contents(_resumed(url, options)), contents(state))
+
+
+def test_neighbouring_tensors_are_fetched_in_one_request(s3, relay, name):
+    state, ranges = _saved_with_moments(s3.url(name), s3.options), []
+    relay.on_request = lambda data, client: ranges.extend(re.findall(rb"Range: bytes=", data))
+    assert_same(contents(_resumed(s3.url(name), relay.options)), contents(state))
+    assert 0 < len(ranges) < 25, "there are 192 large tensors"
+
+
+def test_a_download_that_breaks_off_goes_on_from_where_it_was(s3, relay, name):
+    values, breaks = weights(240), [12 * MIB, 90 * MIB, 200 * MIB]
+
+    def break_off(data, client):
+        if breaks and sum(relay.received) > breaks[0]:
+            del breaks[:1]
+            raise ConnectionError
+
+    tk.save(s3.url(name), {"values": values}, storage_options=s3.options)
+    relay.on_answer = break_off
+    assert torch.equal(tk.read(s3.url(name), storage_options=relay.options)["values"], values)
+    assert not breaks
+    assert sum(relay.received) < values.nbytes + 3 * 6 * MIB
+
+
+@pytest.mark.usefixtures("short_retries")
+def test_a_download_that_keeps_breaking_off_is_no_damage_and_changes_nothing(s3, relay, name):
+    def break_off(data, client):
+        if sum(relay.received) > 30 * MIB:
+            raise ConnectionError
+
+    _saved_with_moments(s3.url(name), s3.options)
+    relay.on_answer, state = break_off, _many_moments()
+    before = contents(state)
+    with refusal(tk.StorageError, "Check the network"):
+        tk.Checkpointer(s3.url(name), state, storage_options=relay.options).resume()
+    assert_same(contents(state), before)
+
+
+def test_a_server_that_ignores_ranges_gives_an_error_and_no_wrong_values(s3, relay, name):
+    def send_everything(data, client):
+        if b"Range: bytes=" in data:
+            client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(whole), whole))
+            raise ConnectionError
+
+    url, whole = s3.url(name) + ".safetensors", safetensors.torch.save({"values": weights(1)})
+    with fsspec.open(url, "wb", **s3.options) as file:
+        file.write(whole)
+    relay.on_request = send_everything
+    with refusal(tk.StorageError, "the store sent .* bytes instead of"):
+        tk.read(url, storage_options=relay.options)
+
+
 def _growth_of_memory_in_a_save(url, options):
     def kibibytes(field):
         with open("/proc/self/status") as status:
@@ -446,9 +527,12 @@ def test_a_save_that_is_in_flight_at_exit_is_finished(s3, name):
     assert tk.read(s3.url(name), storage_options=s3.options)["weights"].eq(1).all()
 
 
-def test_a_resume_keeps_no_local_copy_of_what_it_reads_only_once(s3, name, monkeypatch):
+@pytest.mark.parametrize("is_transposed", [False, True], ids=["read into place", "copied as for a GPU"])
+def test_a_resume_keeps_no_local_copy_of_what_it_reads_only_once(s3, name, monkeypatch, is_transposed):
     def state_with_moments():
         model = torch.nn.Linear(2000, 1000)
+        if is_transposed:
+            model.weight = torch.nn.Parameter(torch.randn(2000, 1000).T)
         return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
     url, state, restored = s3.url(name), state_with_moments(), state_with_moments()
