@@ -8,7 +8,7 @@ import fsspec
 import obstore
 import torch
 
-from benchmarks import workload
+from benchmarks import disk, workload
 from benchmarks.measure import back_free_memory, in_new_process, interleave, stopwatch
 from benchmarks.report import Table, Target, ratio
 from tests.s3 import serving
@@ -17,6 +17,7 @@ from torchkeep import Checkpointer, checkpoints
 OURS = "torchkeep"
 TORCH = "torch through fsspec"
 FLOOR = "floor: the same bytes through obstore"
+RANGE = 64 << 20
 
 
 def save_with_torchkeep(state, url, options):
@@ -62,10 +63,21 @@ def save_raw(state, url, options):
 
 
 def resume_raw(state, url, options):
-    """Download every object into new memory. It restores nothing."""
+    """Stream a checkpoint's files into new memory, in long ranges. It restores nothing."""
     store = raw_store(url, options)
+    sizes = {file["path"]: file["size"] for file in store.list().collect() if file["size"]}
+    memory = {path: memoryview(disk.aligned_buffer(size)) for path, size in sizes.items()}
+
+    def download(path, start):
+        answer = store.get(path, options={"range": (start, min(start + RANGE, sizes[path]))})
+        for piece in answer.stream(min_chunk_size=1 << 20):
+            memory[path][start : start + len(piece)] = piece
+            start += len(piece)
+
+    ranges = [(path, start) for path, size in sizes.items() for start in range(0, size, RANGE)]
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(lambda listed: store.get(listed["path"]).bytes(), store.list().collect()))
+        list(pool.map(download, *zip(*ranges, strict=True)))
+    return memory
 
 
 def time_one(size, build, action, url, options):
@@ -88,6 +100,9 @@ def run(setup):
         system.pipe_file(f"{bucket}/first", bytes(1 << 20))
         place = f"s3://{bucket}/run", server.options
         saving, saved = in_new_process(time_one, setup.size, workload.trained, save, *place)
+        if label == FLOOR:  # a few large objects download faster than one for each tensor
+            place = f"s3://{bucket}/large", server.options
+            in_new_process(time_one, setup.size, workload.trained, save_with_torchkeep, *place)
         setup.settle()
         resuming, restored = in_new_process(time_one, setup.size, workload.fresh, resume, *place)
         system.rm(bucket, recursive=True)

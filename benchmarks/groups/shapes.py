@@ -1,7 +1,7 @@
 """States of other shapes: many small tensors, a LoRA fine-tune, and ten times the bytes, tensors or checkpoints."""
 
 from functools import partial
-from statistics import median
+from statistics import mean, median
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ def many(tensors):
     return nn.ModuleList(nn.ModuleList(nn.Linear(16, 16) for _ in range(tensors // 2 // side)) for _ in range(side))
 
 
-def later_save(state, directory, saves=2, **options):
+def later_save(state, directory, saves=2, average=median, **options):
     """Of the saves after the first, the ms blocked and until pruning is over, and the bytes; and the first's ms."""
     blocked, finished = [], []
     with tk.Checkpointer(directory, state, **options) as ckpt:
@@ -30,7 +30,7 @@ def later_save(state, directory, saves=2, **options):
             blocked.append(elapsed())
             ckpt.wait()
             finished.append(elapsed())
-    return median(blocked[1:]), median(finished[1:]), ckpt.timings[-1].size, blocked[0]
+    return average(blocked[1:]), average(finished[1:]), ckpt.timings[-1].size, blocked[0]
 
 
 def load_many(tensors, source):
@@ -47,7 +47,9 @@ def small_tensors(setup, count):
     models = {tensors: many(tensors) for tensors in (count // 10, count)}
 
     def ours(tensors, directory):
-        blocked, durable, _, first = later_save({"model": models[tensors]}, directory)
+        # Python collects garbage once in so many objects. Each size pays its share if both save as many tensors in all.
+        saves = 1 + 3 * count // tensors
+        blocked, durable, _, first = later_save({"model": models[tensors]}, directory, saves, mean)
         found = {("growth", f"{tensors:,} tensors"): durable}
         if tensors == count:
             found |= {
