@@ -81,6 +81,17 @@ def test_a_long_stretch_is_read_from_the_file_that_was_opened(tmp_path, is_repla
         assert read_bytes(reader).count(b"a") == size
 
 
+def test_a_long_stretch_takes_no_descriptor_from_another_reader(tmp_path):
+    size = 20 << 20
+    (tmp_path / "long").write_bytes(bytes(size))
+    [other] = readers_of_new_files(tmp_path, 1)
+    opened = store_at(tmp_path).open("long")
+    (tmp_path / "0").unlink()
+    with room_for(-1), reading_in_order(opened, 0, size, is_last_time=True) as reader:
+        assert len(read_bytes(reader)) == size
+    assert read_bytes(other) == b"0000"
+
+
 def test_threads_that_close_each_others_files_read_the_right_bytes(tmp_path):
     with room_for(40), ThreadPoolExecutor(8) as threads:
         readers = readers_of_new_files(tmp_path, 200)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import threading
 import traceback
 import uuid
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -296,18 +298,43 @@ def test_a_download_that_keeps_breaking_off_is_no_damage_and_changes_nothing(s3,
     assert_same(contents(state), before)
 
 
-def test_a_server_that_ignores_ranges_gives_an_error_and_no_wrong_values(s3, relay, name):
+def test_a_server_that_ignores_a_range_gives_an_error_and_no_older_checkpoint(s3, relay, name):
     def send_everything(data, client):
-        if b"Range: bytes=" in data:
+        if re.search(rb"values.safetensors.*Range: bytes=[1-9]", data, re.DOTALL):
             client.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(whole), whole))
             raise ConnectionError
 
-    url, whole = s3.url(name) + ".safetensors", safetensors.torch.save({"values": weights(1)})
-    with fsspec.open(url, "wb", **s3.options) as file:
-        file.write(whole)
+    url = s3.url(name)
+    with tk.Checkpointer(url, {"values": {"new": weights(9)}}, storage_options=s3.options) as ckpt:
+        ckpt.save(1)
+    [path] = [path for path in files_at(url, s3.options) if path.endswith("values.safetensors")]
+    whole = fsspec.filesystem("s3", **s3.options).cat_file(f"{url}/{path}")
     relay.on_request = send_everything
-    with refusal(tk.StorageError, "the store sent .* bytes instead of"):
-        tk.read(url, storage_options=relay.options)
+    with refusal(tk.StorageError, "does not send the range of bytes"):
+        tk.Checkpointer(url, {"values": {}}, storage_options=relay.options).resume()
+
+
+def _read_after_a_ctrl_c(url, options, port):
+    def interrupt(data, client):
+        if re.search(rb"Range: bytes=[1-9]", data):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            was_interrupted.wait()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    relay, was_interrupted = Relay(SimpleNamespace(port=port, options=options)), threading.Event()
+    one_connection = relay.options | {"config_kwargs": {"max_pool_connections": 1}}
+    relay.on_request = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        tk.read(url, storage_options=one_connection)
+    relay.on_request = lambda data, client: None
+    was_interrupted.set()
+    signal.alarm(60)  # it would wait for the connection for ever
+    return tk.read(url, storage_options=one_connection)["values"].sum().item()
+
+
+def test_a_ctrl_c_while_an_answer_is_awaited_gives_its_connection_back(s3, name):
+    tk.save(s3.url(name), {"values": torch.ones(7 * MIB // 4)}, storage_options=s3.options)
+    assert in_new_process(_read_after_a_ctrl_c, s3.url(name), s3.options, s3.port) == 7 * MIB // 4
 
 
 def _growth_of_memory_in_a_save(url, options):

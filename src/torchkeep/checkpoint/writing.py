@@ -143,6 +143,7 @@ class RankContents:
                     "them save together."
                 )
         self._communicator = communicator
+        # The files take over the tensors and their specs, which need not outlive the copy.
         self._entries = {name: replace(entry, tensors={}, specs=[]) for name, entry in captured.items()}
         self._files_by_entry: dict[str, list[DataFile]] = {}
         self._stems = filenames.stems(captured)

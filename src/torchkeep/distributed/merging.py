@@ -6,7 +6,7 @@ tag "per_rank". See docs/format.md.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -41,8 +41,10 @@ def index_of_rank(value: Any, files: list[Written]) -> Index:
     tensors: dict[str, TensorRow] = {}
     for file_number, (_, chunks) in enumerate(files):
         for name, dtype, whole_shape, start, offset, shape, hashes in chunks:
-            _, _, earlier = tensors.get(name, (dtype, whole_shape, ()))
-            tensors[name] = dtype, whole_shape, (*earlier, (file_number, start, offset, shape, hashes))
+            earlier_chunks: Sequence[Any] = ()
+            if name in tensors:  # a flat shard is stored as a few boxes
+                _, _, earlier_chunks = tensors[name]
+            tensors[name] = dtype, whole_shape, (*earlier_chunks, (file_number, start, offset, shape, hashes))
     return Index(value, [file.header for file in files], tensors)
 
 
@@ -132,8 +134,8 @@ def _merge_tensors(rows_by_rank: dict[int, dict[str, TensorRow]]) -> tuple[dict[
 
 
 def _are_one_empty_tensor(rows: Iterable[TensorRow]) -> bool:
-    (_, shape), *other_kinds = {(dtype, tuple(shape)) for dtype, shape, _ in rows}
-    return not other_kinds and not all(shape)
+    kinds = {(dtype, tuple(shape)) for dtype, shape, _ in rows}
+    return len(kinds) == 1 and all(0 in shape for _, shape in kinds)
 
 
 def _without_unless_common(key: str, dicts: Variants) -> Variants:

@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from torchkeep.errors import NotFoundError, StorageError, TorchkeepError
@@ -135,7 +135,7 @@ class LocalReader:
                 self._file = KeptOpen(path)
             except (FileNotFoundError, NotADirectoryError):
                 raise NotFoundError(f"{path} does not exist. Check the path.") from None
-        self.size, self.version = self._file.size, self._file.version
+        self.size = self._file.size
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         try:
@@ -151,17 +151,17 @@ class LocalReader:
         if not is_filled:
             raise cut_short(self, start + len(buffer))
 
-    def in_order(self, start: int, stop: int, *, is_last_time: bool) -> AbstractContextManager["LocalReader"]:
+    @contextmanager
+    def in_order(self, start: int, stop: int, *, is_last_time: bool) -> Iterator["LocalReader"]:
         """Open the file once more for a long stretch.
 
         The system decides for each descriptor how far to read ahead, and threads that share one confuse it.
         """
-        if stop - start >= _SHORTEST_TO_OPEN_AGAIN:
-            with suppress(NotFoundError, StorageError):  # a file that was deleted can still be read through this one
-                again = LocalReader(Path(self.location))
-                if again.version == self.version:
-                    return nullcontext(again)
-        return nullcontext(self)
+        if stop - start < _SHORTEST_TO_OPEN_AGAIN:
+            yield self
+            return
+        with self._file.descriptor_for_this_thread():
+            yield self
 
 
 class LocalWriter:

@@ -12,7 +12,8 @@ import tempfile
 import threading
 import weakref
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 if sys.platform != "win32":
@@ -77,20 +78,39 @@ class KeptOpen:
         descriptor = _open_to_read(path)
         status = os.fstat(descriptor.number)
         self.size = status.st_size
-        self.version = _version_of(status)
+        self._version = _version_of(status)
         self._keep(descriptor)
+        self._by_thread: dict[int, _Descriptor] = {}
+
+    @contextmanager
+    def descriptor_for_this_thread(self) -> Iterator[None]:
+        """In this block the thread has a descriptor of its own, unless they are scarce or the file is gone."""
+        with suppress(OSError):
+            self._open_for_this_thread()
+        try:
+            yield
+        finally:
+            self._by_thread.pop(threading.get_ident(), None)
 
     def descriptor(self) -> _Descriptor:
         """Open the file again if it had to be closed. One that is gone or changed raises `FileNotFoundError`."""
+        if own := self._by_thread.get(threading.get_ident()):
+            return own
         try:
             _kept_open.move_to_end(self._number)
             return _kept_open[self._number]
         except KeyError:
             return self._open_again()
 
+    def _open_for_this_thread(self) -> None:
+        own = _Descriptor(os.open(self._path, os.O_RDONLY | BINARY))
+        are_plentiful = own.number < 3 * most_kept_open()  # the system gives out the lowest number that is free
+        if are_plentiful and _version_of(os.fstat(own.number)) == self._version:
+            self._by_thread[threading.get_ident()] = own
+
     def _open_again(self) -> _Descriptor:
         descriptor = _open_to_read(self._path)
-        if _version_of(os.fstat(descriptor.number)) != self.version:
+        if _version_of(os.fstat(descriptor.number)) != self._version:
             raise FileNotFoundError
         self._keep(descriptor)
         return descriptor

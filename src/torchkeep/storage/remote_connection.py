@@ -97,6 +97,12 @@ def options_in_url(system_type: Any, url: str) -> dict[str, Any]:
     return system_type._get_kwargs_from_urls(url)
 
 
+async def get_s3_object(system: Any, path: str, **fields: Any) -> dict[str, Any]:
+    """Begin a download on the file system's own loop. The caller must close the answer's body."""
+    bucket, key, _ = system.split_path(path)
+    return await system._call_s3("get_object", Bucket=bucket, Key=key, **fields, **system.req_kw)
+
+
 def connection_to(scheme: str, options: Mapping[str, Any]) -> "Connection":
     from fsspec.utils import tokenize
 

@@ -1,12 +1,13 @@
 """Downloads a range of a remote file in pieces, so that a long range takes little memory."""
 
+import asyncio
 from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 from torchkeep.errors import StorageError
-from torchkeep.storage.remote_connection import S3, Connection
+from torchkeep.storage.remote_connection import S3, Connection, get_s3_object
 
 
 def download(connection: Connection, path: str, location: str, start: int, stop: int) -> Generator[bytes, None, None]:
@@ -48,28 +49,38 @@ class _OneS3Request:
     def __init__(self, path: str, stop: int) -> None:
         self._path, self._stop = path, stop
         self._body: Any = None
-        self._loop: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # After a Ctrl-C the loop goes on receiving, and an answer that was never closed would keep its connection.
+        self._receiving = asyncio.Lock()
 
     def receive(self, first: int, last: int, system: Any) -> list[bytes]:
-        from fsspec.asyn import sync
-
-        if self._body is None:
-            bucket, key, _ = system.split_path(self._path)
-            wanted = f"bytes={first}-{self._stop - 1}"
-            answer = system.call_s3("get_object", Bucket=bucket, Key=key, Range=wanted, **system.req_kw)
-            self._body, self._loop = answer["Body"], system.loop
-        count = last - first
-        if last == self._stop:
-            count += 1  # so as to notice an answer that is too long, as from a server that ignores the range
-        try:
-            return sync(self._loop, _pieces_of, self._body, count)
-        except Exception:
-            self.close()
-            raise
+        self._loop = system.loop
+        return asyncio.run_coroutine_threadsafe(self._receive(first, last, system), system.loop).result()
 
     def close(self) -> None:
+        if self._loop is not None:
+            asyncio.run_coroutine_threadsafe(self._close_when_received(), self._loop)
+
+    async def _receive(self, first: int, last: int, system: Any) -> list[bytes]:
+        async with self._receiving:
+            try:
+                if self._body is None:
+                    answer = await get_s3_object(system, self._path, Range=f"bytes={first}-{self._stop - 1}")
+                    self._body = answer["Body"]
+                    if first > 0 and not answer.get("ContentRange", "").startswith(f"bytes {first}-"):
+                        raise OSError("the store does not send the range of bytes that it is asked for")
+                return await _pieces_of(self._body, last - first)
+            except Exception:
+                self._close_body()
+                raise
+
+    async def _close_when_received(self) -> None:
+        async with self._receiving:
+            self._close_body()
+
+    def _close_body(self) -> None:
         if self._body is not None:
-            self._loop.call_soon_threadsafe(self._body.close)
+            self._body.close()
             self._body = None
 
 

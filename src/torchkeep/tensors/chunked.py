@@ -105,8 +105,9 @@ class StoredTensor(LazyTensor):
                     yield self._step_through_scratch(reader, chunk, start, stop, box, into)
 
     def _step_into_place(self, reader: Reader, chunk: Chunk, start: int, place: memoryview) -> Read:
-        in_file, read_from = chunk.start + start, partial(self._read, chunk, start, place)
-        return len(place), RangeStep(reader, in_file, in_file + len(place), True, read_from)
+        in_file = chunk.start + start
+        read_from = partial(self._read, chunk, start, place)
+        return len(place), RangeStep(reader, in_file, in_file + len(place), is_last_time=True, read_from=read_from)
 
     def _step_through_scratch(
         self, reader: Reader, chunk: Chunk, start: int, stop: int, box: Box, into: torch.Tensor | None

@@ -94,14 +94,14 @@ def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
         return
     ranges = [(each.data_ptr(), each.nbytes) for each in tensors if each.is_cpu and each.nbytes >= _HUGE_PAGE]
     for start, size in ranges:
-        _advise(start, size, ALIGNMENT, mmap.MADV_HUGEPAGE)
+        _advise(mmap.MADV_HUGEPAGE, start, size, page=ALIGNMENT)
     # The allocator has written just before each tensor, which would keep the 2 MiB around that place in small pages.
     # They can be joined only now, when the neighbours in them have had the same advice.
     for start, _ in ranges:
-        _advise(start, 1, _HUGE_PAGE, _MADV_COLLAPSE)
+        _advise(_MADV_COLLAPSE, start, size=1, page=_HUGE_PAGE)
 
 
-def _advise(start: int, size: int, page: int, advice: int) -> None:
+def _advise(advice: int, start: int, size: int, page: int) -> None:
     """Give advice on every page of this size that the range touches. Linux is free to refuse it."""
     assert _libc is not None
     first = start // page * page
@@ -120,7 +120,7 @@ def memmove_jobs(targets_and_sources: Iterable[tuple[torch.Tensor, torch.Tensor]
 
 def run_memmoves(jobs: list[Job], *, beside_training: bool = False) -> None:
     threads = min(torch.get_num_threads(), _MOST_COPY_THREADS)
-    if beside_training:  # its thread would otherwise have to wait for a core
+    if beside_training:  # leave a core for the training thread
         threads = max(min(threads, cores() - 1), 1)
     run_all(jobs, threads)
 

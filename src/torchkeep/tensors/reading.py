@@ -20,7 +20,10 @@ from torchkeep.storage.threads import cores, run_all
 from torchkeep.tensors import devices, raw
 
 Read = tuple[int, Callable[[], None]]
-"""One step of reading: the number of bytes that it moves, and the function that does it."""
+"""One step of reading: the number of bytes that it moves, and the function that does it.
+
+Only a step whose function is a `RangeStep` can be part of a stretch.
+"""
 
 _SMALLEST_BATCH, _LARGEST_BATCH = 8 << 20, 64 << 20
 _FEWEST_BATCHES = 24
@@ -30,7 +33,7 @@ _thread_buffers = threading.local()
 
 @dataclass(slots=True)
 class RangeStep:
-    """The function of a step that reads one range of a file, and so can be part of a stretch."""
+    """The function of a step that reads one range of a file."""
 
     reader: Reader
     start: int
@@ -48,7 +51,7 @@ class _Task(NamedTuple):
     """A stretch, or a step that is part of none."""
 
     size: int
-    steps: int
+    step_count: int
     run: Callable[[], None]
 
 
@@ -114,7 +117,7 @@ def _batches(tasks: Iterable[_Task], batch_size: int) -> Iterator[list[_Task]]:
     # Small reads are mostly Python, and on several threads would only compete for the GIL. So they are one batch.
     small, large = [], []
     for task in tasks:
-        if task.size < _SMALL_READ * task.steps:
+        if task.size < _SMALL_READ * task.step_count:
             small.append(task)
         else:
             large.append(task)
