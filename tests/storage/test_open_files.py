@@ -6,7 +6,7 @@ import random
 import resource
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import torch
@@ -87,8 +87,12 @@ def test_a_long_stretch_takes_no_descriptor_from_another_reader(tmp_path):
     [other] = readers_of_new_files(tmp_path, 1)
     opened = store_at(tmp_path).open("long")
     (tmp_path / "0").unlink()
-    with room_for(-1), reading_in_order(opened, 0, size, is_last_time=True) as reader:
-        assert len(read_bytes(reader)) == size
+    with room_for(5), ExitStack() as taken:
+        with suppress(OSError):
+            while True:
+                taken.callback(os.close, os.dup(0))
+        with reading_in_order(opened, 0, size, is_last_time=True) as reader:
+            assert len(read_bytes(reader)) == size
     assert read_bytes(other) == b"0000"
 
 

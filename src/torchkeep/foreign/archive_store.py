@@ -21,7 +21,7 @@ from torchkeep.foreign.parsing import as_file, damaged, ends_early, first_bytes
 from torchkeep.foreign.spans import BLOCK, FREE_EXPANSION, Span
 from torchkeep.storage.local_files import explained
 from torchkeep.storage.store import Location, Reader, Store, join, read_bytes
-from torchkeep.tensors.reading import run_reads
+from torchkeep.tensors.read_steps import run_reads
 
 MAX_UNPACKING = 32
 """How many times larger than a compressed archive its files may be, once they are past `FREE_EXPANSION`."""

@@ -23,7 +23,7 @@ from torchkeep.record import Record
 from torchkeep.storage.store import Store
 from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import Read
+from torchkeep.tensors.read_steps import Read
 
 FORMAT = "DeepSpeed folder"
 ENGINE_PROGRESS = "deepspeed"

@@ -11,7 +11,7 @@ import torch
 from torchkeep.foreign.spans import StridedTensor
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import Read
+from torchkeep.tensors.read_steps import Read
 
 _MAX_CUT_AXES = 8
 _WORTH_SEVERAL_THREADS = 16 << 20

@@ -15,7 +15,7 @@ from torchkeep.storage.store import Reader, read_bytes
 from torchkeep.tensors import raw
 from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import Read, scratch
+from torchkeep.tensors.read_steps import Read, scratch
 
 BLOCK = 2 << 20
 """The most bytes that one step reads, and the unit in which a CRC is worked out."""

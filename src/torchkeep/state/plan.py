@@ -14,7 +14,7 @@ from torchkeep.state.report import LoadReport
 from torchkeep.tensors import dtypes, raw, shards
 from torchkeep.tensors.boxes import Box
 from torchkeep.tensors.lazy import LazyTensor, Transfer
-from torchkeep.tensors.reading import run_reads
+from torchkeep.tensors.read_steps import run_reads
 from torchkeep.tree import Flattened, Instance, Saved, Trainable
 
 Phase = Literal["module", "optimizer", "object", "value", "generator"]

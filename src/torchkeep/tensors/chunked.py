@@ -15,7 +15,7 @@ from torchkeep.storage.store import Reader, Store, join, read_bytes
 from torchkeep.tensors import dtypes, raw
 from torchkeep.tensors.boxes import Box, Shape, boxes_of_range, split
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import RangeStep, Read, scratch
+from torchkeep.tensors.read_steps import RangeStep, Read, scratch
 
 _MAX_DIMENSIONS = 64
 

@@ -9,7 +9,7 @@ import torch
 from torchkeep.tensors import raw
 from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import Read
+from torchkeep.tensors.read_steps import Read
 
 Tensors = dict[str, torch.Tensor]
 

@@ -7,7 +7,7 @@ import torch
 
 from torchkeep.tensors import devices, late_copy, raw, shards
 from torchkeep.tensors.boxes import Box, Shape
-from torchkeep.tensors.reading import Read, run_reads
+from torchkeep.tensors.read_steps import Read, run_reads
 
 
 class LazyTensor:

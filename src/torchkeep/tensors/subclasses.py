@@ -12,7 +12,7 @@ import torch
 from torchkeep.tensors import raw, shards
 from torchkeep.tensors.boxes import Box, Shape
 from torchkeep.tensors.lazy import LazyTensor
-from torchkeep.tensors.reading import Read
+from torchkeep.tensors.read_steps import Read
 
 _LOOKUP_TABLES = ("qmap", "nf4")
 """The parts of torchao's tensors that every shard has whole."""
