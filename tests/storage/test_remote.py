@@ -238,8 +238,8 @@ def _many_moments():
     return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
 
-def _saved_with_moments(url, options):
-    state = _many_moments()
+def _saved_with_moments(url, options, build=_many_moments):
+    state = build()
     for parameter in state["model"].parameters():
         parameter.grad = torch.randn_like(parameter)
     state["optimizer"].step()
@@ -249,8 +249,8 @@ def _saved_with_moments(url, options):
     return state
 
 
-def _resumed(url, options):
-    state = _many_moments()
+def _resumed(url, options, build=_many_moments):
+    state = build()
     with tk.Checkpointer(url, state, storage_options=options) as ckpt:
         assert ckpt.resume().step == 1
     return state
@@ -562,15 +562,9 @@ def test_a_resume_keeps_no_local_copy_of_what_it_reads_only_once(s3, name, monke
             model.weight = torch.nn.Parameter(torch.randn(2000, 1000).T)
         return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
 
-    url, state, restored = s3.url(name), state_with_moments(), state_with_moments()
-    state["model"](torch.randn(2000)).sum().backward()
-    state["optimizer"].step()
-    state["optimizer"].zero_grad()
-    with tk.Checkpointer(url, state, storage_options=s3.options) as ckpt:
-        ckpt.save(1)
+    state = _saved_with_moments(s3.url(name), s3.options, state_with_moments)
     kept, pwrite = [], os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda file, data, start: kept.append(len(data)) or pwrite(file, data, start))
-    with tk.Checkpointer(url, restored, storage_options=s3.options) as ckpt:
-        ckpt.resume()
+    restored = _resumed(s3.url(name), s3.options, state_with_moments)
     assert_same(contents(restored), contents(state))
     assert 1 <= sum(kept) / state["model"].weight.nbytes < 1.2, "the weights, which are verified first, and no moments"

@@ -103,6 +103,7 @@ class KeptOpen:
             return self._open_again()
 
     def _open_for_this_thread(self) -> None:
+        # `_open_to_read` would close other readers' files to make room, and a deleted one cannot be opened again.
         own = _Descriptor(os.open(self._path, os.O_RDONLY | BINARY))
         are_plentiful = own.number < 3 * most_kept_open()  # the system gives out the lowest number that is free
         if are_plentiful and _version_of(os.fstat(own.number)) == self._version:
